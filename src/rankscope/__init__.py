@@ -1,0 +1,63 @@
+"""Which rank failed, hung or lagged, and why: torchelastic's instrumentation on OpenTelemetry."""
+
+from importlib import import_module
+
+__version__ = "0.1.0"
+
+TYPE_CHECKING = False  # Importing `typing` for this would be most of our import time.
+if TYPE_CHECKING:
+    from rankscope import compat, events, metrics, tail_log, testing
+    from rankscope._destinations import register_destination
+    from rankscope._instruments.prof import prof, span
+    from rankscope._runtime import configure, flush, shutdown
+    from rankscope._torchrun.bridge import instrument_torch
+    from rankscope.events import Event, EventSource, record
+    from rankscope.metrics import put_metric
+    from rankscope.tail_log import TailLog
+
+__all__ = [
+    "Event",
+    "EventSource",
+    "TailLog",
+    "compat",
+    "configure",
+    "events",
+    "flush",
+    "instrument_torch",
+    "metrics",
+    "prof",
+    "put_metric",
+    "record",
+    "register_destination",
+    "shutdown",
+    "span",
+    "tail_log",
+    "testing",
+]
+
+_HOMES = {
+    "Event": "events",
+    "EventSource": "events",
+    "TailLog": "tail_log",
+    "configure": "_runtime",
+    "flush": "_runtime",
+    "instrument_torch": "_torchrun.bridge",
+    "prof": "_instruments.prof",
+    "put_metric": "metrics",
+    "record": "events",
+    "register_destination": "_destinations",
+    "shutdown": "_runtime",
+    "span": "_instruments.prof",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'rankscope' has no attribute {name!r}")
+        module = import_module(f"rankscope.{_HOMES.get(name, name)}")
+        value = globals()[name] = getattr(module, name) if name in _HOMES else module
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,111 @@
+"""Every telemetry name. Users' queries depend on them, so a name here never changes."""
+
+SCOPE = "rankscope"
+DEFAULT_GROUP = "torchelastic"
+
+# Identity
+SERVICE_NAME = "service.name"
+SERVICE_INSTANCE = "service.instance.id"
+HOST = "host.name"
+PID = "process.pid"
+PROCESS_KIND = "rankscope.process.kind"
+JOB_ID = "job.id"
+RUN_ID = "job.run_id"
+ATTEMPT = "job.attempt"
+RANK = "job.rank"
+LOCAL_RANK = "job.local_rank"
+NODE_RANK = "job.node_rank"
+WORLD_SIZE = "job.world_size"
+ROLE = "job.role"
+
+# Metrics of any process
+PROF_CALLS = "rankscope.prof.calls"
+PROF_DURATION = "rankscope.prof.duration"
+NONFINITE = "rankscope.metric.nonfinite"  # Also the name of the event that goes with it.
+OVERFLOW = "rankscope.metric.overflow"
+DROPPED = "rankscope.dropped"
+DISTRIBUTION_SUFFIX = ".distribution"
+
+# Metrics of a worker under the launcher
+STEPS = "rankscope.steps"
+STEP_DURATION = "rankscope.step.duration"
+CPU_TIME = "process.cpu.time"
+MEMORY = "process.memory.usage"  # Also an attribute of WORKER_EXIT.
+
+# Metrics of the launcher
+JOB_STATE = "rankscope.job.state"
+JOB_ATTEMPT = "rankscope.job.attempt"
+JOB_HUNG = "rankscope.job.hung"
+WORKER_UP = "rankscope.worker.up"
+WORKER_SILENCE = "rankscope.worker.silence"
+WORKER_HUNG = "rankscope.worker.hung"
+WORKER_STRAGGLING = "rankscope.worker.straggling"
+COLLECTIVE_LAG = "rankscope.collective.lag"
+
+# Values of JOB_STATE, ordered so that the maximum over a job's nodes is the job's state.
+JOB_STATES = {"succeeded": 0, "running": 1, "rendezvous": 2, "cancelled": 3, "failed": 4}
+
+# Events of the launcher
+LIFECYCLE_PREFIX = "rankscope."
+JOB_START = "rankscope.job.start"
+JOB_END = "rankscope.job.end"
+RENDEZVOUS_START = "rankscope.rendezvous.start"
+ATTEMPT_START = "rankscope.attempt.start"
+ATTEMPT_END = "rankscope.attempt.end"
+WORKER_EXCEPTION = "rankscope.worker.exception"
+WORKER_EXIT = "rankscope.worker.exit"
+HANG = "rankscope.hang"
+HANG_END = "rankscope.hang.end"
+STRAGGLER = "rankscope.straggler"
+STRAGGLER_END = "rankscope.straggler.end"
+
+# Attributes of metrics
+FUNCTION = "prof.function"
+OUTCOME = "prof.outcome"
+GROUP = "metric.group"
+METRIC_NAME = "metric.name"
+METRIC_VALUE = "metric.value"
+ERROR_TYPE = "error.type"
+SERIES_OVERFLOW = "otel.metric.overflow"
+SIGNAL = "signal"
+REASON = "reason"
+TRACE_ID = "job.trace_id"
+
+# Attributes of spans and log records
+EVENT_NAME = "event.name"
+EVENT_SOURCE = "event.source"
+EVENT_TYPE = "event.type"
+RDZV_PREFIX = "rdzv."
+RDZV_STATE = "rdzv.node_state"
+FILE_PATH = "log.file.path"
+IOSTREAM = "log.iostream"
+EXCEPTION_TYPE = "exception.type"
+EXCEPTION_MESSAGE = "exception.message"
+STACKTRACE = "exception.stacktrace"
+LOCATION = "code.location"
+SAMPLED_AS = "rankscope.sampled_as"
+UNFINISHED = "rankscope.unfinished"
+DROPPED_ATTRIBUTES = "rankscope.dropped_attributes"
+
+# Attributes of the launcher's events
+STATUS = "job.status"
+COMMAND = "job.command"
+RANKS = "job.node_ranks"
+NODES = "job.nodes"
+EXIT_CODE = "process.exit.code"
+EXIT_SIGNAL = "process.exit.signal"
+EXIT_TIME = "worker.exit_time"
+ENDING = "worker.ending"
+VERDICT = "worker.verdict"
+OUTPUT = "worker.output"
+OUT_OF_MEMORY = "worker.out_of_memory"
+CULPRIT_RANK = "culprit.rank"
+CULPRIT_HOST = "culprit.host"
+CULPRIT_CAUSE = "culprit.cause"
+CULPRIT_DETAIL = "culprit.detail"
+CULPRIT_CERTAIN = "culprit.certain"
+HANG_IDLE = "hang.idle_s"
+HANG_SUSPECTS = "hang.suspects"
+HANG_GROUPS = "hang.groups"
+LAG = "straggler.lag_s"
+LAG_SHARE = "straggler.share"
