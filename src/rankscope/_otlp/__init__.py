@@ -1,0 +1,1 @@
+"""OTLP: filling its generated messages, and sending them over HTTP or gRPC."""
