@@ -1,0 +1,77 @@
+"""Keeping a journal directory under its cap by deleting what matters least."""
+
+import os
+
+from rankscope._core.faults import count_dropped
+from rankscope._journal import frames, layout
+from rankscope._journal.layout import Lane, Segment
+
+_BLOCK_BYTES = 4096
+# One metrics segment in this many outlasts its neighbours, so a long job keeps its curves.
+_LANDMARK_EVERY = 16
+
+
+def remove(segment: Segment) -> bool:
+    removed = False
+    for path in (segment.path, segment.path + layout.CURSOR_SUFFIX):
+        try:
+            os.unlink(path)
+            removed |= path == segment.path
+        except FileNotFoundError:
+            pass
+    return removed
+
+
+def _worth(segment: Segment, is_newest: bool) -> float:
+    if is_newest and segment.lane.worth < Lane.ERRORS.worth:
+        return Lane.EVENTS.worth + 0.5  # A dead rank's last words and last totals.
+    if segment.lane is Lane.METRICS and segment.number % _LANDMARK_EVERY == 0:
+        return 0.5
+    return segment.lane.worth
+
+
+def enforce_cap(directory: str, max_bytes: int) -> None:
+    sizes: dict[Segment, tuple[int, float]] = {}
+    found = layout.streams(directory)
+    for segments in found.values():
+        for segment in segments:
+            try:
+                status = os.stat(segment.path)
+            except OSError:
+                continue
+            sizes[segment] = (max(status.st_size, _BLOCK_BYTES), status.st_mtime)
+    excess = sum(size for size, _ in sizes.values()) - max_bytes
+    if excess <= 0:
+        return
+    newest = {segments[-1] for segments in found.values()}
+    alive = {name for name in {name for name, _ in found} if layout.writer_alive(directory, name)}
+    # No lane may crowd out the recent part of a lesser one: the last lines explain a failure.
+    lane_bytes = dict.fromkeys(Lane, 0)
+    protected: set[Segment] = set()
+    for segment in sorted(sizes, key=lambda segment: -sizes[segment][1]):
+        lane_bytes[segment.lane] += sizes[segment][0]
+        if lane_bytes[segment.lane] <= max_bytes // 16:
+            protected.add(segment)
+
+    def precedence(segment: Segment) -> tuple[float, float, int]:
+        spared = segment in protected
+        return _worth(segment, segment in newest) + 10 * spared, sizes[segment][1], segment.number
+
+    for segment in sorted(sizes, key=precedence):
+        if excess <= 0:
+            break
+        if not (segment in newest and segment.writer in alive):
+            _evict(segment)
+            excess -= sizes[segment][0]
+
+
+def _evict(segment: Segment) -> None:
+    sent = layout.read_cursor(segment).acknowledged
+    try:
+        with open(segment.path, "rb") as file:
+            # Whichever process deletes the file counts its loss.
+            if remove(segment) and segment.lane is not Lane.INTERIM:
+                unsent = sum(frame.items for frame in frames.scan(file.fileno(), sent))
+                count_dropped(segment.lane.signal, "journal_full", unsent)
+    except FileNotFoundError:
+        pass
