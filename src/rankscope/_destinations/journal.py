@@ -1,0 +1,173 @@
+"""The journal as a destination: written on the caller's thread, shipped on another."""
+
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rankscope import _names as names
+from rankscope._core import identity as who
+from rankscope._core.faults import contain, count_dropped, describe, warn_once
+from rankscope._core.records import ERROR, Encoded, Lines, Log, Snapshot, Span, count_items
+from rankscope._core.settings import Settings, otlp_targets
+from rankscope._core.waiting import Condition
+from rankscope._destinations.base import Destination
+from rankscope._journal.layout import Lane
+from rankscope._journal.writer import Writer
+from rankscope._otlp.encoding import Encoder, no_pause
+
+if TYPE_CHECKING:
+    from rankscope._destinations.otlp import Otlp
+
+
+def _warn_unusable(settings: Settings, error: OSError) -> None:
+    instead = "exporting directly" if settings.destinations else "telemetry is being dropped"
+    problem = f"cannot write the journal in {settings.directory} ({describe(error)}); {instead}"
+    warn_once(problem, key="journal")
+
+
+def open_journal(settings: Settings, identity: who.Identity) -> "Journal | None":
+    assert settings.directory
+    try:
+        writer = Writer(settings.directory, settings.directory_max_bytes)
+    except OSError as error:
+        _warn_unusable(settings, error)
+        return None
+    return Journal(writer, settings, identity)
+
+
+def _shipped_by_agent(settings: Settings) -> bool:
+    assigned = who.assignment()
+    same_place = settings.directory == os.environ.get("RANKSCOPE_DIR")
+    return bool(assigned and assigned.agent_ships and same_place)
+
+
+def _pick(lines: Lines, errors: bool) -> Lines:
+    rows = [row for row in zip(*lines[:3], strict=True) if (row[1] >= ERROR) == errors]
+    times, severities, bodies = zip(*rows, strict=True) if rows else ((), (), ())
+    return Lines(times, severities, bodies, lines.attributes, lines.span)
+
+
+class Journal(Destination):
+    wants_interim_metrics = True
+
+    def __init__(self, writer: Writer, settings: Settings, identity: who.Identity) -> None:
+        self._writer = writer
+        self._settings = settings
+        self._identity = identity
+        self._encoder = Encoder(identity)
+        self._instead: Otlp | None = None
+        self._broken = False
+        self._shipper = None
+        if "otlp" in settings.destinations and not _shipped_by_agent(settings):
+            from rankscope._journal.shipper import Shipper, ShipperThread
+
+            if targets := otlp_targets(settings):
+                self._shipper = ShipperThread(Shipper(writer.directory, targets))
+
+    def send_log(self, item: Log | Lines) -> None:
+        if isinstance(item, Lines):
+            if max(item.severities) >= ERROR:
+                self._write(Lane.ERRORS, [_pick(item, errors=True)])
+                item = _pick(item, errors=False)
+            self._write(Lane.LINES, [item])
+        elif item.event_name.startswith(names.LIFECYCLE_PREFIX):
+            self._write(Lane.LIFECYCLE, [item])
+        else:
+            self._write(Lane.ERRORS if item.severity >= ERROR else Lane.EVENTS, [item])
+
+    def send_spans(self, spans: Sequence[Span]) -> None:
+        self._write(Lane.PHASES if spans[0].lifecycle else Lane.SPANS, spans)
+
+    def send_metrics(self, snapshot: Snapshot, interim: bool, pace: Callable[[], None]) -> None:
+        self._write(Lane.INTERIM if interim else Lane.METRICS, [snapshot], pace)
+
+    def _write(self, lane: Lane, batch: Sequence[Any], pace: Callable[[], None] = no_pause) -> None:
+        if not self._broken:
+            try:
+                # The frames of one snapshot share its time, which is how a reader joins them.
+                time_ns = batch[0].time_ns if lane.signal == "metrics" else None
+                for payload, count in self._encoder.encode(lane.signal, batch, pace):
+                    self._writer.append(lane, payload, count, time_ns)
+                return
+            except OSError as error:
+                self._break(error)
+            except Exception as error:
+                contain("writing the journal", error)
+        if lane is Lane.INTERIM:
+            return
+        if self._instead is None:
+            count_dropped(lane.signal, "journal_failed", sum(map(count_items, batch)))
+        elif lane.signal == "logs":
+            self._instead.send_log(batch[0])
+        elif lane.signal == "traces":
+            self._instead.send_spans(batch)
+        else:
+            self._instead.send_metrics(batch[0], False, pace)
+
+    def _break(self, error: OSError) -> None:
+        _warn_unusable(self._settings, error)
+        if "otlp" in self._settings.destinations and self._instead is None:
+            try:
+                from rankscope._destinations.otlp import Otlp
+
+                self._instead = Otlp(self._settings, self._identity)
+            except Exception as failure:
+                contain("exporting directly", failure)
+        self._broken = True
+
+    def tick(self) -> None:
+        if self._broken:
+            return
+        try:
+            self._writer.maintain()
+        except OSError as error:
+            self._break(error)
+            self._resend_deleted()
+
+    def _resend_deleted(self) -> None:
+        """A deleted directory takes unsent frames with it, but the open files still have them."""
+        for signal, payload, count in self._writer.orphaned_frames(self._shipped_to):
+            if self._instead:
+                self._instead.send_encoded(signal, Encoded(payload, count))
+            else:
+                count_dropped(signal, "journal_failed", count)
+
+    def _shipped_to(self, path: str) -> int:
+        return self._shipper.shipper.acknowledged.get(path, 0) if self._shipper else 0
+
+    @property
+    def progress(self) -> int:
+        shipped = self._shipper.shipper.sent if self._shipper else 0
+        return shipped + (self._instead.progress if self._instead else 0)
+
+    def congested(self) -> bool:
+        return self._instead is not None and self._instead.congested()
+
+    def drain(self) -> Condition:
+        waits = [part.drain() for part in (self._shipper, self._instead) if part]
+        return lambda: all(done() for done in waits)
+
+    def stuck(self) -> bool:
+        return self._shipper is not None and self._shipper.stuck
+
+    def abandon(self) -> None:
+        if self._instead:
+            self._instead.abandon()
+
+    def leftovers(self) -> str | None:
+        if self._shipper is None or not self._shipper.behind:
+            return None
+        folder = shlex.quote(self._writer.directory)
+        return f"some telemetry is still unsent; send it with: rankscope replay {folder}"
+
+    def close(self) -> None:
+        for part in (self._shipper, self._instead, self._writer):
+            if part:
+                part.close()
+
+    def release_after_fork(self) -> None:
+        self._broken = True
+        self._writer.release_after_fork()
+        if self._shipper:
+            self._shipper.shipper.release_after_fork()

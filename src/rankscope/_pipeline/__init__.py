@@ -1,0 +1,1 @@
+"""Aggregation, tracing and batching, between the instruments and the destinations."""
