@@ -1,0 +1,1 @@
+"""What users call to measure: `@prof`, `span` and `put_metric`."""

@@ -1,0 +1,202 @@
+"""From `put_metric`'s arguments to series: names, kinds, limits and odd values."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from rankscope import _names as names
+from rankscope import _runtime
+from rankscope._core.faults import contain, count_dropped, warn_once
+from rankscope._core.records import WARN, Attributes, Kind
+from rankscope._core.values import as_number
+
+if TYPE_CHECKING:
+    from rankscope._pipeline.pipeline import Pipeline
+    from rankscope._pipeline.registry import Feed
+
+KINDS = ("counter", "gauge", "histogram")
+MAX_NAMES = 2_000
+MAX_SERIES_PER_NAME = 1_000
+MAX_SERIES = 10_000
+MAX_LABELS = 32
+# Pending values are folded by whoever records the last of this many, so memory stays flat.
+FOLD_AT = 2048
+# Larger values would overflow a sum.
+LARGEST = 1e300
+
+_LEGAL_NAME = re.compile(r"[A-Za-z][-_./A-Za-z0-9]{0,229}")
+_COUNTER_ENDINGS = (".success", ".failure", ".count", "_total")
+_RESERVED = (names.PROF_CALLS, names.PROF_DURATION, names.DROPPED, names.NONFINITE, names.OVERFLOW)
+
+# For calls with nothing but a name: by group and name, the pending list and the least value
+# that may go straight into it.
+shortcuts: dict[Any, dict[Any, tuple[list[float], float]]] = {}
+
+
+def legal_name(name: str) -> str:
+    """An instrument name. One that had to change ends in a checksum, so it stays distinct."""
+    if _LEGAL_NAME.fullmatch(name) and name not in _RESERVED:
+        return name
+    stem = re.sub(r"[^-_./A-Za-z0-9]+", "_", name).strip("_")[:200] or "metric"
+    return f"{stem if stem[0].isalpha() else 'metric_' + stem}_{zlib.crc32(name.encode()):08x}"
+
+
+def infer_kind(name: str) -> Kind | None:
+    """None stands for a gauge with a histogram beside it."""
+    if name.endswith(_COUNTER_ENDINGS):
+        return "counter"
+    return "histogram" if name.endswith(".ms") else None
+
+
+class Meter:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self._feeds: dict[object, Feed] = {}
+        self._instruments: dict[str, tuple[Kind, str]] = {}
+        self._series_by_name: Counter[str] = Counter()
+        self._nonfinite: set[str] = set()
+
+    def record(
+        self,
+        given_name: Any,
+        value: Any,
+        group: Any,
+        kind: Kind | None,
+        unit: str,
+        attributes: Mapping[str, Any] | None,
+    ) -> None:
+        name = self.pipeline.cleaner.text(given_name, 1024)
+        number = as_number(value)
+        counts = (kind or infer_kind(name)) == "counter"
+        if number is None or (counts and -LARGEST < number < 0):
+            wanted = "a counter cannot go down" if number else "it takes one number"
+            shown = number or f"a {type(value).__name__}"
+            warn_once(f"dropped {shown} given for metric {name!r}: {wanted}", key=("value", name))
+            count_dropped("metrics", "invalid_value")
+            return
+        if not -LARGEST < number < LARGEST:
+            self._note_nonfinite(name, number, group)
+            return
+        labels = self._labels(group, attributes)
+        key = (name, kind, frozenset(labels.items()))
+        feed = self._feeds.get(key) or self._new_feed(key, name, kind, unit, labels)
+        feed.pending.append(number)
+        if len(feed.pending) >= FOLD_AT:
+            self.pipeline.registry.fold(feed)
+        plain = kind is None and not attributes and type(given_name) is type(group) is str
+        if plain and key in self._feeds and _meter is self:
+            shortcuts.setdefault(group, {})[given_name] = (feed.pending, 0 if counts else -LARGEST)
+
+    def _labels(self, group: Any, attributes: Mapping[str, Any] | None) -> Attributes:
+        clean = self.pipeline.cleaner
+        labels: Attributes = {}
+        if attributes is not None:
+            for key, value in list(clean.attributes(attributes).items())[:MAX_LABELS]:
+                simple = isinstance(value, int) or (isinstance(value, float) and value == value)
+                labels[key] = value if simple else clean.name(value)
+        labels[names.GROUP] = clean.name(group or names.DEFAULT_GROUP)
+        return labels
+
+    def _new_feed(
+        self, key: object, name: str, kind: Kind | None, unit: str, labels: Attributes
+    ) -> Feed:
+        registry = self.pipeline.registry
+        known = name in self._series_by_name
+        full = len(self._feeds) >= MAX_SERIES
+        if not known and (full or len(self._series_by_name) >= MAX_NAMES):
+            warn_once(
+                f"too many metrics at {name!r} (the limits are {MAX_NAMES:,} names and "
+                f"{MAX_SERIES:,} series); new names are only counted, in {names.OVERFLOW}",
+                key="metric names",
+            )
+            if names.OVERFLOW not in self._feeds:
+                tally = registry.series(
+                    names.OVERFLOW, "counter", "", {names.SERIES_OVERFLOW: True}
+                )
+                self._feeds[names.OVERFLOW] = registry.feed(tally=tally)
+            return self._feeds[names.OVERFLOW]
+        if full or self._series_by_name[name] >= MAX_SERIES_PER_NAME:
+            warn_once(
+                f"metric {name!r} has too many series (the limits are {MAX_SERIES_PER_NAME:,} a "
+                f"name and {MAX_SERIES:,} in all); the rest share {names.SERIES_OVERFLOW}=true",
+                key=("series", name),
+            )
+            key = (name, kind)
+            labels = {names.GROUP: labels[names.GROUP], names.SERIES_OVERFLOW: True}
+            if key in self._feeds:
+                return self._feeds[key]
+        self._series_by_name[name] += 1
+        legal = legal_name(name)
+        if legal != name:
+            labels = labels | {names.METRIC_NAME: name}
+        kind = kind or infer_kind(name)
+        unit = self.pipeline.cleaner.text(unit or "")[:63] or ("ms" if name.endswith(".ms") else "")
+        wanted: list[tuple[str, Kind]] = [(legal, kind or "gauge")]
+        if kind is None:
+            wanted.append((legal + names.DISTRIBUTION_SUFFIX, "histogram"))
+        series = [registry.series(*self._instrument(*each, unit), labels) for each in wanted]
+        return self._feeds.setdefault(key, registry.feed(*series))
+
+    def _instrument(self, name: str, kind: Kind, unit: str) -> tuple[str, Kind, str]:
+        """A name has one kind and one unit: those of its first use."""
+        first_kind, first_unit = self._instruments.setdefault(name, (kind, unit))
+        if kind == first_kind:
+            return name, kind, first_unit
+        renamed = f"{name}.{kind}"
+        warn_once(f"metric {name!r} is a {first_kind}; its values as a {kind} go to {renamed!r}")
+        return self._instrument(renamed, kind, unit)
+
+    def _note_nonfinite(self, name: str, number: float, group: Any) -> None:
+        if name not in self._nonfinite and len(self._nonfinite) >= MAX_NAMES:
+            name = names.OVERFLOW
+        labels = self._labels(group, {names.METRIC_NAME: name})
+        self.pipeline.registry.record(names.NONFINITE, "counter", 1, labels)
+        if name not in self._nonfinite:
+            self._nonfinite.add(name)
+            shown = str(
+                number if isinstance(number, float) else math.inf if number > 0 else -math.inf
+            )
+            attributes = labels | {names.METRIC_VALUE: shown}
+            body = f"metric {name} is {shown}"
+            self.pipeline.send_event(names.NONFINITE, time.time_ns(), WARN, body, attributes)
+
+
+_meter: Meter | None = None
+
+
+def record_value(
+    name: Any,
+    value: Any,
+    group: Any,
+    kind: Kind | None = None,
+    unit: str = "",
+    attributes: Mapping[str, Any] | None = None,
+) -> None:
+    try:
+        if pipeline := _runtime.current():
+            _meter_of(pipeline).record(name, value, group, kind, unit, attributes)
+    except Exception as error:
+        contain("recording a metric", error)
+        count_dropped("metrics", "invalid_value")
+
+
+def _meter_of(pipeline: Pipeline) -> Meter:
+    global _meter
+    if _meter is None or _meter.pipeline is not pipeline:
+        _meter = pipeline.attachment(Meter)
+    return _meter
+
+
+def _forget() -> None:
+    global _meter
+    _meter = None
+    shortcuts.clear()
+
+
+_runtime.on_change.append(_forget)

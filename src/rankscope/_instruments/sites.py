@@ -1,0 +1,330 @@
+"""All of `@prof` that is off the hot path: sampling spans, counting failures, and handlers."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from contextvars import ContextVar, Token
+from time import perf_counter
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from rankscope import _names as names
+from rankscope import _runtime
+from rankscope._core.faults import Guard, warn_once
+from rankscope._core.records import Attributes, Exemplar
+from rankscope._instruments import handlers
+from rankscope._instruments.meter import FOLD_AT
+
+if TYPE_CHECKING:
+    from rankscope._pipeline.pipeline import Pipeline
+    from rankscope._pipeline.registry import Feed
+    from rankscope._pipeline.tracing import LiveSpan
+
+MAX_FUNCTIONS = 5_000
+MAX_ERROR_TYPES = 32
+FIRST_CALLS = 5
+NESTED_SPANS = 100
+# Spans for failures, and for slow calls, that a function may have in hand.
+BURST = 5
+REFILL_S = 30.0
+SLOW_FACTOR = 3
+MIN_SLOW_S = 0.001
+
+_GUARD = Guard("recording a call")
+
+
+class Sample:
+    """A sampled call in progress, and how many more of the calls inside it get a span."""
+
+    __slots__ = ("allowance",)
+
+    def __init__(self, allowance: int) -> None:
+        self.allowance = allowance
+
+
+_UNSAMPLED = Sample(0)
+sample: ContextVar[Sample] = ContextVar("rankscope_sample", default=_UNSAMPLED)
+
+
+def _is_failure(error: BaseException | None) -> bool:
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return error is not None and not isinstance(error, GeneratorExit)
+
+
+class Site:
+    """Everything timed under one name. The wrappers read its first four attributes directly."""
+
+    __slots__ = ("group", "idle", "key", "pending", "probe", "slow", "spans", "watched")
+
+    def __init__(self, key: str, group: str | None, spans: bool | None) -> None:
+        self.key, self.group, self.spans = key, group, spans
+        self.unbind()
+
+    def unbind(self) -> None:
+        self.idle = False
+        """Nothing is recorded."""
+        self.watched = True
+        """The next call needs a `Call`."""
+        self.slow = -1.0
+        """A call that takes longer is passed to `attend`."""
+        self.pending: list[float] = []
+        self.probe: Probe | None = None
+
+    def bind(self) -> Probe | None:
+        if self.probe is None and not self.idle and handlers.handler_for(self.group) is None:
+            if pipeline := _runtime.current():
+                self.probe = pipeline.attachment(Profiler).probe(self)
+                self.pending = self.probe.feed.pending
+                self.probe.steer()
+            else:
+                self.idle = _runtime.settled()
+        return self.probe
+
+    def attend(self, elapsed: float) -> None:
+        """After an unsampled success that was slow, or that filled `pending`."""
+        with _GUARD:
+            if probe := self.probe:
+                probe.after_success(elapsed)
+            else:  # The configuration changed during the call.
+                self.pending.clear()
+                self.finish(elapsed, None)
+
+    def finish(
+        self, elapsed: float, error: BaseException | None, span: LiveSpan | None = None
+    ) -> None:
+        with _GUARD:
+            failure = error if _is_failure(error) else None
+            if handler := handlers.handler_for(self.group):
+                outcome = "success" if failure is None else "failure"
+                handlers.emit(handler, self.group, f"{self.key}.{outcome}", 1)
+                handlers.emit(handler, self.group, f"{self.key}.duration.ms", int(elapsed * 1000))
+            elif probe := self.bind():
+                probe.record(elapsed, failure, span)
+            if span:
+                span.end()
+
+
+class Probe:
+    """A site's series and span budget in one pipeline."""
+
+    def __init__(self, site: Site, pipeline: Pipeline) -> None:
+        self.site, self._pipeline = site, pipeline
+        self.name = pipeline.cleaner.name(site.key)
+        group = pipeline.cleaner.name(site.group or names.DEFAULT_GROUP)
+        self._labels = {names.FUNCTION: self.name, names.GROUP: group}
+        self.duration = pipeline.registry.series(
+            names.PROF_DURATION, "histogram", "s", self._labels
+        )
+        self.feed = self._new_feed({names.OUTCOME: "success"})
+        self._failures: dict[str, Feed] = {}
+        self._sampled = site.spans is None
+        self._first_times: list[float] = []
+        self._first = FIRST_CALLS
+        self._due = False
+        self._failure_spans = self._slow_spans = BURST
+        self._slow = math.inf
+        self._slowest = 0.0
+
+    def _new_feed(self, outcome: Attributes) -> Feed:
+        registry = self._pipeline.registry
+        calls = registry.series(names.PROF_CALLS, "counter", "{call}", self._labels | outcome)
+        return registry.feed(self.duration, tally=calls)
+
+    def steer(self) -> None:
+        """Tell the hot path which calls are of interest."""
+        site = self.site
+        if site.probe is self:
+            site.watched = bool(site.spans or (self._sampled and (self._first > 0 or self._due)))
+            # With the budget spent, a call must set a record to be worth a span.
+            site.slow = self._slow if self._slow_spans else max(self._slow, 2 * self._slowest)
+
+    def refill(self, typical: float | None) -> None:
+        self._due = True
+        self._failure_spans = min(self._failure_spans + 1, BURST)
+        self._slow_spans = min(self._slow_spans + 1, BURST)
+        if typical is not None:
+            self._set_typical(typical)
+        self.steer()
+
+    def _set_typical(self, typical: float) -> None:
+        if self._sampled:
+            self._slow = max(SLOW_FACTOR * typical, MIN_SLOW_S)
+
+    def begin(self, attributes: Any) -> tuple[LiveSpan, Sample] | None:
+        """A span for the call that is starting, if it gets one."""
+        enclosing = sample.get()
+        if self.site.spans is False:
+            return None
+        if self.site.spans:
+            reason = "always"
+        elif enclosing.allowance > 0:
+            reason = "nested"
+            enclosing.allowance -= 1
+        elif self._first > 0 or self._due:
+            reason = "first" if self._first > 0 else "periodic"
+        else:
+            return None
+        self._first, self._due = max(self._first - 1, 0), False
+        self.steer()
+        span = self._start_span(reason, None, attributes)
+        if reason == "nested":
+            enclosing.allowance = min(enclosing.allowance, span.room.left)
+            return span, enclosing
+        return span, Sample(min(NESTED_SPANS, span.room.left))
+
+    def _start_span(self, reason: str, elapsed: float | None, attributes: Any = None) -> LiveSpan:
+        own = self._pipeline.cleaner.attributes(attributes) | self._labels
+        own[names.SAMPLED_AS] = reason
+        start_ns = None if elapsed is None else time.time_ns() - int(elapsed * 1e9)
+        return self._pipeline.tracer.start(self.name, own, start_ns)
+
+    def record(self, elapsed: float, failure: BaseException | None, span: LiveSpan | None) -> None:
+        feed = self.feed if failure is None else self._failure_feed(failure)
+        feed.pending.append(elapsed)
+        if len(feed.pending) >= FOLD_AT:
+            self._pipeline.registry.fold(feed)
+        if len(self._first_times) < FIRST_CALLS:
+            self._first_times.append(elapsed)
+            self._set_typical(sorted(self._first_times)[(len(self._first_times) - 1) // 2])
+            self.steer()
+        if span is None and failure is not None and self._sampled and self._failure_spans:
+            self._failure_spans -= 1
+            span = self._start_span("failure", elapsed)
+        if span is None:
+            self._sample_if_slow(elapsed)
+        else:
+            self._end_span(span, elapsed, failure)
+
+    def after_success(self, elapsed: float) -> None:
+        if len(self.feed.pending) >= FOLD_AT:
+            self._pipeline.registry.fold(self.feed)
+        self._sample_if_slow(elapsed)
+
+    def _sample_if_slow(self, elapsed: float) -> None:
+        if self._sampled and elapsed > self.site.slow >= 0:
+            self._slow_spans = max(self._slow_spans - 1, 0)
+            self._slowest = max(self._slowest, elapsed)
+            self.steer()
+            self._end_span(self._start_span("slow", elapsed), elapsed, None)
+
+    def _end_span(self, span: LiveSpan, elapsed: float, failure: BaseException | None) -> None:
+        if failure is not None:
+            span.fail(failure)
+        span.end()
+        self.duration.add_exemplar(Exemplar(time.time_ns(), elapsed, span.ref))
+
+    def _failure_feed(self, failure: BaseException) -> Feed:
+        kind = type(failure).__qualname__
+        if kind not in self._failures:
+            if len(self._failures) >= MAX_ERROR_TYPES:
+                kind = "_OTHER"
+            if kind not in self._failures:
+                label = self._pipeline.cleaner.name(kind)
+                feed = self._new_feed({names.OUTCOME: "failure", names.ERROR_TYPE: label})
+                self._failures.setdefault(kind, feed)
+        return self._failures[kind]
+
+
+class Profiler:
+    """One pipeline's probes."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._probes: dict[Site, Probe] = {}
+        self._refilled = time.monotonic()
+        pipeline.before_collect.append(self._refill)
+
+    def probe(self, site: Site) -> Probe:
+        return self._probes.get(site) or self._probes.setdefault(site, Probe(site, self._pipeline))
+
+    def totals(self) -> tuple[int, dict[str, float]]:
+        """How many calls have ended, and the seconds spent in each function up to the last fold."""
+        probes = list(self._probes.values())
+        calls = sum(probe.duration.lifetime_count + len(probe.feed.pending) for probe in probes)
+        return calls, {probe.name: probe.duration.lifetime_sum for probe in probes}
+
+    def _refill(self, pace: Callable[[], None]) -> None:
+        from rankscope._pipeline.histogram import quantile
+
+        # A process with many functions samples each less often.
+        if time.monotonic() - self._refilled < max(REFILL_S, len(self._probes)):
+            return
+        self._refilled = time.monotonic()
+        for probe in list(self._probes.values()):
+            reading = probe.duration.last_distribution()
+            probe.refill(quantile(reading, 0.5) if reading else None)
+            pace()
+
+
+class Call:
+    """One call that may get a span. A generator's call is resumed and suspended many times."""
+
+    __slots__ = ("_detach", "_elapsed", "_sampled", "_site", "_started", "_token")
+
+    def __init__(self, site: Site, attributes: Any = None) -> None:
+        self._site = site
+        self._elapsed = 0.0
+        self._sampled: tuple[LiveSpan, Sample] | None = None
+        self._token: Token[Sample] | None = None
+        if site.watched or sample.get().allowance:
+            with _GUARD:
+                if probe := site.bind():
+                    self._sampled = probe.begin(attributes)
+
+    def resume(self) -> None:
+        if self._sampled:
+            self._detach = self._sampled[0].attach()
+            self._token = sample.set(self._sampled[1])
+        self._started = perf_counter()
+
+    def suspend(self) -> None:
+        self._elapsed += perf_counter() - self._started
+        if self._token:
+            token, self._token = self._token, None
+            try:
+                sample.reset(token)
+                self._detach()
+            except ValueError:
+                pass  # An abandoned coroutine is closed from another context.
+
+    def finish(self, error: BaseException | None) -> None:
+        self._site.finish(self._elapsed, error, self._sampled[0] if self._sampled else None)
+
+    def __enter__(self) -> None:
+        self.resume()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.suspend()
+        self.finish(error)
+
+
+_sites: dict[tuple[str, str | None, bool | None], Site] = {}
+
+
+def site_for(key: str, group: str | None, spans: bool | None) -> Site:
+    """Sites are shared, so a closure decorated a million times has one budget and one series."""
+    identity = (key, group, spans)
+    if identity not in _sites and len(_sites) >= MAX_FUNCTIONS:
+        warn_once(
+            f"more than {MAX_FUNCTIONS:,} names are being timed, such as {key!r}; "
+            f"the rest share the name {names.SERIES_OVERFLOW!r}",
+            key="functions",
+        )
+        identity = (names.SERIES_OVERFLOW, names.DEFAULT_GROUP, spans)
+    return _sites.get(identity) or _sites.setdefault(identity, Site(*identity))
+
+
+def _unbind_all() -> None:
+    for site in list(_sites.values()):
+        site.unbind()
+
+
+_runtime.on_change.append(_unbind_all)

@@ -1,0 +1,1 @@
+"""Following log files: bytes to lines, and lines to records."""

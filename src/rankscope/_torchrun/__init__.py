@@ -1,0 +1,1 @@
+"""The torchrun integration: the only package that touches torch's internals."""

@@ -1,0 +1,1 @@
+"""The event dialects of torchelastic 0.2.1 and of tensorplay."""

@@ -1,0 +1,96 @@
+import os
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+from hypothesis import settings
+from support import environment, is_foreign, loopback, source
+from support.collector import Collector, Rotel
+
+import rankscope
+from rankscope import _runtime
+from rankscope._core import faults
+from rankscope._instruments import handlers, sites
+from rankscope.testing import capture
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_process_state(monkeypatch):
+    for name in filter(is_foreign, list(os.environ)):
+        monkeypatch.delenv(name)
+    yield
+    rankscope.shutdown(0.2)
+    _runtime._options = _runtime.Options()
+    handlers._handlers.clear()
+    sites._unbind_all()
+    faults._warned.clear()
+    faults.take_dropped()
+
+
+@pytest.fixture
+def captured():
+    with capture() as telemetry:
+        yield telemetry
+
+
+@pytest.fixture
+def collectors():
+    """Makes collectors, which are not yet started."""
+    made = []
+    yield lambda *args, **kwargs: made.append(Collector(*args, **kwargs)) or made[-1]
+    for collector in made:
+        collector.stop()
+
+
+@pytest.fixture
+def collector(collectors):
+    return collectors().start()
+
+
+@pytest.fixture(params=["http/protobuf", "grpc"])
+def protocol(request):
+    return request.param
+
+
+@pytest.fixture
+def rotel(collector):
+    rotel = Rotel(collector.url).start()
+    yield rotel
+    rotel.kill()
+
+
+@pytest.fixture
+def silent_url():
+    """An endpoint that accepts connections and never answers."""
+    with socket.create_server((loopback(), 0)) as server:
+        yield "http://{}:{}".format(*server.getsockname())
+
+
+@pytest.fixture
+def spawn():
+    """Starts a script, whose standard output can be read line by line."""
+    started = []
+
+    def start(code, **variables):
+        process = subprocess.Popen(
+            [sys.executable, "-u", "-c", source(code)],
+            env=environment(**variables),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        if process.poll() is None:
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+            process.kill()
+        process.wait()
