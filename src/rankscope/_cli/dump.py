@@ -1,0 +1,40 @@
+"""`rankscope dump`: the journal as OTLP/JSON, one export request a line."""
+
+import base64
+import json
+from argparse import Namespace
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+
+from rankscope._journal import layout, reader
+from rankscope._journal.layout import Lane
+
+_ID_FIELDS = ("traceId", "spanId", "parentSpanId")
+
+
+def _hex_ids(node: Any) -> Any:
+    """OTLP/JSON departs from protobuf's JSON in writing ids as hex."""
+    if isinstance(node, list):
+        return [_hex_ids(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    return {
+        key: base64.b64decode(value).hex() if key in _ID_FIELDS else _hex_ids(value)
+        for key, value in node.items()
+    }
+
+
+def main(arguments: Namespace) -> int:
+    for directory in reader.find_directories(arguments.directories):
+        found = layout.streams(directory)
+        for writer, lane in sorted(found, key=lambda it: (it[0], list(Lane).index(it[1]))):
+            if lane is Lane.INTERIM:
+                frames = (frame for _, frame in reader.final_interim(found, writer))
+            else:
+                frames = (f for segment in found[writer, lane] for f in reader.read_frames(segment))
+            for frame in frames:
+                fields = MessageToDict(reader.decode(lane, frame), use_integers_for_enums=True)
+                if fields:
+                    print(json.dumps(_hex_ids(fields), separators=(",", ":")))
+    return 0

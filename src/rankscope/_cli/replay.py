@@ -1,0 +1,104 @@
+"""`rankscope replay`: send what a journal still holds unsent."""
+
+import os
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+from rankscope._cli import CommandError
+from rankscope._core.faults import take_dropped
+from rankscope._core.records import SIGNALS, Signal
+from rankscope._core.settings import Target, endpoint_in_environment, otlp_target
+from rankscope._core.text import plural, printable
+from rankscope._journal import frames, layout, reader
+from rankscope._journal.layout import Lane
+from rankscope._journal.shipper import Shipper
+
+
+def _targets() -> dict[Signal, Target]:
+    if not endpoint_in_environment():
+        raise CommandError(
+            "no endpoint: set OTEL_EXPORTER_OTLP_ENDPOINT, for example to http://localhost:4318"
+        )
+    try:
+        return {signal: found for signal in SIGNALS if (found := otlp_target(signal, None, None))}
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+
+
+def _prepare(directory: str, again: bool) -> int:
+    """Check that the directory can be replayed. Returns how many bytes are unsent."""
+    if not os.access(directory, os.W_OK):
+        raise CommandError(f"cannot note in {directory} what was sent; replay a writable copy")
+    unsent = 0
+    for (_, lane), segments in layout.streams(directory).items():
+        for segment in segments:
+            if (descriptor := reader.open_segment(segment)) is None:
+                continue
+            size = os.fstat(descriptor).st_size
+            os.close(descriptor)
+            if again:
+                with suppress(FileNotFoundError):
+                    os.unlink(segment.path + layout.CURSOR_SUFFIX)
+            if lane is not Lane.INTERIM:
+                sent = max(layout.read_cursor(segment).acknowledged, len(frames.FILE_HEADER))
+                unsent += max(size - sent, 0)
+    return unsent
+
+
+def _send_all(
+    directory: str,
+    targets: Mapping[Signal, Target],
+    patience: float,
+    on_sent: Callable[[int, int], None],
+) -> str | None:
+    """What stopped it, if anything did."""
+    shipper = Shipper(directory, targets, on_sent)
+    sent, give_up = 0, time.monotonic() + patience
+    try:
+        while behind := shipper.ship():
+            if shipper.sent > sent:
+                sent, give_up = shipper.sent, time.monotonic() + patience
+            elif shipper.locked_out(behind) or time.monotonic() >= give_up:
+                problems = {shipper.couriers[signal].problem for signal in behind} - {""}
+                return "; ".join(sorted(problems)) or "another process is sending it"
+            else:
+                time.sleep(max(min(shipper.pause(behind), give_up - time.monotonic()), 0.02))
+    finally:
+        shipper.close()
+    return None
+
+
+def main(arguments: Namespace) -> int:
+    directories = reader.find_directories(arguments.directories)
+    targets = _targets()
+    total = sum(_prepare(directory, arguments.all) for directory in directories)
+    items, problem = 0, None
+    columns = ("sending", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as progress:
+        task = progress.add_task("", total=total)
+
+        def on_sent(size: int, count: int) -> None:
+            nonlocal items
+            items += count
+            progress.advance(task, size)
+
+        for directory in directories:
+            problem = problem or _send_all(directory, targets, arguments.timeout, on_sent)
+    drops = take_dropped()
+    refused = sum(count for _, reason, count in drops if reason == "refused")
+    damaged = sum(count for _, reason, count in drops if reason != "refused")
+    parts = [f"sent {plural(items - refused, 'item')}" if items or problem else "nothing to send"]
+    parts += [f"{refused:,} refused for good"] if refused else []
+    parts += [f"{damaged:,} lost to damage"] if damaged else []
+    print(", ".join(parts))
+    if problem:
+        print(f"rankscope replay: the rest is still unsent: {printable(problem)}", file=sys.stderr)
+    return 1 if problem else 0
