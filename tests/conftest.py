@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 def _fresh_process_state(monkeypatch):
     for name in filter(is_foreign, list(os.environ)):
         monkeypatch.delenv(name)
+    monkeypatch.setenv("no_proxy", "127.0.0.0/8,localhost")
     yield
     rankscope.shutdown(0.2)
     _runtime._options = _runtime.Options()

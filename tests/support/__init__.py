@@ -47,7 +47,7 @@ def until(condition, timeout=90):
 
 
 def is_foreign(variable):
-    return variable.startswith(_FOREIGN) or variable.lower().endswith("_proxy")
+    return variable.startswith(_FOREIGN)
 
 
 def environment(**variables):

@@ -17,7 +17,7 @@ from rankscope._core.settings import Options, Settings, Target
 from rankscope._core.text import printable
 from rankscope._destinations import known_destinations
 from rankscope._otlp.messages import SHAPES
-from rankscope._otlp.reply import Outcome, Reply, connect
+from rankscope._otlp.transport import Outcome, Reply, connect
 
 _MAX_WAIT_S = 5.0
 _PREFIX = "OTEL_EXPORTER_OTLP_"

@@ -121,6 +121,7 @@ class Outbox:
         self._put += 1
         self._bytes += weight
         if self._bytes > _BATCH_BYTES:
+            self.pace.hurried = True
             self._hurry.ring()
             while self._bytes > QUEUE_BYTES[self._signal] and len(self._items) > 1:
                 for oldest in self._take(1):

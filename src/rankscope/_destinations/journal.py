@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankscope import _names as names
 from rankscope._core import identity as who
-from rankscope._core.faults import contain, count_dropped, describe, warn_once
+from rankscope._core.faults import Guard, contain, count_dropped, describe, warn_once
 from rankscope._core.records import ERROR, Encoded, Lines, Log, Snapshot, Span, count_items
 from rankscope._core.settings import Settings, otlp_targets
 from rankscope._core.waiting import Condition
@@ -108,13 +108,14 @@ class Journal(Destination):
     def _break(self, error: OSError) -> None:
         _warn_unusable(self._settings, error)
         if "otlp" in self._settings.destinations and self._instead is None:
-            try:
+            with Guard("exporting directly"):
                 from rankscope._destinations.otlp import Otlp
 
                 self._instead = Otlp(self._settings, self._identity)
-            except Exception as failure:
-                contain("exporting directly", failure)
-        self._broken = True
+        was_broken, self._broken = self._broken, True
+        if not was_broken:
+            with Guard("reading back a deleted journal"):
+                self._resend_deleted()
 
     def tick(self) -> None:
         if self._broken:
@@ -123,7 +124,6 @@ class Journal(Destination):
             self._writer.maintain()
         except OSError as error:
             self._break(error)
-            self._resend_deleted()
 
     def _resend_deleted(self) -> None:
         """A deleted directory takes unsent frames with it, but the open files still have them."""

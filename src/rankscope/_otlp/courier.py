@@ -8,7 +8,7 @@ from rankscope._core.records import Encoded, Signal
 from rankscope._core.secrets import Masker
 from rankscope._core.settings import Target
 from rankscope._otlp.messages import halve
-from rankscope._otlp.reply import Outcome, connect
+from rankscope._otlp.transport import Outcome, connect
 
 _FIRST_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 30.0

@@ -1,31 +1,20 @@
 """OTLP/HTTP, on `requests` like the stock exporter, so that proxies and CA bundles act alike."""
 
-# `requests` imports these two on first use, which a fork must not catch half done.
-import encodings.idna  # noqa: F401
-import gzip
 import logging
 import math
-import netrc  # noqa: F401
+import netrc  # noqa: F401 - `requests` imports it late, which a fork could interrupt.
 import time
-import zlib
 from email.utils import mktime_tz, parsedate_tz
 
 import requests
 from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status
 
-from rankscope import __version__
 from rankscope._core.faults import describe, on_own_thread
 from rankscope._core.settings import Target
-from rankscope._otlp.messages import SHAPES
-from rankscope._otlp.reply import Outcome, Reply, accepted
+from rankscope._otlp.transport import USER_AGENT, Outcome, Reply, accepted, compress, http_outcome
 
 _PROTOBUF = "application/x-protobuf"
-_OUTCOMES = {
-    **dict.fromkeys((408, 429, 502, 503, 504), Outcome.LATER),
-    **dict.fromkeys((401, 403, 404, 405, 407, 415), Outcome.LOCKED_OUT),
-    413: Outcome.TOO_LARGE,
-}
 
 # A root handler at DEBUG would otherwise turn each export into one more line to export.
 logging.getLogger("urllib3.connectionpool").addFilter(lambda record: not on_own_thread())
@@ -61,22 +50,18 @@ class HttpTransport:
         self._target = target
         self._session = requests.Session()
         self._session.headers.update(
-            {"content-type": _PROTOBUF, "user-agent": f"rankscope/{__version__}", **target.headers}
+            {"content-type": _PROTOBUF, "user-agent": USER_AGENT, **target.headers}
         )
         if target.compression != "none":
             self._session.headers["content-encoding"] = target.compression
 
     def send(self, payload: bytes) -> Reply:
         target = self._target
-        if target.compression == "gzip":
-            payload = gzip.compress(payload, compresslevel=1, mtime=0)
-        elif target.compression == "deflate":
-            payload = zlib.compress(payload, 1)
         client, key = target.client_certificate, target.client_key
         try:
             response = self._session.post(
                 target.endpoint,
-                payload,
+                compress(payload, target.compression),
                 timeout=target.timeout,
                 verify=target.certificate or True,
                 cert=(client, key) if client and key else client,
@@ -95,12 +80,8 @@ class HttpTransport:
             return Reply(Outcome.LOCKED_OUT, "redirected, as to a login page")
         if status >= 400:
             wait = _retry_after(response.headers.get("retry-after", ""))
-            return Reply(_OUTCOMES.get(status, Outcome.REFUSED), _complaint(response), wait)
-        signal = self._target.signal
-        try:
-            return accepted(signal, SHAPES[signal].response.FromString(response.content))
-        except DecodeError:
-            return Reply(Outcome.ACCEPTED)
+            return Reply(http_outcome(status), _complaint(response), wait)
+        return accepted(self._target.signal, response.content)
 
     def close(self) -> None:
         self._session.close()

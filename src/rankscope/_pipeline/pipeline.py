@@ -20,6 +20,7 @@ from rankscope._core.records import (
 )
 from rankscope._core.secrets import Masker
 from rankscope._core.settings import Settings
+from rankscope._core.text import plural
 from rankscope._core.values import Cleaner
 from rankscope._core.waiting import Bell, Condition, Deadline, Pacer, Request, start_thread
 from rankscope._destinations import open_destination, open_destinations
@@ -32,7 +33,7 @@ T = TypeVar("T")
 # Short enough that, with the work of a tick, the journal's metrics are under a second old.
 TICK_S = 0.8
 INVALID_VALUE = "invalid_value"
-_NOUNS = {"logs": "log records", "metrics": "metric points", "traces": "spans"}
+_NOUNS = {"logs": "log record", "metrics": "metric point", "traces": "span"}
 
 
 class Source(Protocol):
@@ -81,7 +82,9 @@ class Pipeline:
         if assigned:
             quota = assigned.span_quota if identity.process_kind() == "worker" else 0
         outer = identity.outer_span()
-        return Tracer(self.send_spans, self.cleaner, outer, quota, assigned is not None)
+        return Tracer(
+            self.send_spans, self._hurry, self.cleaner, outer, quota, assigned is not None
+        )
 
     # What the instruments call
 
@@ -113,7 +116,7 @@ class Pipeline:
             target.send_log(item)
 
     def send_spans(self, spans: Sequence[Span]) -> None:
-        for target in self._default:
+        for target in self._default if spans else ():
             target.send_spans(spans)
 
     def congested(self) -> bool:
@@ -131,14 +134,18 @@ class Pipeline:
 
     # The background thread
 
+    def _hurry(self) -> None:
+        self._pace.hurried = True
+        self._bell.ring()
+
     def _run(self) -> None:
         while not self._closed:
             self._bell.wait(min(TICK_S, self._next_export - time.monotonic()))
             requests = [self._requests.popleft() for _ in range(len(self._requests))]
-            self._pace.hurried = bool(requests)
             if requests or not self._closed:
                 with Guard("collecting metrics"):
                     self._collect(forced=bool(requests))
+            self._pace.hurried = bool(self._requests)
             for request in requests:
                 request.done = True
 
@@ -147,7 +154,7 @@ class Pipeline:
         if exporting:
             self._next_export = time.monotonic() + self.settings.export_interval
         self.masker.refresh()
-        self.tracer.release(everything=forced)
+        self.tracer.release(forced, self._pace)
         for prepare in self.before_collect:
             prepare(self._pace)
         self.registry.fold_all(self._pace)
@@ -186,8 +193,7 @@ class Pipeline:
         """True if all is delivered in time, and nothing was lost since the last flush."""
         collected = Request()
         self._requests.append(collected)
-        self._pace.hurried = True
-        self._bell.ring()
+        self._hurry()
         drained = deadline.wait(collected, *(source.drain() for source in list(self._sources)))
         targets = list(self._named.values())
         drained &= deadline.wait(*(target.drain() for target in targets))
@@ -210,7 +216,7 @@ class Pipeline:
             target.abandon()
         self._count_drops()
         losses = [
-            f"{count:,} {_NOUNS[signal]} ({reason})"
+            f"{plural(count, _NOUNS[signal])} ({reason})"
             for (signal, reason), count in self._dropped.items()
         ]
         self._dropped.clear()

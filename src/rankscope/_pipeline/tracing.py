@@ -10,14 +10,16 @@ from typing import Any
 from opentelemetry import context, trace
 
 from rankscope import _names as names
-from rankscope._core.faults import describe
+from rankscope._core.faults import count_dropped, describe
 from rankscope._core.records import NO_SPAN, Attributes, Span, SpanEvent, SpanRef
 from rankscope._core.values import MAX_ATTRIBUTES, Cleaner
 
 MAX_TRACE_SPANS = 10_000
 MAX_SPAN_EVENTS = 128
 _ANNOUNCE_AFTER_NS = 5 * 10**9
-_BATCH = 128
+_BATCH = 32
+_CROWDED = 2_000
+_MAX_BACKLOG = 100_000
 
 
 class Room:
@@ -117,6 +119,7 @@ class Tracer:
     def __init__(
         self,
         send: Callable[[list[Span]], None],
+        hurry: Callable[[], None],
         cleaner: Cleaner,
         outer: SpanRef | None,
         quota: int,
@@ -126,6 +129,7 @@ class Tracer:
         self.outer = outer
         self.open: dict[LiveSpan, None] = {}
         self._send = send
+        self._hurry = hurry
         self._outer_room = Room(quota)
         self._parents_first = parents_first
         self._random_bits = random.Random(os.urandom(16)).getrandbits
@@ -193,6 +197,8 @@ class Tracer:
         self._queue(
             Span(event.name, ref, parent_id, when, when, {}, (event,), links, error), parent
         )
+        if len(self._ended) >= _BATCH:  # Unlike a timed call, an event may write to the journal.
+            self._send(_take(self._ended, _BATCH))
         return ref
 
     def current(self) -> SpanRef:
@@ -204,10 +210,11 @@ class Tracer:
             live.attributes[names.UNFINISHED] = True
             live.end()
 
-    def release(self, everything: bool) -> None:
+    def release(self, everything: bool, pace: Callable[[], None]) -> None:
         """Send the ended spans. One whose ancestor is still open waits a while for it to end."""
+        everything |= len(self._held) >= _CROWDED
         cutoff = time.time_ns() - (0 if everything else _ANNOUNCE_AFTER_NS)
-        for span, parent in _take(self._held):
+        for span, parent in _take(self._held, len(self._held)):
             ancestors: list[LiveSpan] = []
             ancestor: LiveSpan | None = parent
             while ancestor:
@@ -219,21 +226,25 @@ class Tracer:
                 continue
             self._ended.extend(_announcement(live) for live in ancestors[::-1] if _claim(live))
             self._ended.append(span)
-        self._send_ended()
+        self._send_ended(pace)
 
     def _queue(self, span: Span, parent: LiveSpan | None) -> None:
+        backlog = len(self._held) + len(self._ended)
+        if backlog >= _MAX_BACKLOG:
+            count_dropped("traces", "queue_full")
+            return
         if parent and self._parents_first:
             self._held.append((span, parent))
-            if len(self._held) > MAX_TRACE_SPANS:
-                self.release(everything=True)
         else:
             self._ended.append(span)
-            if len(self._ended) >= _BATCH:
-                self._send_ended()
+        if backlog >= _CROWDED:
+            self._hurry()
 
-    def _send_ended(self) -> None:
-        if batch := _take(self._ended):
-            self._send(batch)
+    def _send_ended(self, pace: Callable[[], None]) -> None:
+        for _ in range(0, len(self._ended), _BATCH):
+            if batch := _take(self._ended, _BATCH):
+                self._send(batch)
+                pace()
 
 
 def _claim(live: LiveSpan) -> bool:
@@ -248,11 +259,11 @@ def _announcement(live: LiveSpan) -> Span:
     return Span(name, live.ref, live.parent_id, start, start, dict(live.attributes), (), live.links)
 
 
-def _take(queue: deque[Any]) -> list[Any]:
-    """Empty a queue that other threads may be filling or emptying too."""
+def _take(queue: deque[Any], most: int) -> list[Any]:
+    """Take from a queue that other threads may be filling or emptying too."""
     taken = []
     try:
-        for _ in range(len(queue)):
+        for _ in range(most):
             taken.append(queue.popleft())
     except IndexError:
         pass
