@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 from support import environment, is_foreign, loopback, source
 from support.collector import Collector, Rotel
+from support.jobs import Job
 
 import rankscope
 from rankscope import _runtime
@@ -95,3 +96,12 @@ def spawn():
                 child.kill()
             process.kill()
         process.wait()
+
+
+@pytest.fixture
+def job(tmp_path):
+    job = Job(tmp_path)
+    yield job
+    job.close()
+    for agent in job.agents:
+        print(agent.stderr)  # pytest shows it if the test has failed.

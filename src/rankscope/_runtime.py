@@ -43,6 +43,11 @@ def current() -> Pipeline | None:
     return _active
 
 
+def started() -> Pipeline | None:
+    """Like `current`, for background threads, which must not be the ones to start it."""
+    return _active
+
+
 def settled() -> bool:
     """False while the settings are still being read."""
     return _settings is not None

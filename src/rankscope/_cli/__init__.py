@@ -49,9 +49,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if argv[:1] == ["run"]:  # Everything after it is torchrun's to parse.
-        from rankscope._cli import run
+        from rankscope._cli.run import main as run
 
-        return run.main(argv[1:])
+        return run(argv[1:])
     arguments = _parser().parse_args(argv)
 
     from rankscope._journal.frames import NewerFormat

@@ -73,6 +73,11 @@ def outer_span() -> SpanRef | None:
     return SpanRef(span.trace_id, span.span_id)
 
 
+def service_named_in_environment() -> bool:
+    attributes = os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
+    return bool(os.environ.get("OTEL_SERVICE_NAME")) or f"{names.SERVICE_NAME}=" in attributes
+
+
 def script_name(path: str) -> str:
     name = os.path.basename(path).removesuffix(".py")
     return name if name and not name.startswith("-") else "python"

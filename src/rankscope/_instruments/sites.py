@@ -240,11 +240,17 @@ class Profiler:
     def probe(self, site: Site) -> Probe:
         return self._probes.get(site) or self._probes.setdefault(site, Probe(site, self._pipeline))
 
-    def totals(self) -> tuple[int, dict[str, float]]:
-        """How many calls have ended, and the seconds spent in each function up to the last fold."""
+    def calls(self) -> int:
+        """How many calls have ended."""
         probes = list(self._probes.values())
-        calls = sum(probe.duration.lifetime_count + len(probe.feed.pending) for probe in probes)
-        return calls, {probe.name: probe.duration.lifetime_sum for probe in probes}
+        return sum(probe.duration.lifetime_count + len(probe.feed.pending) for probe in probes)
+
+    def seconds(self) -> dict[str, float]:
+        """The time spent in each function."""
+        return {
+            probe.name: probe.duration.lifetime_sum + sum(probe.feed.pending)
+            for probe in list(self._probes.values())
+        }
 
     def _refill(self, pace: Callable[[], None]) -> None:
         from rankscope._pipeline.histogram import quantile

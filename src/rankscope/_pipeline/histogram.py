@@ -118,3 +118,31 @@ def quantile(reading: Distribution, share: float) -> float:
         if count and remaining <= 0:
             return min(max(middle, reading.min), reading.max)
     return reading.max
+
+
+def merge(first: Distribution, second: Distribution) -> Distribution:
+    """One reading of the values of both."""
+    scale = min(first.scale, second.scale)
+
+    def side(field: str) -> Buckets:
+        buckets: dict[int, int] = {}
+        for reading in (first, second):
+            offset, counts = getattr(reading, field)
+            for index, count in enumerate(counts, offset):
+                merged = index >> (reading.scale - scale)
+                buckets[merged] = buckets.get(merged, 0) + count
+        return _dense(buckets, 0)
+
+    if first.bounds != second.bounds:  # The settings changed between two processes.
+        return max(first, second, key=lambda reading: reading.total)
+    return Distribution(
+        first.total + second.total,
+        first.sum + second.sum,
+        min(first.min, second.min),
+        max(first.max, second.max),
+        side("positive"),
+        side("negative"),
+        first.zeros + second.zeros,
+        scale,
+        first.bounds,
+    )

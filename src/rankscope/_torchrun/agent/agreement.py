@@ -1,0 +1,73 @@
+"""How a job's nodes come to agree on its id and attempt numbers, through the rendezvous store."""
+
+import json
+import os
+import time
+from typing import Any, NamedTuple
+
+from rankscope._core.faults import Guard
+from rankscope._core.identity import outer_span
+from rankscope._core.waiting import Deadline
+from rankscope._torchrun import seams
+
+_WAIT_FOR_FIRST_NODE_S = 2.0
+
+
+class JobKey(NamedTuple):
+    job_id: str
+    trace_id: int
+    outer_span_id: int
+
+
+def _propose() -> JobKey:
+    outer = outer_span() or (int.from_bytes(os.urandom(16), "big"), 0)
+    return JobKey(f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}", *outer)
+
+
+class Agreement:
+    """The first node to propose a value wins, and nobody has to wait for a peer."""
+
+    def __init__(self, handler: Any) -> None:
+        self._handler = handler
+        self._static = handler.get_backend() == "static"
+        self._prefix = f"rankscope/{handler.get_run_id()}"
+        self.proposal = _propose()
+        self.key: JobKey | None = None
+        self._attempts = 0
+
+    @property
+    def most_nodes(self) -> int:
+        settings = getattr(self._handler, "settings", None)
+        return int(getattr(settings, "max_nodes", getattr(self._handler, "world_size", 1)))
+
+    def before_rendezvous(self) -> None:
+        """Settle the job's key early if that can be done, so that a stuck node is in its trace."""
+        with Guard("agreeing on the job's id"):
+            if self._static:
+                if self._handler.rank == 0:  # It hosts the store, so it speaks first.
+                    self.key = self.proposal
+            elif store := seams.find(self._handler, "_store", "job id before the rendezvous"):
+                self._agree(store)
+
+    def _agree(self, store: Any) -> None:
+        agreed = store.compare_set(f"{self._prefix}/job", "", json.dumps(self.proposal))
+        self.key = self.key or JobKey(*json.loads(agreed))
+
+    def after_rendezvous(self, round_store: Any, nodes: int) -> int:
+        """The number of the attempt that this round starts. Restart counts differ by node."""
+        attempt = self._attempts
+        with Guard("agreeing on the job's id and attempt"):
+            store = getattr(round_store, "underlying_store", round_store)
+            if self._static and self.key is None:
+                Deadline(_WAIT_FOR_FIRST_NODE_S).wait(lambda: store.check([f"{self._prefix}/job"]))
+            self._agree(store)
+            counter = f"{self._prefix}/attempts"
+            if self._static:  # Every round has the same store and the same nodes.
+                attempt = (store.add(counter, 1) - 1) // nodes
+            else:
+                proposed = max(attempt, int(store.compare_set(counter, "", "0")))
+                attempt = int(round_store.compare_set("rankscope/attempt", "", str(proposed)))
+                store.set(counter, str(attempt + 1))
+        self.key = self.key or self.proposal
+        self._attempts = attempt + 1
+        return attempt

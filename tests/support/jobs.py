@@ -1,0 +1,131 @@
+"""Real jobs under `rankscope run`, each with a rendezvous address of its own."""
+
+import json
+import subprocess
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from support import BIN, cli, environment, free_address, until
+from support.telemetry import dumped
+
+FAULTY = Path(__file__).with_name("faulty_job.py")
+RANKSCOPE_RUN = (BIN / "rankscope", "run")
+
+
+class Agent:
+    def __init__(self, command, folder, variables):
+        folder.mkdir(parents=True)
+        self.journal, self._out, self._err = folder / "journal", folder / "out", folder / "err"
+        defaults = {"RANKSCOPE_DIR": self.journal, "TMPDIR": folder, "OMP_NUM_THREADS": 1}
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = subprocess.Popen(
+                [str(part) for part in command],
+                env=environment(**defaults | variables),
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+            )
+        self._family = {psutil.Process(self.process.pid)}
+
+    @property
+    def stdout(self):
+        return self._out.read_bytes().decode()
+
+    @property
+    def stderr(self):
+        return self._err.read_bytes().decode()
+
+    def wait_for(self, text, count=1, timeout=120):
+        def seen():
+            ended = self.process.poll() is not None
+            found = (self.stdout + self.stderr).count(text) >= count
+            assert found or not ended, self.stderr
+            return found
+
+        until(seen, timeout)
+        self._note_family()
+
+    def wait(self):
+        return self.process.wait(200)
+
+    def _note_family(self):
+        for process in list(self._family):
+            with suppress(psutil.Error):
+                self._family.update(process.children(recursive=True))
+
+    def kill_all(self):
+        self._note_family()
+        for process in self._family:
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+
+class Job:
+    def __init__(self, folder):
+        self.folder, self.agents, self.address = folder, [], free_address()
+
+    def node(
+        self, *arguments, nodes="1", workers=2, static=False, launcher=RANKSCOPE_RUN, **variables
+    ):
+        """Start one more agent."""
+        index, (host, port) = len(self.agents), self.address.split(":")
+        if static:
+            place = [f"--master-addr={host}", f"--master-port={port}", f"--node-rank={index}"]
+        else:
+            place = [
+                "--rdzv-backend=c10d",
+                f"--rdzv-endpoint={self.address}",
+                f"--local-addr={host}",
+            ]
+            place += ["--rdzv-id=none", f"--rdzv-conf=is_host={int(not index)},last_call_timeout=1"]
+            variables.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", 1)
+        size = [f"--nnodes={nodes}", f"--nproc-per-node={workers}"]
+        return self.start([*launcher, *place, *size, *arguments], **variables)
+
+    def start(self, command, **variables):
+        self.agents.append(Agent(command, self.folder / f"node{len(self.agents)}", variables))
+        return self.agents[-1]
+
+    @property
+    def journals(self):
+        return [agent.journal for agent in self.agents]
+
+    def report(self):
+        return json.loads(cli("report", *self.journals, "--json").stdout)
+
+    def telemetry(self):
+        return dumped(*self.journals)
+
+    def close(self):
+        for agent in self.agents:
+            agent.kill_all()
+
+
+def outcomes(report):
+    """The job's status, then each attempt's status, culprit and cause."""
+    return [report["status"]] + [
+        (a["status"], *((a["culprit"]["rank"], a["culprit"]["cause"]) if a["culprit"] else ()))
+        for a in report["attempts"]
+    ]
+
+
+def trace_shape(telemetry):
+    """Check that the spans form one whole trace. Returns how often each path of names occurs."""
+    spans = {span.span_id: span for span in telemetry.spans}
+    assert len(spans) == len(telemetry.spans), "a span id was used twice"
+    assert len({span.trace_id for span in spans.values()}) == 1
+    assert [span.name for span in spans.values()].count("job") == 1
+
+    def path(span):
+        name = span.name.partition(" (")[0] if span.name.startswith("node") else span.name
+        if name == "job":
+            return name
+        assert span.parent_id in spans, f"{span.name} has no parent"
+        return f"{path(spans[span.parent_id])}/{name}"
+
+    return Counter(map(path, spans.values()))
