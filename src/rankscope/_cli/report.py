@@ -1,0 +1,45 @@
+"""`rankscope report`: what happened."""
+
+import dataclasses
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from rankscope._cli import CommandError
+from rankscope._core.text import printable
+from rankscope._report.sources import find_jobs
+from rankscope._report.story import tell
+
+
+def main(arguments: Namespace) -> int:
+    jobs = find_jobs(arguments.directories)
+    if not jobs:
+        raise CommandError(f"no readable record in {', '.join(arguments.directories)}")
+    named = [job_id for job_id in jobs if job_id]
+    if arguments.job and arguments.job not in jobs:
+        raise CommandError(f"no job {arguments.job!r} here; there is {', '.join(named[-20:])}")
+    # A node that still waits for its first rendezvous belongs to a job that is running.
+    waiting = [process for process in jobs.get(None, ()) if process.alive]
+    job_id = arguments.job or (named[-1] if named else None)
+    processes = jobs[job_id]
+    if waiting and job_id and not arguments.job:
+        running = any(process.alive for process in processes)
+        job_id, processes = (job_id, processes + waiting) if running else (None, waiting)
+    if len(named) > 1 and not arguments.job:
+        others = ", ".join(other for other in named[-6:] if other != job_id)
+        print(printable(f"This is the newest job. With --job: {others}"), file=sys.stderr)
+    story = tell(job_id, processes)
+    if arguments.html:
+        from rankscope._report import page
+
+        Path(arguments.html).write_text(page.render(story, processes), "utf-8")
+    if arguments.json:
+        print(json.dumps(dataclasses.asdict(story), indent=2))
+    else:
+        from rankscope._report import terminal
+
+        terminal.show(story)
+    if arguments.html:
+        print(f"\nwrote {printable(arguments.html)}", file=sys.stderr)
+    return 0

@@ -1,0 +1,1 @@
+"""`rankscope report`: journals in; a terminal page, JSON or HTML out."""

@@ -1,0 +1,97 @@
+"""The processes behind a set of journal directories, and what each of them wrote."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rankscope import _names as names
+from rankscope._core.records import Attributes
+from rankscope._journal import layout, reader
+from rankscope._journal.frames import Frame
+from rankscope._journal.layout import Lane, Segment
+from rankscope._otlp.messages import item_lists, plain_attributes, plain_value
+
+
+class Record(NamedTuple):
+    time: float
+    name: str
+    severity: str
+    body: str
+    attributes: Attributes
+    """The resource's, overlaid with the record's own."""
+    trace_id: str
+
+
+class Process:
+    def __init__(
+        self, directory: str, name: str, streams: dict[layout.Stream, list[Segment]]
+    ) -> None:
+        self.name, self.streams = name, streams
+        self.alive = layout.writer_alive(directory, name)
+        self.last_write = 0.0
+        self.resource: Attributes = {}
+        for lane in Lane:
+            for segment in self.segments(lane)[-1:]:
+                if (descriptor := reader.open_segment(segment)) is not None:
+                    os.close(descriptor)
+                if names.JOB_ID not in self.resource:
+                    self._identify(segment)
+
+    def _identify(self, segment: Segment) -> None:
+        for frame in reader.read_frames(segment):
+            request = reader.decode(segment.lane, frame)
+            for resource, _ in item_lists(segment.lane.signal, request):
+                self.resource = plain_attributes(resource.attributes)
+            self.last_write = max(self.last_write, frame.time_ns / 1e9)
+            if names.JOB_ID in self.resource:  # An agent may learn it only at its rendezvous.
+                return
+
+    def segments(self, lane: Lane) -> list[Segment]:
+        return self.streams.get((self.name, lane), [])
+
+    def frames(self, lane: Lane) -> Iterator[Frame]:
+        for segment in self.segments(lane):
+            yield from reader.read_frames(segment)
+
+    @property
+    def is_agent(self) -> bool:
+        return self.resource.get(names.PROCESS_KIND) == "agent"
+
+    @property
+    def rank(self) -> int | None:
+        return self.resource.get(names.RANK)
+
+    def records(self, lane: Lane, frame: Frame) -> Iterator[Record]:
+        for _, messages in item_lists("logs", reader.decode(lane, frame)):
+            for message in messages:
+                yield self._record(message)
+
+    def _record(self, message: Any) -> Record:
+        return Record(
+            message.time_unix_nano / 1e9,
+            message.event_name,
+            message.severity_text,
+            str(plain_value(message.body) or ""),
+            self.resource | plain_attributes(message.attributes),
+            message.trace_id.hex(),
+        )
+
+    def lifecycle(self) -> list[Record]:
+        lane = Lane.LIFECYCLE
+        return [record for frame in self.frames(lane) for record in self.records(lane, frame)]
+
+
+def find_jobs(roots: Sequence[str]) -> dict[str | None, list[Process]]:
+    """Processes by job id, the newest job last. None holds nodes that have yet to learn theirs."""
+    processes = []
+    for directory in reader.find_directories(roots):
+        streams = layout.streams(directory)
+        for name in sorted({name for name, _ in streams}):
+            processes.append(Process(directory, name, streams))
+    jobs: dict[str | None, list[Process]] = {}
+    seen: set[str] = set()
+    for process in sorted(processes, key=lambda process: process.last_write):
+        if process.resource and process.name not in seen:  # A copy may be among the roots.
+            seen.add(process.name)
+            jobs.setdefault(process.resource.get(names.JOB_ID), []).append(process)
+    return jobs

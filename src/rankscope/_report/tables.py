@@ -1,0 +1,149 @@
+"""The report's tables as text, for the terminal and the page alike. None grows with the ranks."""
+
+import time
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from rankscope._core.text import plural, seconds
+from rankscope._report.measurements import Timing, Value
+from rankscope._report.story import Story, Worker
+
+MAX_RANKS_LISTED = 8
+_MAX_ATTEMPTS = 20
+_MAX_METRICS = 40
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    """Those that start with `>` hold numbers."""
+    rows: Sequence[Sequence[str]]
+    omitted: int = 0
+
+
+def clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+def number(value: float, unit: str = "") -> str:
+    if unit == "By":
+        return f"{value / 2**20:,.0f} MiB" if value < 2**33 else f"{value / 2**30:,.1f} GiB"
+    if unit == "s" and value >= 0:
+        return seconds(value)
+    text = f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
+    return text if not unit or unit.startswith("{") else f"{text} {unit}"
+
+
+def overview(story: Story) -> str:
+    if not story.attempts:
+        return f"started {clock(story.started_at)}"
+    last = story.attempts[-1]
+    parts = [
+        f"started {clock(story.started_at)}",
+        f"ran {seconds(story.duration_s)}",
+        f"{plural(last.world_size, 'rank')} on {plural(last.nodes, 'node')}",
+    ]
+    if len(story.attempts) > 1:
+        restarts = plural(len(story.attempts) - 1, "restart")
+        parts.append(f"{seconds(story.restart_loss_s)} lost to {restarts}")
+    if last.nodes_seen < last.nodes:
+        parts.append(f"only {last.nodes_seen} of the nodes' journals are here")
+    return ", ".join(parts)
+
+
+def culprits(story: Story, most: int) -> list[tuple[int, Worker]]:
+    """The worker to look at in each of the last attempts that has one."""
+    return [
+        (attempt.attempt, worker)
+        for attempt in story.attempts
+        for worker in attempt.workers
+        if attempt.culprit and worker.rank == attempt.culprit["rank"]
+    ][-most:]
+
+
+def attempts(story: Story) -> Table:
+    rows = []
+    for attempt in story.attempts[-_MAX_ATTEMPTS:]:
+        until = attempt.ended_at or story.started_at + story.duration_s
+        culprit = attempt.culprit
+        blame = ""
+        if culprit:
+            doubt = "" if culprit["certain"] else "?"
+            blame = f"rank {culprit['rank']}{doubt} on {culprit['host']} ({culprit['cause']})"
+        length = seconds(max(until - attempt.started_at, 0))
+        started = clock(attempt.started_at)
+        rows.append(
+            [str(attempt.attempt), attempt.status, started, length, str(attempt.world_size), blame]
+        )
+    columns = (">attempt", "status", "started", ">ran", ">ranks", "culprit")
+    return Table("Attempts", columns, rows, len(story.attempts) - len(rows))
+
+
+def _rank(rank: int | None) -> str:
+    return "" if rank is None else str(rank)
+
+
+def _representative(timings: list[Timing]) -> list[tuple[str, Timing]]:
+    if len(timings) <= MAX_RANKS_LISTED:
+        return [(_rank(timing.rank), timing) for timing in timings]
+    ordered = sorted(timings, key=lambda timing: -timing.p50_s)
+    picks = {
+        "slowest": ordered[:3],
+        "median": [ordered[len(ordered) // 2]],
+        "fastest": ordered[-1:],
+    }
+    return [(f"{place}: {t.rank}", t) for place, chosen in picks.items() for t in chosen]
+
+
+def functions(story: Story, most: int) -> Table:
+    groups = [list(group) for _, group in groupby(story.functions, lambda timing: timing.function)]
+    rows = [
+        [
+            "" if position else timing.function,
+            rank,
+            f"{timing.calls:,}",
+            f"{timing.failures:,}" if timing.failures else "",
+            *map(seconds, (timing.p50_s, timing.p99_s, timing.max_s, timing.total_s)),
+        ]
+        for group in groups[:most]
+        for position, (rank, timing) in enumerate(_representative(group))
+    ]
+    columns = ("function", ">rank", ">calls", ">failed", ">p50", ">p99", ">max", ">total")
+    return Table("Timings", columns, rows, max(len(groups) - most, 0))
+
+
+def series_label(name: str, attributes: dict[str, object]) -> str:
+    pairs = ", ".join(f"{key}={value}" for key, value in attributes.items())
+    return f"{name} {{{pairs}}}" if pairs else name
+
+
+def _spread(values: list[Value]) -> list[str]:
+    ordered = sorted(values, key=lambda value: value.value)
+    picks = (ordered[0], ordered[len(ordered) // 2], ordered[-1])
+    return [f"{number(pick.value, pick.unit)} (rank {pick.rank})" for pick in picks]
+
+
+def metrics(story: Story) -> Table:
+    ranks = sorted({value.rank for value in story.metrics}, key=lambda rank: rank or 0)
+    groups = [
+        (label, list(group))
+        for label, group in groupby(story.metrics, lambda v: series_label(v.name, v.attributes))
+    ]
+    listed = len(ranks) <= MAX_RANKS_LISTED // 2
+    rows = []
+    for label, values in groups[:_MAX_METRICS]:
+        by_rank = {value.rank: number(value.value, value.unit) for value in values}
+        rows.append([label, *([by_rank.get(r, "") for r in ranks] if listed else _spread(values))])
+    headings = ["value" if rank is None else f"rank {rank}" for rank in ranks]
+    columns = [f">{name}" for name in (headings if listed else ("lowest", "median", "highest"))]
+    return Table("Last values", ("metric", *columns), rows, len(groups) - len(rows))
+
+
+def notes(story: Story) -> list[str]:
+    found = [
+        f"attempt {h.attempt} paused, then resumed: {h.summary}" for h in story.hangs if h.resumed
+    ]
+    found += [f"late for a while: {each.summary}" for each in story.stragglers if each.recovered]
+    dropped = [f"telemetry dropped: {count:,} {what}" for what, count in story.dropped.items()]
+    return found[-10:] + dropped

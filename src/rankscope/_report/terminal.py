@@ -1,0 +1,80 @@
+"""The report for a terminal. The job's text goes through `printable`, and is never markup."""
+
+import sys
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rankscope._core.text import printable
+from rankscope._report import tables
+from rankscope._report.story import Story
+
+_STYLES = {"succeeded": "bold green", "running": "bold blue", "cancelled": "bold yellow"}
+_EXCERPT_LINES = 14
+_MAX_FUNCTIONS = 15
+
+
+def show(story: Story) -> None:
+    # In a pipe, nothing is cut to a width, so that `grep` finds whole names.
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
+
+    def line(text: str = "", style: str = "") -> None:
+        console.print(Text(printable(text), style), soft_wrap=True)
+
+    def excerpt(title: str, text: str) -> None:
+        line()
+        line(title, "bold")
+        for each in text.rstrip().split("\n")[-_EXCERPT_LINES:]:
+            line(f"  {each.expandtabs()[:500]}")
+
+    for headline in story.headlines:
+        line(headline, "bold")
+    job = " ".join(filter(None, ("job", story.job_id, story.status)))
+    line(job, _STYLES.get(story.status or "running", "bold red"))
+    line(tables.overview(story), "dim")
+    for note in tables.notes(story):
+        line(note, "yellow")
+    for attempt, worker in tables.culprits(story, most=2):
+        if worker.traceback or worker.output:
+            title = "Traceback" if worker.traceback else "Last output"
+            memory = (
+                f" (using {tables.number(worker.memory_bytes, 'By')})"
+                if worker.memory_bytes
+                else ""
+            )
+            where = f"rank {worker.rank} in attempt {attempt}"
+            excerpt(f"{title} of {where}{memory}", worker.traceback or worker.output)
+    for hang in [hang for hang in story.hangs if not hang.resumed][-1:]:
+        for group in hang.groups[:4]:
+            last = (
+                f", last collective {group['last_collective']}" if group["last_collective"] else ""
+            )
+            stack = "\n".join(group["stack"].split("\n")[-6:]) or f"no stack: {group['condition']}"
+            excerpt(f"Stack of {group['ranks']}{last}", stack)
+    for table in (
+        tables.attempts(story),
+        tables.functions(story, _MAX_FUNCTIONS),
+        tables.metrics(story),
+    ):
+        if table.rows:
+            line()
+            line(table.title, "bold")
+            console.print(_grid(table))
+            if table.omitted:
+                line(f"  and {table.omitted} more, which --json lists", "dim")
+
+
+def _grid(table: tables.Table) -> Table:
+    grid = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for column in table.columns:
+        numeric = column.startswith(">")
+        grid.add_column(
+            column.lstrip(">"),
+            justify="right" if numeric else "left",
+            no_wrap=numeric,
+            overflow="fold",
+        )
+    for row in table.rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    return grid
