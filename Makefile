@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+DEMO := rankscope-runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo test lint backends dashboards bench faults scale smoke
 
@@ -10,8 +11,12 @@ $(VENV)/.with-%: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
 
+# The variable works around a bug of torch's own, which breaks most gloo restarts.
 demo: $(VENV)/.with-demo
-	RANKSCOPE_DESTINATION=console $(BIN)/torchrun --standalone --nproc-per-node 2 examples/train.py
+	TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 RANKSCOPE_DIR=$(DEMO) $(BIN)/rankscope run \
+		--standalone --nproc-per-node 2 --max-restarts 1 examples/train.py --crash-at 120
+	@echo
+	$(BIN)/rankscope report $(DEMO) --html $(DEMO)/report.html
 
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2
@@ -20,3 +25,13 @@ lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+backends:
+	.ci/install-backends
+
+dashboards: $(VENV)/.with-dev
+	$(BIN)/python collector-config/grafana/generate.py
+
+smoke: $(VENV)/.with-demo
+	docker compose up --detach
+	$(BIN)/python collector-config/smoke.py
