@@ -35,3 +35,20 @@ dashboards: $(VENV)/.with-dev
 smoke: $(VENV)/.with-demo
 	docker compose up --detach
 	$(BIN)/python collector-config/smoke.py
+
+# Logfire pins an older OpenTelemetry, so as a peer it gets an environment of its own.
+.venv-logfire:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet 'logfire>=4'
+
+bench faults scale: export PYTHONPATH := tests
+
+bench: $(VENV)/.with-dev .venv-logfire
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/footprint.py
+
+faults: $(VENV)/.with-dev
+	$(BIN)/python benchmarks/faults.py
+
+scale: $(VENV)/.with-dev
+	$(BIN)/python benchmarks/scale.py

@@ -6,15 +6,15 @@ import sys
 import psutil
 import pytest
 from hypothesis import settings
-from support import environment, is_foreign, loopback, source
-from support.collector import Collector, Rotel
-from support.jobs import Job
 
 import rankscope
 from rankscope import _runtime
 from rankscope._core import faults
 from rankscope._instruments import handlers, sites
 from rankscope.testing import capture
+from support import environment, is_foreign, loopback, source
+from support.collector import Collector, Rotel
+from support.jobs import Job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

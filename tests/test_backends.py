@@ -14,12 +14,12 @@ import generate
 import pytest
 import requests
 import yaml
+
+from rankscope import _names as names
 from support import ROOT, backend, cli, environment, free_address, listening, missing, run, until
 from support.jaeger import Jaeger
 from support.jobs import FAULTY, Job
 from support.prometheus import Prometheus
-
-from rankscope import _names as names
 
 pytestmark = pytest.mark.xdist_group("backends")
 

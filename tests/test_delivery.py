@@ -8,13 +8,13 @@ import pytest
 import trustme
 from google.rpc.error_details_pb2 import RetryInfo
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
-from support import cli, free_address, python, until, warnings_in
-from support.collector import Rotel
 
 import rankscope
 from rankscope import Event, EventSource
 from rankscope._core.settings import otlp_target
 from rankscope._otlp.transport import Outcome, connect
+from support import cli, free_address, python, until, warnings_in
+from support.collector import Rotel
 
 
 def record(*numbers):

@@ -6,11 +6,11 @@ from opentelemetry.exporter.otlp.proto.common.log_encoder import encode_logs
 from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.logs.export import InMemoryLogRecordExporter
-from support import BIN, ROOT, free_address, python, run, until, warnings_in
-from support.telemetry import Telemetry
 
 import rankscope
 from rankscope import Event, EventSource
+from support import BIN, ROOT, free_address, python, run, until, warnings_in
+from support.telemetry import Telemetry
 
 EVERYTHING = """
     with rankscope.span("block", size=2):

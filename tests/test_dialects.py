@@ -8,10 +8,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from support import python, until
 
 import rankscope
 from rankscope.compat import tensorplay, torchelastic
+from support import python, until
 
 OURS = SimpleNamespace(events=rankscope.events, metrics=rankscope.metrics, tail=rankscope.tail_log)
 

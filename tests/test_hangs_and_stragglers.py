@@ -5,6 +5,7 @@ import re
 import signal
 
 import pytest
+
 from support import cli, until
 from support.jobs import FAULTY, outcomes
 

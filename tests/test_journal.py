@@ -9,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import cli, python, until, warnings_in
-from support.telemetry import dumped
 
 import rankscope
 from rankscope._core import faults
@@ -20,6 +18,8 @@ from rankscope._journal import frames, layout
 from rankscope._journal.layout import Lane
 from rankscope._journal.writer import Writer
 from rankscope._otlp.encoding import Encoder
+from support import cli, python, until, warnings_in
+from support.telemetry import dumped
 
 
 def numbers(telemetry):

@@ -6,6 +6,7 @@ import signal
 import sys
 
 import pytest
+
 from support import BIN, cli, free_address, run, until, warnings_in
 from support.jobs import FAULTY, RANKSCOPE_RUN, outcomes, trace_shape
 

@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import pytest
+
 from support import ROOT, run, source
 
 

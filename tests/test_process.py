@@ -5,10 +5,10 @@ import sys
 
 import psutil
 import pytest
-from support import free_address, python, run, source, until, warnings_in
 
 import rankscope
 from rankscope._core.faults import Guard
+from support import free_address, python, run, source, until, warnings_in
 
 # A loaded machine must not turn a slow delivery into a failed test.
 PATIENT = {"RANKSCOPE_SHUTDOWN_TIMEOUT": 60, "OTEL_METRIC_EXPORT_INTERVAL": 3_600_000}

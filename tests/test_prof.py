@@ -9,12 +9,12 @@ import weakref
 
 import pytest
 from opentelemetry import trace
-from support import python
 
 import rankscope
 from rankscope import metrics, prof, span
 from rankscope._instruments import sites
 from rankscope.testing import capture
+from support import python
 
 
 def calls(captured, name, outcome="success"):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import sync_playwright
+
 from support import ROOT, backend, cli, python
 from support.jobs import outcomes
 from support.telemetry import dumped

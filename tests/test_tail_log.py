@@ -7,7 +7,6 @@ import traceback
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import python, until
 
 import rankscope
 from rankscope import TailLog
@@ -15,6 +14,7 @@ from rankscope._destinations import base
 from rankscope._tail import lines, tailer
 from rankscope._tail.grouping import Grouper
 from rankscope.tail_log import tail_logfile
+from support import python, until
 
 
 class Tailed:

@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import python
-from support.telemetry import REQUESTS, Telemetry
 
 import rankscope
 from rankscope import Event, EventSource, put_metric, record
@@ -21,6 +19,8 @@ from rankscope._core.records import Log
 from rankscope._instruments import meter
 from rankscope._otlp.encoding import MAX_REQUEST_BYTES, Encoder
 from rankscope._pipeline.histogram import Histogram, quantile
+from support import python
+from support.telemetry import REQUESTS, Telemetry
 
 
 def event(name="e", **metadata):

@@ -151,9 +151,9 @@ def functions():
     calls, duration = of_job(v.CALLS, chosen), of_job(v.DURATION, chosen)
 
     def totals(key: str, *matchers: str) -> dict[str, tuple[str, str]]:
-        merged = f"sum by ({key}) ({_last(v.DURATION, *matchers)})"
+        merged = f"sum by ({key}) (increase({of_job(v.DURATION, *matchers)}[$__range]))"
         return {
-            "total time": (f"histogram_sum({merged})", "s"),
+            "time in range": (f"histogram_sum({merged})", "s"),
             "calls": (f"sum by ({key}) ({_last(v.CALLS, *matchers)})", "short"),
             "failures": (f"sum by ({key}) ({_last(v.CALLS, failed, *matchers)})", "short"),
             "p50": (f"histogram_quantile(0.5, {merged})", "s"),

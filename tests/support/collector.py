@@ -23,6 +23,7 @@ class Collector(Telemetry):
         self.protocol, self.tls = protocol, tls
         self.address = free_address()
         self.requests = []
+        self.decodes_at_once = True
         self.answer = lambda request: None
         self._lock = threading.Lock()
         self._stop = None
@@ -55,9 +56,13 @@ class Collector(Telemetry):
         request.status = answer[0]
         with self._lock:
             self.requests.append(request)
-            if answer[0] == 200:
+            if answer[0] == 200 and self.decodes_at_once:
                 self.add(signal, REQUESTS[signal].FromString(body))
         return answer
+
+    def decode(self):
+        for request in self.requests:
+            self.add(request.signal, REQUESTS[request.signal].FromString(request.body))
 
     def _serve_http(self):
         collector = self

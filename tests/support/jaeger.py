@@ -24,7 +24,7 @@ def _zipkin(span):
         "name": span.name,
         "timestamp": raw.start_time_unix_nano // 1000,
         "duration": max((raw.end_time_unix_nano - raw.start_time_unix_nano) // 1000, 1),
-        "localEndpoint": {"serviceName": span.resource["service.name"]},
+        "localEndpoint": {"serviceName": span.resource["service.name"], "ipv4": "127.0.0.1"},
         "tags": tags | ({"error": raw.status.message or "true"} if span.failed else {}),
         "annotations": [
             {"timestamp": e.time_unix_nano // 1000, "value": e.name} for e in raw.events

@@ -1,0 +1,217 @@
+"""What rankscope costs a job as a whole: import, pauses, memory, exit, the agent and training."""
+
+import argparse
+import re
+import socket
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
+
+import psutil
+from faults import fresh_job
+
+from rankscope._core.settings import PROTOCOLS
+from support import BIN, free_address, loopback, python, run
+from support.collector import Collector
+from support.jobs import FAULTY, RANKSCOPE_RUN
+
+LAUNCHERS = {"torchrun": (BIN / "torchrun",), "rankscope": RANKSCOPE_RUN}
+
+
+@contextmanager
+def collecting() -> Iterator[Collector]:
+    collector = Collector().start()
+    collector.decodes_at_once = False
+    try:
+        yield collector
+    finally:
+        collector.stop()
+        collector.decode()
+
+
+def imports() -> None:
+    for statement in (
+        "import rankscope",
+        "from rankscope import prof, put_metric, record, TailLog",
+    ):
+        code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+        took = [float(run([sys.executable, "-c", code]).stdout) for _ in range(15)]
+        print(f"{statement}: {statistics.median(took) * 1e3:.1f} ms")
+
+
+PAUSES = """
+    functions = [prof(abs, name=f"f{n}") for n in range(200)]
+    for _ in range(6):
+        [function(1) for function in functions]
+    rankscope.flush()
+    gaps, end = [], time.perf_counter() + 20
+    while (last := time.perf_counter()) < end:
+        worst = 0
+        for function in functions:
+            function(1)
+            worst, last = max(worst, (now := time.perf_counter()) - last), now
+        time.sleep(0.001)  # As a tensor operation does, this gives up the GIL.
+        gaps.append(max(worst, time.perf_counter() - last - 0.001))
+    gaps.sort()
+    print(f"longest {gaps[-1] * 1e3:.2f} ms, 99.9% under {gaps[-len(gaps) // 1000] * 1e3:.2f} ms")
+"""
+
+
+def pauses() -> None:
+    print("pauses with rankscope off:", python(PAUSES).stdout.strip())
+    with collecting() as collector, tempfile.TemporaryDirectory() as journal:
+        print(
+            "pauses, journalled and shipped:",
+            python(PAUSES, RANKSCOPE_DIR=journal, **collector.env).stdout.strip(),
+        )
+    assert collector.calls("f199") > 1000
+
+
+MEMORY = """
+import sys, psutil, torch
+work = __import__("rankscope").prof(abs, name="work") if sys.argv[1] == "rankscope" else abs
+for calls in (10**6, 99 * 10**6 if work is not abs else 0):
+    for n in range(calls):
+        work(n)
+    print(psutil.Process().memory_info().rss / 1e6)
+"""
+
+
+def memory() -> None:
+    sizes = {}
+    for name, launcher in LAUNCHERS.items():
+        with fresh_job() as job, collecting() as collector:
+            (script := job.folder / "calls.py").write_text(MEMORY)
+            agent = job.node(script, name, workers=1, launcher=launcher, **collector.env)
+            assert agent.wait() == 0
+            sizes[name] = [float(size) for size in agent.stdout.split()]
+    assert collector.calls("work") == 10**8
+    early, late = (size - sizes["torchrun"][0] for size in sizes["rankscope"])
+    print(
+        f"added memory a worker: {early:.1f} MB after a million calls, {late:.1f} MB after 100 million"
+    )
+
+
+def exits() -> None:
+    script = "event('e'), put_metric('m', 1); print(time.time())"
+    with socket.create_server((loopback(), 0)) as silent, tempfile.TemporaryDirectory() as journal:
+        addresses, waits = (free_address(), "{}:{}".format(*silent.getsockname())), []
+        for address, protocol, directory in product(addresses, PROTOCOLS, ("", journal)):
+            target = {
+                "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{address}",
+                "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
+            }
+            last_line_at = float(python(script, RANKSCOPE_DIR=directory, **target).stdout)
+            waits.append(time.time() - last_line_at)
+    print(f"exit against a refusing or silent collector: {min(waits):.2f} to {max(waits):.2f} s")
+
+
+def restarts() -> None:
+    """From the fault until the launcher starts the next attempt."""
+    took: dict[str, list[float]] = {"up": [], "down": []}
+    for _ in range(5):
+        for state, found in took.items():
+            with fresh_job() as job, collecting() as collector:
+                if state == "down":
+                    collector.stop()
+                agent = job.node(
+                    "--max-restarts=1", FAULTY, "--fault=raise", "--once", **collector.env
+                )
+                assert agent.wait() == 0
+                struck = float(re.search(r"about to raise at ([\d.]+)", agent.stdout)[1])
+                found.append(job.report()["attempts"][1]["started_at"] - struck)
+    for state, found in took.items():
+        print(
+            f"fault to restart, collector {state}: {statistics.median(found):.2f} s ({min(found):.2f} to {max(found):.2f})"
+        )
+
+
+def agent() -> None:
+    shares = {}
+    for name, launcher in LAUNCHERS.items():
+        with fresh_job() as job, collecting() as collector:
+            (script := job.folder / "idle.py").write_text(
+                "import time; print('up'); time.sleep(600)"
+            )
+            node = job.node(script, workers=8, launcher=launcher, **collector.env)
+            node.wait_for("up", 8)
+            time.sleep(6)
+            process = psutil.Process(node.process.pid)
+            process.cpu_percent()
+            time.sleep(40)
+            shares[name] = process.cpu_percent()
+    assert collector.total("rankscope.worker.up") == 8
+    print(
+        f"idle agent with 8 workers: {shares['rankscope']:.2f}% of a core, torchrun {shares['torchrun']:.2f}%"
+    )
+
+
+TRAINING = """
+import sys, time, torch, torch.distributed as dist
+on = sys.argv[1] == "rankscope"
+if on:
+    from rankscope import prof, put_metric
+else:
+    prof, put_metric = lambda function: function, lambda name, value: None
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+
+@prof
+def load():
+    return torch.randn(32, 64)
+
+@prof
+def step():
+    loss = model(load()).square().mean()
+    time.sleep(0.0185)  # Stands for the device. The host's part is real.
+    optimizer.zero_grad(), loss.backward(), optimizer.step()
+    put_metric("loss", loss.item())
+
+for number in range(700):
+    if number == 100:
+        start = time.perf_counter()
+    step()
+    if number % 10 == 0:
+        print("step", number)
+print("mean", (time.perf_counter() - start) / 600)
+dist.destroy_process_group()
+"""
+
+
+def training(pairs: int = 6) -> None:
+    means: dict[str, list[float]] = {name: [] for name in LAUNCHERS}
+    for pair in range(pairs):
+        for name in sorted(LAUNCHERS, reverse=bool(pair % 2)):
+            with fresh_job() as job, collecting() as collector:
+                (script := job.folder / "train.py").write_text(TRAINING)
+                node = job.node(script, name, launcher=LAUNCHERS[name], **collector.env)
+                assert node.wait() == 0
+                means[name].append(float(re.search(r"mean ([\d.]+)", node.stdout)[1]))
+            assert collector.total("rankscope.steps") == (1400 if name == "rankscope" else 0)
+    slower = [100 * (on / off - 1) for off, on in zip(*means.values(), strict=True)]
+    noise = 2 * statistics.stdev(slower) / len(slower) ** 0.5
+    print(
+        f"training with steps of {statistics.mean(means['torchrun']) * 1e3:.1f} ms: "
+        f"{statistics.mean(slower):+.2f}% +- {noise:.2f}% (two standard errors, {pairs} pairs)"
+    )
+
+
+def main() -> None:
+    parts = {
+        part.__name__: part for part in (imports, pauses, memory, exits, restarts, agent, training)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    for name in parser.parse_args().parts or parts:
+        parts[name]()
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()
