@@ -7,7 +7,6 @@ python benchmarks/faults.py hangs --runs 5      with PYTHONPATH=tests
 import argparse
 import random
 import re
-import shutil
 import statistics
 import tempfile
 import time
@@ -17,8 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from support import until
-from support.jobs import FAULTY, RANKSCOPE_RUN, Job
+from support import run, until
+from support.jobs import FAULTY, Job
 
 HANG_TIMEOUT_S = 5
 HANGS = ("sleep", "deadlock", "spin", "SIGSTOP", "skip")
@@ -48,12 +47,9 @@ def fresh_job() -> Iterator[Job]:
 
 def launch(job: Job, size: int, nodes: int, *arguments: str, **variables: object) -> None:
     for node in range(nodes):
-        launcher = RANKSCOPE_RUN
         if node:
-            if not shutil.which("faketime"):
-                raise SystemExit("skewing a clock needs faketime: apt-get install faketime")
-            launcher = ("faketime", "--exclude-monotonic", "-f", "+7s", *launcher)
-            variables["FAKETIME_FORCE_MONOTONIC_FIX"] = 0
+            variables["LD_PRELOAD"] = library = job.folder / "skew.so"
+            run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("skew.c")])
         workers = size // nodes + (node < size % nodes)
         job.node(
             FAULTY,
@@ -61,7 +57,6 @@ def launch(job: Job, size: int, nodes: int, *arguments: str, **variables: object
             nodes=nodes,
             workers=workers,
             static=True,
-            launcher=launcher,
             **variables,
         )
 
@@ -72,7 +67,7 @@ def torchruns_culprit(job: Job) -> int | None:
 
 
 def crash(fault: str, cause: str) -> Callable[[int, int, int], Scores]:
-    def trial(run: int, size: int, rank: int) -> Scores:
+    def trial(number: int, size: int, rank: int) -> Scores:
         with fresh_job() as job:
             launch(job, size, 1, f"--fault={fault}", f"--rank={rank}")
             job.agents[0].wait()
@@ -87,9 +82,9 @@ def crash(fault: str, cause: str) -> Callable[[int, int, int], Scores]:
     return trial
 
 
-def hang(run: int, size: int, rank: int) -> Scores:
+def hang(number: int, size: int, rank: int) -> Scores:
     """The collective times out soon after our report, so that torchrun gives a verdict too."""
-    fault = HANGS[run % len(HANGS)]
+    fault = HANGS[number % len(HANGS)]
     with fresh_job() as job:
         arguments = (f"--fault={fault}", f"--rank={rank}", f"--timeout={HANG_TIMEOUT_S + 5}")
         launch(job, size, 1, *arguments, RANKSCOPE_HANG_TIMEOUT=HANG_TIMEOUT_S)
@@ -113,8 +108,11 @@ def hang(run: int, size: int, rank: int) -> Scores:
         }
 
 
-def straggler(run: int, size: int, rank: int) -> Scores:
-    function, (options, nodes) = ("load", "compute")[run % 2], LAYOUTS[run // 2 % len(LAYOUTS)]
+def straggler(number: int, size: int, rank: int) -> Scores:
+    function, (options, nodes) = (
+        ("load", "compute")[number % 2],
+        LAYOUTS[number // 2 % len(LAYOUTS)],
+    )
     with fresh_job() as job:
         arguments = (f"--fault=slow-{function}", f"--rank={rank}", "--steps=1000000")
         launch(job, size, nodes, *arguments, *STEP, *options)
@@ -139,11 +137,11 @@ def straggler(run: int, size: int, rank: int) -> Scores:
         }
 
 
-def healthy(run: int, size: int, rank: int) -> Scores:
-    options, nodes = LAYOUTS[run % len(LAYOUTS)]
+def healthy(number: int, size: int, rank: int) -> Scores:
+    options, nodes = LAYOUTS[number % len(LAYOUTS)]
     steps = 70 if "--accumulate=4" in options else 250
-    pause = ((), ("--checkpoint-s=3", f"--checkpoint-every={steps // 2}"))[run % 2]
-    if run % 4 == 3:
+    pause = ((), ("--checkpoint-s=3", f"--checkpoint-every={steps // 2}"))[number % 2]
+    if number % 4 == 3:
         pause = ("--checkpoint-s=1", f"--checkpoint-every={steps // 6}")
     with fresh_job() as job:
         arguments = (f"--steps={steps}", *STEP, *options, *pause)
@@ -185,11 +183,11 @@ def main() -> None:
     options = parser.parse_args()
     for kind in options.kinds or TRIALS:
         draw, results = random.Random(f"{kind} {options.seed}"), []
-        for run in range(options.runs):
+        for number in range(options.runs):
             size = draw.randint(2, 4)
             rank = draw.randrange(size)
-            results.append(TRIALS[kind](run, size, rank))
-            print(f"  {kind} {run}: rank {rank} of {size}: {results[-1]}", flush=True)
+            results.append(TRIALS[kind](number, size, rank))
+            print(f"  {kind} {number}: rank {rank} of {size}: {results[-1]}", flush=True)
         print(f"{kind}: {summarize(results)}", flush=True)
 
 

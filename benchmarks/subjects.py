@@ -188,7 +188,9 @@ def _() -> Work:
     from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
 
     provider = LoggerProvider()
-    provider.add_log_record_processor(BatchLogRecordProcessor(OTLPLogExporter(), max_queue_size=10**6))
+    provider.add_log_record_processor(
+        BatchLogRecordProcessor(OTLPLogExporter(), max_queue_size=10**6)
+    )
     logger = provider.get_logger("bench")
     labels = {"job.local_rank": 0, "log.file.path": os.environ["LOGS"] + "/0.log"}
 

@@ -144,3 +144,19 @@ def test_sampling_noise_alone_accuses_none_of_ten_thousand_ranks():
     paces = [pace(rank, 0.4) for rank in range(10_000)]
     assert find_stragglers(paces) == []
     assert [found.rank for found in find_stragglers([*paces, pace(10_000, 0.1)])] == [10_000]
+
+
+def test_a_node_that_is_cut_off_does_not_accuse_its_own_waiting_rank():
+    verdict = diagnose([RankState(1, "b", waiting=True)], 480, world_size=2).verdict
+    assert verdict.culprit is None and "no word from 1 rank" in verdict.summary
+
+
+def test_peers_lost_to_a_scale_up_are_no_failure():
+    exits = [Exit(0, "a", "stopped", -15, 0.0), Exit(1, "b", "lost_peer", 1, 0.1, "RuntimeError")]
+    assert decide(Evidence(0, exits, frozenset({"rescaled"}))).status == "rescaled"
+
+
+def test_an_abort_just_around_an_exception_does_not_take_the_blame():
+    abort = Exit(0, "a", "failed", -signal.SIGABRT, 9.7)
+    culprit = decide(Evidence(0, [abort, failure(1, "a", 10.0)])).culprit
+    assert (culprit.rank, culprit.certain) == (1, False)

@@ -11,6 +11,8 @@ from support import BIN, cli, free_address, run, until, warnings_in
 from support.jobs import FAULTY, RANKSCOPE_RUN, outcomes, trace_shape
 
 TORCHRUN = (BIN / "torchrun",)
+# A shell that runs the tests in the background has them ignore SIGINT.
+RESTORE_SIGINT = "import os, signal, sys; signal.signal(2, 0); os.execv(sys.argv[1], sys.argv[1:])"
 
 
 def line_of(text):
@@ -374,3 +376,50 @@ def test_wrong_arguments_get_torchruns_own_error():
     ours, theirs = (run([*c, "--nnodes"], check=False) for c in (RANKSCOPE_RUN, TORCHRUN))
     assert (ours.returncode, ours.stderr) == (theirs.returncode, theirs.stderr)
     assert "expected one argument" in ours.stderr
+
+
+def test_a_worker_may_take_its_time_over_a_forwarded_signal(job):
+    code = """
+import time
+try:
+    print("ready")
+    time.sleep(600)
+except KeyboardInterrupt:
+    time.sleep(3)
+    print("saved")
+"""
+    launcher = (sys.executable, "-c", RESTORE_SIGINT, *RANKSCOPE_RUN)
+    agent = job.node(
+        script(job, code), workers=1, launcher=launcher, RANKSCOPE_SHUTDOWN_TIMEOUT=0.1
+    )
+    agent.wait_for("ready")
+    agent.process.send_signal(signal.SIGINT)
+    agent.wait()
+    assert "saved" in agent.stdout and outcomes(job.report()) == ["cancelled", ("cancelled",)]
+
+
+def test_a_victim_that_catches_its_error_and_exits_is_not_blamed(job):
+    code = """
+import sys, traceback, faulty_job
+try:
+    faulty_job.main("--fault=sleep", "--timeout=4")
+except RuntimeError:
+    traceback.print_exc()
+    sys.exit(1)
+"""
+    assert job.node(script(job, code), PYTHONPATH=FAULTY.parent).wait() == 1
+    assert outcomes(job.report()) == ["failed", ("failed", 1, "hang")]
+
+
+def test_an_error_that_a_shell_script_dealt_with_is_no_failure(job):
+    assert job.node("--no-python", "sh", "-c", f"{sys.executable} -c 1/0 || true").wait() == 0
+    assert outcomes(job.report()) == ["succeeded", ("succeeded",)]
+
+
+def test_static_nodes_that_restart_apart_keep_the_trace_whole(job):
+    shell = f"[ $RANK = 0 ] && until [ -e {job.folder}/go ]; do sleep 0.05; done; [ $RANK = 0 ]"
+    place = {"nodes": "2", "workers": 1, "static": True}
+    agents = [job.node("--max-restarts=2", "--no-python", "sh", "-c", shell, **place) for _ in "ab"]
+    assert agents[1].wait() == 1
+    shape = trace_shape(job.telemetry())
+    assert [shape[f"job/attempt {attempt}/node 1"] for attempt in range(3)] == [1, 1, 1]

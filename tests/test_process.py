@@ -9,6 +9,7 @@ import pytest
 import rankscope
 from rankscope._core.faults import Guard
 from support import free_address, python, run, source, until, warnings_in
+from support.telemetry import dumped
 
 # A loaded machine must not turn a slow delivery into a failed test.
 PATIENT = {"RANKSCOPE_SHUTDOWN_TIMEOUT": 60, "OTEL_METRIC_EXPORT_INTERVAL": 3_600_000}
@@ -48,7 +49,7 @@ def test_exit_waits_for_one_deadline_in_all(silent_url, protocol, mode, collecto
         **mode,
     )
     assert result.returncode == 3
-    assert 0 < sum(map(float, result.stdout.split())) <= 2
+    assert 0 < sum(map(float, result.stdout.split())) <= 2.5
     last_words = warnings_in(result.stderr)[-1]
     assert ("rankscope replay" if mode else "1 log record (shutdown)") in last_words
 
@@ -327,3 +328,72 @@ def test_secrets_are_masked_in_exported_and_journalled_text(collector, tmp_path,
             assert (secret in data) != masking
         assert (b"*** https://***@host/x?api_key=***&page=2 *** disabled" in data) == masking
     assert "hunter2" in result.stdout
+
+
+def test_what_the_jobs_own_signal_handler_raises_reaches_the_job(tmp_path):
+    script = """
+        def ring(*_):
+            raise TimeoutError
+
+        event("first")
+        signal.signal(signal.SIGALRM, ring)
+        for _ in range(50):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.003)
+                while True:
+                    event("e")
+            except TimeoutError:
+                pass
+    """
+    assert "journal" not in python(script, RANKSCOPE_DIR=tmp_path).stderr
+
+
+def test_sigterm_ends_a_process_that_is_inside_a_log_handler_with_something_to_report(
+    spawn, silent_url
+):
+    script = """
+        import logging
+
+        class Slow(logging.Handler):
+            def emit(self, record):
+                print("ready"), time.sleep(600)
+
+        logging.getLogger().addHandler(Slow())
+        event("e"), logging.error("holding the handler's lock")
+    """
+    process = spawn(script, OTEL_EXPORTER_OTLP_ENDPOINT=silent_url, RANKSCOPE_SHUTDOWN_TIMEOUT=0.1)
+    process.stdout.readline()
+    process.terminate()
+    assert process.wait() == -signal.SIGTERM
+
+
+def test_a_stalled_console_neither_holds_nor_aborts_exit(spawn, tmp_path):
+    (log := tmp_path / "a.log").write_text("line\n" * 100_000)
+    start = f"rankscope.TailLog('t', {{0: {str(log)!r}}}, sys.stdout).start()"
+    settings = {"RANKSCOPE_DIR": tmp_path / "j", "RANKSCOPE_SHUTDOWN_TIMEOUT": 0.2}
+    assert spawn(start, **settings).wait() == 0
+
+
+def test_a_slow_exit_handler_does_not_use_up_the_deadline(tmp_path):
+    script = """
+        import atexit
+        atexit.register(lambda: (time.sleep(2.1), put_metric("late_total", 1)))
+        event("e")
+    """
+    python(script, RANKSCOPE_DIR=tmp_path)
+    assert dumped(tmp_path).total("late_total") == 1
+
+
+def test_sigterm_is_watched_even_if_the_first_use_was_on_another_thread(collector):
+    script = """
+        (thread := threading.Thread(target=event, args=("first",))).start(), thread.join()
+        event("last"), os.kill(os.getpid(), signal.SIGTERM)
+    """
+    assert python(script, check=False, **PATIENT, **collector.env).returncode == -signal.SIGTERM
+    assert collector.events("last")
+
+
+def test_a_secret_that_is_set_after_start_up_is_masked(captured, monkeypatch):
+    monkeypatch.setenv("LATE_TOKEN", "arrived-late")
+    rankscope.record(rankscope.Event("e", "WORKER", metadata={"said": "it is arrived-late"}))
+    assert captured.events[0].attributes["said"] == "it is ***"

@@ -89,6 +89,7 @@ DROPPED_ATTRIBUTES = "rankscope.dropped_attributes"
 
 # Attributes of the launcher's events
 STATUS = "job.status"
+STOP_REASON = "attempt.stop_reason"
 COMMAND = "job.command"
 RANKS = "job.node_ranks"
 NODES = "job.nodes"

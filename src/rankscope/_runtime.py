@@ -33,6 +33,7 @@ _pipeline: Pipeline | None = None
 _active: Pipeline | None = None
 _exit_deadline: Deadline | None = None
 _forked = False
+_sigterm_unwatched = False
 _exit_hooked = False
 
 
@@ -40,6 +41,8 @@ def current() -> Pipeline | None:
     """The pipeline, or None if telemetry has nowhere to go."""
     if _settings is None:
         _start()
+    elif _sigterm_unwatched:
+        _watch_sigterm()
     return _active
 
 
@@ -90,16 +93,36 @@ def _build(settings: Settings) -> Pipeline | None:
         pipeline = Pipeline(settings, sources)
         _hook_exit()
         if settings.handle_signals:
-            timeout = settings.shutdown_timeout
-            termination.watch(lambda: _end(terminated=True), lambda: flush(timeout), _forked)
+            _watch_sigterm()
+            pipeline.before_collect.append(_check_sigterm)
         else:
             termination.unwatch()
         return pipeline
     return None
 
 
+def _watch_sigterm() -> None:
+    """Only the main thread can, so on any other this is left for the main thread's next call."""
+    from rankscope._pipeline import termination
+
+    def flush_in_time() -> bool:
+        return flush(_settings.shutdown_timeout if _settings else None)
+
+    with Guard("watching for SIGTERM"):
+        termination.watch(lambda: _end(terminated=True), flush_in_time, _forked)
+    _check_sigterm()
+
+
+def _check_sigterm(pace: object = None) -> None:
+    global _sigterm_unwatched
+    from rankscope._pipeline import termination
+
+    _sigterm_unwatched = termination.needs_watching()
+
+
 def _install(settings: Settings | None, pipeline: Pipeline | None) -> None:
-    global _settings, _pipeline, _active
+    global _settings, _pipeline, _active, _sigterm_unwatched
+    _sigterm_unwatched &= pipeline is not None
     _pipeline = pipeline
     _active = pipeline if settings and settings.active else None
     _settings = settings

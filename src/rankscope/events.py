@@ -149,6 +149,12 @@ class _DestinationHandler(logging.Handler):
         super().__init__()
         self.destination = destination
 
+    def handle(self, record: logging.LogRecord) -> bool:
+        """With no lock: none is needed, and starting the pipeline under one could deadlock."""
+        if wanted := bool(self.filter(record)):
+            self.emit(record)
+        return wanted
+
     def emit(self, record: logging.LogRecord) -> None:
         if on_own_thread():  # What an exporter logs must not become something to export.
             return

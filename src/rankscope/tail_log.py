@@ -8,6 +8,7 @@ from threading import Event
 from typing import TextIO
 
 from rankscope import _names, _runtime
+from rankscope._core import streams
 from rankscope._core.faults import describe, warn_once
 from rankscope._core.records import Attributes
 from rankscope._core.waiting import Deadline
@@ -32,13 +33,11 @@ class _Output:
             return
         try:
             try:
-                self._dst.write(text)
+                streams.write(self._dst, text)
             except UnicodeEncodeError as error:
                 warn_once(f"TailLog's dst is {error.encoding}; other characters are escaped")
                 encoding = getattr(self._dst, "encoding", None) or "ascii"
-                self._dst.write(text.encode(encoding, "backslashreplace").decode(encoding))
-            if hasattr(self._dst, "flush"):
-                self._dst.flush()
+                streams.write(self._dst, text.encode(encoding, "backslashreplace").decode(encoding))
         except Exception as error:
             warn_once(f"TailLog cannot write to its dst ({describe(error)}); export carries on")
 

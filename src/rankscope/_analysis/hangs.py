@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rankscope._analysis.verdict import Culprit, Verdict
-from rankscope._core.text import rank_list, seconds
+from rankscope._core.text import plural, rank_list, seconds
 
 _MAX_GROUPS = 16
 _WAITING_FRAMES = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/")
@@ -82,6 +82,8 @@ def _find_suspects(states: Sequence[RankState]) -> tuple[list[RankState], str, b
     if frozen := some(lambda state: state.condition in ("stopped", "silent")):
         return frozen, "did not arrive", True
     if not any(state.waiting and state.condition == "running" for state in states):
+        if remaining := some(lambda state: state.condition != "exited"):
+            return remaining, "is still running after the others have exited", True
         by_stack = (
             some(lambda state: state.condition == "unresponsive")
             or some(lambda state: not looks_waiting(state.stack))
@@ -118,15 +120,18 @@ def _group(members: list[RankState]) -> dict[str, Any]:
     }
 
 
-def diagnose(states: Sequence[RankState], idle_s: float) -> Diagnosis:
+def diagnose(states: Sequence[RankState], idle_s: float, world_size: int = 0) -> Diagnosis:
     states = sorted(states, key=lambda state: state.rank)
     suspects, act, recorded = _find_suspects(states)
+    if unheard := max(world_size - len(states), 0):  # Any of them may be the one awaited.
+        suspects, recorded = [state for state in suspects if state.waiting is False], False
     ranks = [state.rank for state in suspects]
     accused = set(ranks)
     classes = _classes(states, lambda s: (s.condition, s.waiting, s.collective, tuple(s.stack)))
     classes.sort(key=lambda members: (members[0].rank not in accused, -len(members)))
     groups = [_group(members) for members in classes[:_MAX_GROUPS]]
     stalled = f"no progress for {seconds(idle_s)}"
+    stalled += f" (with no word from {plural(unheard, 'rank')})" if unheard else ""
     if not suspects:
         where = f" (rank {states[0].rank} is at {states[0].location})" if states[0].location else ""
         summary = f"{stalled}, and the evidence does not single out a rank{where}"

@@ -1,5 +1,6 @@
 """An attempt's true status and culprit, from how each of its workers ended."""
 
+import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ SHARED_STORE_HINT = (
 # Failures closer together than this may have happened in either order.
 _SAME_HOST_MARGIN_S = 0.02
 _OTHER_HOST_MARGIN_S = 10.0
+# A death by signal is dated by the last look that found the worker alive.
+_POLL_MARGIN_S = 0.6
 
 
 class Culprit(NamedTuple):
@@ -65,6 +68,15 @@ class Evidence(NamedTuple):
     lost: Sequence[LostNode] = ()
 
 
+def _slack(each: Exit) -> float:
+    return _POLL_MARGIN_S if each.cause == "signal" else 0.0
+
+
+def _likeliest_time(each: Exit) -> float:
+    """A kill tends to be a cause, and an abort an effect."""
+    return each.time + (_slack(each) if each.code == -signal.SIGABRT else 0.0)
+
+
 def decide(evidence: Evidence) -> Verdict:
     verdict = _decide(evidence)
     if evidence.attempt and any("connectFullMesh" in each.message for each in evidence.exits):
@@ -75,19 +87,26 @@ def decide(evidence: Evidence) -> Verdict:
 def _decide(evidence: Evidence) -> Verdict:
     def ended(*endings: str) -> list[Exit]:
         matching = (each for each in evidence.exits if each.ending in endings)
-        return sorted(matching, key=lambda each: (each.time, each.rank))
+        return sorted(matching, key=lambda each: (_likeliest_time(each), each.rank))
 
     hang, victims = evidence.hang, ended("lost_peer", "timed_out")
-    if failed := ended("failed"):
+    failed, hung = ended("failed"), hang.culprit if hang else None
+    # Whatever a rank does after waiting in vain, the one that it waited for is the cause.
+    if hang and hung and hung.certain and failed and all(each.rank != hung.rank for each in failed):
+        return hang
+    if failed:
         return _blame_first(failed, evidence)
     if "cancelled" in evidence.reasons:
         while_hung = f" while hung: {hang.summary}" if hang else ""
         culprit = hang.culprit if hang else None
         return Verdict("cancelled", f"the launcher was told to stop{while_hung}", culprit)
-    if hang and victims:
+    if hang and victims and ((hung and hung.certain) or not evidence.lost):
         return hang
     if evidence.lost:
         return _blame_node(evidence.lost, heard_of_failure=bool(victims or evidence.reasons))
+    if "rescaled" in evidence.reasons and not ended("timed_out"):
+        # One launcher is always first to stop its workers, and the others' then lose their peers.
+        return Verdict("rescaled", "the workers were stopped for a new rendezvous")
     if victims:
         return _blame_absentee(victims, ended("finished"))
     if "error" in evidence.reasons:
@@ -103,7 +122,7 @@ def _blame_first(failed: list[Exit], evidence: Evidence) -> Verdict:
     rivals = [
         other.rank
         for other in others
-        if other.time - first.time
+        if other.time - first.time - _slack(first)
         < (_SAME_HOST_MARGIN_S if other.host == first.host else _OTHER_HOST_MARGIN_S)
     ]
     alike = [other.rank for other in others if other.act == first.act]

@@ -27,18 +27,37 @@ def warn(message: str) -> None:
     # Not `warnings.warn`, which raises into the job under `-W error`.
     import logging
 
+    from rankscope._core.streams import say
     from rankscope._core.text import printable
 
     try:
-        logging.getLogger("rankscope").warning("rankscope: %s", printable(message))
+        logger = logging.getLogger("rankscope")
+        if logger.hasHandlers():
+            logger.warning("rankscope: %s", printable(message))
+        elif logger.isEnabledFor(logging.WARNING):
+            say(message)
     except Exception as error:
         reraise_signal(error)
 
 
 def reraise_signal(error: BaseException) -> None:
-    """Let torch's `SignalException` pass. It is an `Exception`, and it surfaces anywhere."""
-    if type(error).__name__ == "SignalException":
+    """Let pass what one of the job's signal handlers raised. It can surface inside our code."""
+    if type(error).__name__ == "SignalException":  # torch's.
         raise error
+    import signal
+
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {_code_of(handler) for handler in handlers if callable(handler)}
+    trace = error.__traceback__
+    while trace:
+        if trace.tb_frame.f_code in codes:
+            raise error
+        trace = trace.tb_next
+
+
+def _code_of(handler: object) -> object:
+    handler = getattr(handler, "func", handler)  # A partial.
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
 
 
 def describe(error: BaseException) -> str:

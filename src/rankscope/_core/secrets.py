@@ -38,7 +38,7 @@ def _secret_values() -> list[str]:
         elif _looks_secret(name, value):
             # Output is masked line by line, so a key of several lines is as many secrets.
             found.update(line.strip() for line in value.splitlines())
-    return sorted((value for value in found if len(value) >= _MIN_LENGTH), key=len, reverse=True)
+    return [value for value in found if len(value) >= _MIN_LENGTH]
 
 
 class Masker:
@@ -46,18 +46,20 @@ class Masker:
         self._patterns = patterns
         self._enabled = enabled
         self._values: list[str] = []
-        self._variables = -1
+        self._environment: list[str] = []
         self.refresh()
 
     def refresh(self) -> None:
-        """Take in variables that were set after start-up, as a `.env` loader does."""
-        if len(os.environ) != self._variables:
-            self._variables = len(os.environ)
-            self._values = _secret_values()
+        """Take in variables that were set or changed after start-up, as by a `.env` loader."""
+        if self._enabled and (environment := list(os.environ.values())) != self._environment:
+            self._environment = environment
+            self._values = sorted({*self._values, *_secret_values()}, key=len, reverse=True)
 
     def mask(self, text: str) -> str:
-        if not self._enabled:
+        if not self._enabled or (len(text) < _MIN_LENGTH and not self._patterns):
             return text
+        if len(os.environ) != len(self._environment):
+            self.refresh()
         for value in self._values:
             if value in text:
                 text = text.replace(value, MASK)

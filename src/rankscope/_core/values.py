@@ -19,6 +19,7 @@ MAX_RECORD = 196_608
 INT64 = 2**63
 
 _ITEM_COST = 16
+_CACHED_NAMES = 4_096
 # Even a record that is over its budget keeps this much of each value.
 _MIN_TEXT = 128
 
@@ -61,6 +62,7 @@ def _as_text(value: object) -> str:
 class Cleaner:
     def __init__(self, mask: Callable[[str], str] = str) -> None:
         self._mask = mask
+        self._names: dict[str, str] = {}
 
     def text(self, value: object, limit: int = MAX_TEXT) -> str:
         text = self._mask(value if type(value) is str else _as_text(value))
@@ -69,7 +71,14 @@ class Cleaner:
         return text if len(text) <= limit else shorten(text, limit)
 
     def name(self, value: object) -> str:
-        return self.text(value, MAX_NAME)
+        """Like `text`, for strings that come again and again."""
+        if type(value) is not str:
+            return self.text(value, MAX_NAME)
+        if value not in self._names:
+            if len(value) > MAX_NAME or len(self._names) >= _CACHED_NAMES:
+                return self.text(value, MAX_NAME)
+            self._names[value] = self.text(value, MAX_NAME)
+        return self._names[value]
 
     def attributes(self, source: object) -> Attributes:
         if type(source) is not dict:
@@ -82,9 +91,11 @@ class Cleaner:
         # A copy, as another thread may be changing the dictionary.
         for key, value in list(source.items())[:MAX_ATTRIBUTES]:
             kind = type(value)
-            if not (kind is float or kind is bool or (kind is int and -INT64 <= value < INT64)):
+            if kind is str and len(value) <= _MIN_TEXT:
+                value = self.text(value)
+            elif not (kind is float or kind is bool or (kind is int and -INT64 <= value < INT64)):
                 value = self._value(value, budget, (id(source),))
-            result[self.text(key, MAX_NAME) or "_"] = value
+            result[self._names.get(key) or self.name(key) or "_"] = value
         if len(source) > MAX_ATTRIBUTES:
             result[names.DROPPED_ATTRIBUTES] = len(source) - MAX_ATTRIBUTES
         return result

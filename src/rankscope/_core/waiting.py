@@ -53,11 +53,20 @@ class Deadline:
         self._timeout = timeout
         self._progress = progress
         self._seen = progress()
-        now = time.monotonic()
+        now = self._waited_until = time.monotonic()
         self._end = now + timeout
         self._latest = now + timeout * _MAX_EXTENSIONS
 
     def wait(self, *conditions: Condition) -> bool:
+        # Only waiting is charged, and not what the job does between two waits.
+        idle = time.monotonic() - self._waited_until
+        self._end, self._latest = self._end + idle, self._latest + idle
+        try:
+            return self._poll(conditions)
+        finally:
+            self._waited_until = time.monotonic()
+
+    def _poll(self, conditions: tuple[Condition, ...]) -> bool:
         pause = 0.0005
         while not all(condition() for condition in conditions):
             now = time.monotonic()

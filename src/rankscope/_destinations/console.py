@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rankscope import _names as names
+from rankscope._core import streams
 from rankscope._core.identity import Identity
 from rankscope._core.records import (
     SEVERITY_TEXT,
@@ -81,8 +82,9 @@ class Console(Queued):
         for time_ns, text in self._describe(signal, batch):
             clock = time.strftime("%H:%M:%S", time.localtime(time_ns // 10**9))
             # A write per line, so that ranks which share a pipe do not cut into each other.
-            sys.stderr.write(f"{clock}.{time_ns // 10**6 % 1000:03} {who}{printable(text)}\n")
-        sys.stderr.flush()
+            streams.write(
+                sys.stderr, f"{clock}.{time_ns // 10**6 % 1000:03} {who}{printable(text)}\n"
+            )
 
     def _describe(self, signal: Signal, batch: list[Any]) -> Iterator[tuple[int, str]]:
         if signal == "logs":

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from rankscope import _names as names
 from rankscope._core import identity as who
-from rankscope._core.faults import Guard, contain, count_dropped, describe, warn_once
+from rankscope._core.faults import (
+    Guard,
+    contain,
+    count_dropped,
+    describe,
+    reraise_signal,
+    warn_once,
+)
 from rankscope._core.records import ERROR, Encoded, Lines, Log, Snapshot, Span, count_items
 from rankscope._core.settings import Settings, otlp_targets
 from rankscope._core.waiting import Condition
@@ -91,6 +98,7 @@ class Journal(Destination):
                     self._writer.append(lane, payload, count, time_ns)
                 return
             except OSError as error:
+                reraise_signal(error)
                 self._break(error)
             except Exception as error:
                 contain("writing the journal", error)
@@ -127,6 +135,7 @@ class Journal(Destination):
 
     def _resend_deleted(self) -> None:
         """A deleted directory takes unsent frames with it, but the open files still have them."""
+        self._writer.count_deleted(self._shipped_to)
         for signal, payload, count in self._writer.orphaned_frames(self._shipped_to):
             if self._instead:
                 self._instead.send_encoded(signal, Encoded(payload, count))
@@ -156,7 +165,7 @@ class Journal(Destination):
             self._instead.abandon()
 
     def leftovers(self) -> str | None:
-        if self._shipper is None or not self._shipper.behind:
+        if not (self._shipper and self._shipper.behind and os.path.isdir(self._writer.directory)):
             return None
         folder = shlex.quote(self._writer.directory)
         return f"some telemetry is still unsent; send it with: rankscope replay {folder}"

@@ -1,6 +1,7 @@
 """Keeping a journal directory under its cap by deleting what matters least."""
 
 import os
+from collections.abc import Container
 
 from rankscope._core.faults import count_dropped
 from rankscope._journal import frames, layout
@@ -30,7 +31,8 @@ def _worth(segment: Segment, is_newest: bool) -> float:
     return segment.lane.worth
 
 
-def enforce_cap(directory: str, max_bytes: int) -> None:
+def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
+    """Returns the segments that remain."""
     sizes: dict[Segment, tuple[int, float]] = {}
     found = layout.streams(directory)
     for segments in found.values():
@@ -42,7 +44,7 @@ def enforce_cap(directory: str, max_bytes: int) -> None:
             sizes[segment] = (max(status.st_size, _BLOCK_BYTES), status.st_mtime)
     excess = sum(size for size, _ in sizes.values()) - max_bytes
     if excess <= 0:
-        return
+        return sizes
     newest = {segments[-1] for segments in found.values()}
     alive = {name for name in {name for name, _ in found} if layout.writer_alive(directory, name)}
     # No lane may crowd out the recent part of a lesser one: the last lines explain a failure.
@@ -62,7 +64,8 @@ def enforce_cap(directory: str, max_bytes: int) -> None:
             break
         if not (segment in newest and segment.writer in alive):
             _evict(segment)
-            excess -= sizes[segment][0]
+            excess -= sizes.pop(segment)[0]
+    return sizes
 
 
 def _evict(segment: Segment) -> None:

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
+from rankscope._core.faults import count_dropped
 from rankscope._core.records import Signal
 from rankscope._journal import frames, layout
 from rankscope._journal.layout import Lane, Segment
@@ -23,7 +24,7 @@ class _OpenSegment:
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
-        self.size = 0
+        self.size = self.items = 0
         self.descriptor = os.open(segment.path, _CREATE, 0o600)
         self.write(frames.FILE_HEADER)
 
@@ -47,6 +48,7 @@ class Writer:
         self._max_bytes = max_bytes
         self._segment_bytes = min(_MAX_SEGMENT_BYTES, max_bytes // 256)
         self._open: dict[Lane, _OpenSegment] = {}
+        self._filled: dict[Segment, tuple[int, int]] = {}
         self._numbers = {lane: itertools.count() for lane in Lane}
         self._unchecked_bytes = 0
         self._check_due = self._heartbeat_due = 0.0
@@ -59,12 +61,18 @@ class Writer:
         if file is None or file.size >= self._segment_bytes:
             file = self._roll(lane)
         file.write(frames.pack(payload, items, time_ns or time.time_ns()))
+        file.items += items
 
     def _roll(self, lane: Lane) -> _OpenSegment:
         if full := self._open.get(lane):
             self._unchecked_bytes += full.size
+            if lane is not Lane.INTERIM:
+                self._filled[full.segment] = (full.size, full.items)
         segment = Segment(self.directory, self.name, lane, next(self._numbers[lane]))
-        file = self._open[lane] = _OpenSegment(segment)
+        file = _OpenSegment(segment)
+        # Two threads may roll at once. Readers take the highest number for the open one.
+        if self._open.setdefault(lane, file).segment.number < segment.number:
+            self._open[lane] = file
         if lane is Lane.INTERIM:
             remove(segment._replace(number=segment.number - 2))
         if self._unchecked_bytes > self._max_bytes // 8:  # A burst has outrun `maintain`.
@@ -85,7 +93,8 @@ class Writer:
 
     def _enforce_cap(self) -> None:
         self._unchecked_bytes = 0
-        enforce_cap(self.directory, self._max_bytes)
+        kept = enforce_cap(self.directory, self._max_bytes)
+        self._filled = {key: value for key, value in list(self._filled.items()) if key in kept}
 
     def orphaned_frames(self, sent_to: Callable[[str], int]) -> Iterator[tuple[Signal, bytes, int]]:
         """The unsent frames of open segments that have been deleted."""
@@ -94,6 +103,14 @@ class Writer:
                 for frame in frames.scan(file.descriptor, sent_to(file.segment.path)):
                     if isinstance(frame, frames.Frame):
                         yield lane.signal, frame.payload, frame.items
+
+    def count_deleted(self, sent_to: Callable[[str], int]) -> None:
+        """Count as dropped the filled segments that were deleted before they were all sent."""
+        still_open = {file.segment for file in list(self._open.values())}
+        for segment, (size, items) in list(self._filled.items()):
+            gone = segment not in still_open and not os.path.exists(segment.path)
+            if gone and sent_to(segment.path) < size:
+                count_dropped(segment.lane.signal, "journal_failed", items)
 
     def close(self) -> None:
         try:

@@ -1,8 +1,10 @@
 """Records into OTLP export requests, by filling the generated messages in place."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.metrics.v1 import metrics_pb2
 from opentelemetry.proto.trace.v1.trace_pb2 import SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK, Status
@@ -29,6 +31,8 @@ from rankscope._otlp.messages import SHAPES, halve
 # A quarter of what a gRPC server accepts by default.
 MAX_REQUEST_BYTES = 2**20
 _SAMPLED = 1
+_SHORT_TEXT = 128
+_REMEMBERED_EVENTS = 64
 
 Pace = Callable[[], None]
 
@@ -58,12 +62,18 @@ def _set_value(target: Any, value: Any) -> None:
         target.SetInParent()
 
 
+@functools.lru_cache(maxsize=1024)
+def _text_pair(key: str, text: str) -> KeyValue:
+    return KeyValue(key=key, value=AnyValue(string_value=text))
+
+
 def _add_attributes(target: Any, attributes: Attributes) -> None:
     add = target.add
     for key, value in attributes.items():
-        pair = add()
-        pair.key = key
-        _set_value(pair.value, value)
+        if type(value) is str and len(value) <= _SHORT_TEXT:
+            target.append(_text_pair(key, value))
+        else:
+            _set_value(add(key=key).value, value)
 
 
 def _set_ids(target: Any, ref: SpanRef) -> None:
@@ -78,7 +88,7 @@ def _set_context(record: Any, item: Log | Lines) -> None:
         record.flags = _SAMPLED
 
 
-def _add_log(records: Any, log: Log) -> None:
+def _add_log(records: Any, log: Log) -> Any:
     record = records.add()
     record.time_unix_nano = record.observed_time_unix_nano = log.time_ns
     record.severity_number = log.severity
@@ -86,6 +96,7 @@ def _add_log(records: Any, log: Log) -> None:
     record.event_name = log.event_name
     record.body.string_value = log.body
     _set_context(record, log)
+    return record
 
 
 def _add_lines(records: Any, lines: Lines, pace: Pace) -> None:
@@ -107,7 +118,7 @@ def _add_lines(records: Any, lines: Lines, pace: Pace) -> None:
         pace()
 
 
-def _add_span(spans: Any, span: Span) -> None:
+def _add_span(spans: Any, span: Span, logged: dict[int, tuple[Attributes, Any]]) -> None:
     message = spans.add()
     _set_ids(message, span.ref)
     if span.parent_id:
@@ -123,7 +134,10 @@ def _add_span(spans: Any, span: Span) -> None:
         entry = message.events.add()
         entry.time_unix_nano = event.time_ns
         entry.name = event.name
-        _add_attributes(entry.attributes, event.attributes)
+        if twin := logged.pop(id(event.attributes), None):
+            entry.attributes.extend(twin[1].attributes)
+        else:
+            _add_attributes(entry.attributes, event.attributes)
     if span.dropped_events:
         message.dropped_events_count = span.dropped_events
     for link in span.links:
@@ -172,6 +186,8 @@ class Encoder:
     def __init__(self, identity: Identity) -> None:
         self._identity = identity
         self._blanks: tuple[Attributes | None, dict[Signal, bytes]] = (None, {})
+        # The latest events' records. Their span events follow, and can copy the attributes.
+        self._logged: dict[int, tuple[Attributes, Any]] = {}
         # By series: its last point, and that point serialized. Most have not changed since.
         self._points: dict[tuple[str, int], tuple[Point, bytes]] = {}
 
@@ -182,7 +198,11 @@ class Encoder:
             records = request.resource_logs[0].scope_logs[0].log_records
             for item in batch:
                 if type(item) is Log:
-                    _add_log(records, item)
+                    record = _add_log(records, item)
+                    if len(batch) == 1:
+                        if len(self._logged) >= _REMEMBERED_EVENTS:
+                            self._logged.clear()
+                        self._logged[id(item.attributes)] = (item.attributes, record)
                     pace()
                 else:
                     _add_lines(records, item, pace)
@@ -190,7 +210,7 @@ class Encoder:
         elif signal == "traces":
             spans = request.resource_spans[0].scope_spans[0].spans
             for span in batch:
-                _add_span(spans, span)
+                _add_span(spans, span, self._logged)
                 pace()
             count = len(batch)
         else:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import netrc  # noqa: F401 - `requests` imports it late, which a fork could interrupt.
 import time
 from email.utils import mktime_tz, parsedate_tz
 
@@ -52,6 +51,12 @@ class HttpTransport:
         self._session.headers.update(
             {"content-type": _PROTOBUF, "user-agent": USER_AGENT, **target.headers}
         )
+        # Read once here, as `requests` would otherwise search the environment on each call.
+        found = self._session.merge_environment_settings(
+            target.endpoint, {}, None, target.certificate or True, None
+        )
+        self._session.proxies, self._session.verify = dict(found["proxies"]), found["verify"]
+        self._session.trust_env = False
         if target.compression != "none":
             self._session.headers["content-encoding"] = target.compression
 
@@ -63,7 +68,6 @@ class HttpTransport:
                 target.endpoint,
                 compress(payload, target.compression),
                 timeout=target.timeout,
-                verify=target.certificate or True,
                 cert=(client, key) if client and key else client,
             )
         except (OSError, ValueError) as error:

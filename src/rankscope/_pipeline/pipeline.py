@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar, cast
 
 from rankscope import _names as names
 from rankscope._core import identity
-from rankscope._core.faults import Guard, take_dropped, warn
+from rankscope._core.faults import Guard, take_dropped
 from rankscope._core.records import (
     ERROR,
     Attributes,
@@ -20,6 +20,7 @@ from rankscope._core.records import (
 )
 from rankscope._core.secrets import Masker
 from rankscope._core.settings import Settings
+from rankscope._core.streams import say
 from rankscope._core.text import plural
 from rankscope._core.values import Cleaner
 from rankscope._core.waiting import Bell, Condition, Deadline, Pacer, Request, start_thread
@@ -32,6 +33,7 @@ T = TypeVar("T")
 
 # Short enough that, with the work of a tick, the journal's metrics are under a second old.
 TICK_S = 0.8
+_LAST_COLLECTION_S = 0.1
 INVALID_VALUE = "invalid_value"
 _NOUNS = {"logs": "log record", "metrics": "metric point", "traces": "span"}
 
@@ -70,6 +72,7 @@ class Pipeline:
         self._dropped: Counter[tuple[Signal, str]] = Counter()
         self._lost = self._lost_at_last_flush = 0
         self._requests: deque[Request] = deque()
+        self._last_request: Condition = lambda: True
         self._bell = Bell()
         self._pace = Pacer()
         self._closed = False
@@ -191,7 +194,7 @@ class Pipeline:
 
     def flush(self, deadline: Deadline) -> bool:
         """True if all is delivered in time, and nothing was lost since the last flush."""
-        collected = Request()
+        collected = self._last_request = Request()
         self._requests.append(collected)
         self._hurry()
         drained = deadline.wait(collected, *(source.drain() for source in list(self._sources)))
@@ -207,7 +210,10 @@ class Pipeline:
         for source in list(self._sources):
             source.finish()
         self.tracer.end_all()
-        return self.flush(deadline)
+        delivered = self.flush(deadline)
+        # Even with the deadline spent on the network, the journal should get the last totals.
+        Deadline(_LAST_COLLECTION_S).wait(self._last_request)
+        return delivered
 
     def account(self) -> None:
         """Give up on what is still undelivered, and say in one line what did not arrive."""
@@ -222,8 +228,9 @@ class Pipeline:
         self._dropped.clear()
         parts = [f"dropped {', '.join(losses)}"] if losses else []
         parts += [note for target in targets if (note := target.leftovers())]
+        parts += [] if self._last_request() else ["the last metrics were not collected in time"]
         if parts:
-            warn("; ".join(parts))
+            say("; ".join(parts))
 
     def close(self) -> None:
         self.account()

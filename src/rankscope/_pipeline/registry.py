@@ -10,8 +10,16 @@ from rankscope._core.values import INT64
 from rankscope._pipeline.histogram import DEFAULT_BOUNDS, SECONDS_BOUNDS, Histogram
 
 _MAX_EXEMPLARS = 4
-# The holder of the lock may be the very thread that a signal handler has interrupted.
-_LOCK_TIMEOUT_S = 0.25
+_folding = threading.local()
+
+
+def outside_fold(action: Callable[[], object]) -> None:
+    """For a signal handler that will wait for a flush: run now, or once the lock is let go."""
+    deferred = getattr(_folding, "deferred", None)
+    if deferred is None:
+        action()
+    else:
+        deferred.append(action)
 
 
 class Series:
@@ -113,16 +121,24 @@ class Registry:
         """Record one of rankscope's own counters or gauges. For values that come rarely."""
         self._add(self.series(name, kind, unit, attributes), [value])
 
-    def fold(self, feed: Feed, wait: bool = False) -> None:
+    def fold(self, feed: Feed) -> None:
         """Move a feed's pending values into its series, unless another thread is folding."""
-        if self._lock.locked() and not wait:
+        if self._lock.locked() or getattr(_folding, "deferred", None) is not None:
             return
-        self._locked(self._fold, feed)
+        try:
+            _folding.deferred = []
+            with self._lock:
+                self._fold(feed)
+        finally:
+            deferred, _folding.deferred = _folding.deferred, None
+            for action in deferred or ():
+                action()
 
     def fold_all(self, pace: Callable[[], None]) -> None:
         for feed in list(self._feeds):
             if feed.pending:
-                self.fold(feed, wait=True)
+                with self._lock:
+                    self._fold(feed)
                 pace()
 
     def snapshot(self, pace: Callable[[], None], exporting: bool) -> Snapshot:
@@ -130,24 +146,14 @@ class Registry:
         points: list[Point] = []
         now = time.time_ns()
         self.changed = False
-
-        def read(series: Series) -> None:
-            if point := series.read():
-                points.append(point)
-                if exporting and self._settings.delta and series.kind != "gauge":
-                    series.restart(now)
-
         for series in list(self._series.values()):
-            self._locked(read, series)
+            with self._lock:
+                if point := series.read():
+                    points.append(point)
+                    if exporting and self._settings.delta and series.kind != "gauge":
+                        series.restart(now)
             pace()
         return Snapshot(now, points, self._settings.delta)
-
-    def _locked(self, action: Callable[..., None], subject: object) -> None:
-        if self._lock.acquire(timeout=_LOCK_TIMEOUT_S):
-            try:
-                action(subject)
-            finally:
-                self._lock.release()
 
     def _fold(self, feed: Feed) -> None:
         run = feed.pending[:]

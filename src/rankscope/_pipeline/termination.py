@@ -10,6 +10,7 @@ from types import FrameType
 
 from rankscope._core.faults import Guard
 from rankscope._core.waiting import start_thread
+from rankscope._pipeline.registry import outside_fold
 
 # Python's `signal` module neither sees handlers set from C nor works off the main thread.
 _get_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
@@ -26,7 +27,7 @@ class _LikeDefault(int):
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if _watch:
-            _watch.die()
+            outside_fold(_watch.die)
 
 
 class _Watch:
@@ -34,7 +35,7 @@ class _Watch:
         self._before_death = before_death
         self._flush = flush
         self._dying = threading.RLock()
-        self._has_acted = False
+        self._has_acted = self.stood_in = False
         self.pipe: tuple[int, ...] = ()
 
     def replace_default(self) -> None:
@@ -46,6 +47,7 @@ class _Watch:
         if taken != -1:
             signal.set_wakeup_fd(taken)
             return
+        self.stood_in = True
         start_thread("sigterm", self._listen)
         _signal.signal(signal.SIGTERM, _LikeDefault(signal.SIG_DFL))
 
@@ -85,11 +87,17 @@ def stands_in_for_default() -> bool:
     return isinstance(_signal.getsignal(signal.SIGTERM), _LikeDefault)
 
 
+def needs_watching() -> bool:
+    """True at first, and again if the job has put the real default back after a handler."""
+    return _watch is None or (_watch.stood_in and _get_c_handler(signal.SIGTERM) is None)
+
+
 def watch(before_death: Callable[[], None], flush: Callable[[], object], forked: bool) -> None:
     """Call `before_death` if SIGTERM is about to end the process, or `flush` if it is handled."""
     global _watch
-    if _watch or threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread() or not needs_watching():
         return
+    unwatch()
     handler = signal.getsignal(signal.SIGTERM)
     _watch = _Watch(before_death, flush)
     if _get_c_handler(signal.SIGTERM) is None:

@@ -167,12 +167,13 @@ def _attempt(number: int, nodes: Sequence[_Node], hang: Verdict | None) -> Attem
         if node in unfinished and not node.alive and not node.named(names.WORKER_EXIT, number)
     ]
     said = frozenset(end.attributes[names.STATUS] for end in ends.values()) - {"succeeded"}
-    verdict = decide(Evidence(number, exits, said, hang, lost))
+    reasons = said | {end.attributes.get(names.STOP_REASON, "") for end in ends.values()} - {""}
+    verdict = decide(Evidence(number, exits, reasons, hang, lost))
     shape = next(iter(starts.values())).attributes
     running = any(node.alive for node in unfinished) and not (said or lost)
     if running:
         verdict = Verdict("running", hang.summary if hang else "running")
-    elif len(exits) < shape[names.WORLD_SIZE] or verdict.status != "failed":
+    elif len(exits) < shape[names.WORLD_SIZE] and not lost:
         verdict = max([verdict, *map(_verdict_of, ends.values())], key=_informativeness)
     times = [end.time for end in ends.values()] or [node.last_heard for node in starts]
     return Attempt(

@@ -115,3 +115,9 @@ class Follower:
             except (OSError, ValueError):
                 pass
         return max(sizes)
+
+    def unread_lines(self) -> int:
+        """An estimate, from the next megabyte."""
+        if not (self.file and self.file.seekable and (block := self.file.read(self.offset, 2**20))):
+            return 0
+        return max(block.count(b"\n") * (self.size() - self.offset) // len(block), 1)

@@ -18,6 +18,7 @@ from rankscope._tail.lines import Splitter, decode_block
 # How long an unfinished line waits for its end, and how often a running bar is reported.
 QUIET_S = 5.0
 _TRACEBACK_QUIET_S = 0.5
+_IDLE_AFTER_S = 2.0
 _READS_PER_TURN = 16
 _MAX_BACKLOG_BYTES = 16 * 2**20
 _ENTRY_BYTES = 300
@@ -57,7 +58,7 @@ class TailedFile:
         self._grouper = Grouper()
         self._backlog: deque[_Waiting] = deque()
         self._backlog_bytes = 0
-        self._news_since = self._last_read = 0.0
+        self._news_since = self.last_read = 0.0
         self._clock_ns = 0
 
     def show_bytes(self, data: bytes) -> None:
@@ -98,11 +99,11 @@ class TailedFile:
     def _take_bytes(self, data: bytes) -> None:
         self.show_bytes(data)
         head, start, end = self._splitter.feed(data)
-        self._last_read = time.monotonic()
+        self.last_read = time.monotonic()
         if not self._splitter.has_news:
             self._news_since = 0.0
         elif end or not (self._news_since and self._splitter.is_bar):
-            self._news_since = self._last_read
+            self._news_since = self.last_read
         self._take(head, data[start:end], self.follower.offset - len(data) + start)
 
     def end(self) -> None:
@@ -150,13 +151,16 @@ class TailedFile:
                 lines = _select(lines, waiting.wanted)
             self._export(lines, waiting.time_ns)
         holding = self._grouper.is_holding and not self._backlog
-        if holding and (flush or time.monotonic() - self._last_read > _TRACEBACK_QUIET_S):
+        if holding and (flush or time.monotonic() - self.last_read > _TRACEBACK_QUIET_S):
             self._send(*self._grouper.flush(), self._clock_ns)
         return moved
 
     def abandon(self) -> None:
         while self._backlog:
             count_dropped("logs", "shutdown", self._pop().lines)
+        if not self.failed:
+            self.failed = True
+            count_dropped("logs", "shutdown", self.follower.unread_lines())
 
     def _export(self, lines: list[str], time_ns: int) -> None:
         if pipeline := _runtime.current():
@@ -182,7 +186,11 @@ def _select(lines: list[str], wanted: bytes) -> list[str]:
 
 
 class Tailer:
-    def __init__(self, files: Sequence[TailedFile], interval: float) -> None:
+    def __init__(
+        self, files: Sequence[TailedFile], interval: float, idle_interval: float = 0.0
+    ) -> None:
+        """With an `idle_interval`, files that have been quiet for a while are read less often."""
+        self._idle_interval = max(idle_interval, interval, 0.001)
         self.progress = 0
         self.all_read = Request()
         """Done once `finish` was called and every file has been read to its end."""
@@ -252,7 +260,11 @@ class Tailer:
             if not behind:
                 for _ in range(asked):
                     self._requests.popleft().done = True
-            self._bell.wait(min(self._interval, 0.02) if behind else self._interval)
+            quiet = (
+                time.monotonic() - max(file.last_read for file in self._files) if self._files else 0
+            )
+            pause = self._idle_interval if quiet > _IDLE_AFTER_S else self._interval
+            self._bell.wait(min(self._interval, 0.02) if behind else pause)
 
     def _catch_up(self, flush: bool) -> None:
         for file in self._files:

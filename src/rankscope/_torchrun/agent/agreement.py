@@ -53,21 +53,22 @@ class Agreement:
         agreed = store.compare_set(f"{self._prefix}/job", "", json.dumps(self.proposal))
         self.key = self.key or JobKey(*json.loads(agreed))
 
-    def after_rendezvous(self, round_store: Any, nodes: int) -> int:
-        """The number of the attempt that this round starts. Restart counts differ by node."""
-        attempt = self._attempts
+    def after_rendezvous(self, round_store: Any, node_rank: int) -> tuple[int, bool]:
+        """The number of the attempt that starts, and whether this node is the first in it."""
+        attempt, is_first = self._attempts, node_rank == 0
         with Guard("agreeing on the job's id and attempt"):
             store = getattr(round_store, "underlying_store", round_store)
             if self._static and self.key is None:
                 Deadline(_WAIT_FOR_FIRST_NODE_S).wait(lambda: store.check([f"{self._prefix}/job"]))
             self._agree(store)
             counter = f"{self._prefix}/attempts"
-            if self._static:  # Every round has the same store and the same nodes.
-                attempt = (store.add(counter, 1) - 1) // nodes
-            else:
+            if self._static:  # It has no rounds: each node restarts by itself.
+                attempt = store.add(f"{counter}/{node_rank}", 1) - 1
+            else:  # Restart counts differ between nodes, and a scale-up does not raise them.
                 proposed = max(attempt, int(store.compare_set(counter, "", "0")))
                 attempt = int(round_store.compare_set("rankscope/attempt", "", str(proposed)))
                 store.set(counter, str(attempt + 1))
+            is_first = store.add(f"{self._prefix}/entered/{attempt}", 1) == 1
         self.key = self.key or self.proposal
         self._attempts = attempt + 1
-        return attempt
+        return attempt, is_first

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -27,7 +28,7 @@ from rankscope._torchrun.agent.watcher import Watcher
 from rankscope._torchrun.agent.workers import Teardown, WorkerView
 from rankscope._torchrun.worker import BOOT_DIRECTORY
 
-_TAIL_INTERVAL_S = 0.1
+_TAIL_INTERVAL_S, _IDLE_TAIL_INTERVAL_S = 0.1, 0.4
 # How long torch waits, unless told otherwise, before it kills a worker that will not stop.
 _TORCH_GRACE_S = 30
 # With less room than this, a worker's `print` could fail because of us.
@@ -65,13 +66,15 @@ class Attempt:
         self._watcher: Watcher | None = None
         self._unreported: list[tuple[WorkerView, Exit, Attributes]] = []
         self._closed = False
+        self._stop_signal: int = signal.SIGTERM
+        self._reason: str | None = None
 
-    def announce_start(self, ranks: list[int]) -> None:
+    def announce_start(self, ranks: list[int], is_first: bool) -> None:
         shape, timeline, place = self.shape, self._timeline, self.shape.attributes()
         body = f"attempt {shape.attempt} starts {plural(shape.world_size, 'rank')}"
         facts = place | {names.NODES: shape.nodes, names.RANKS: ranks}
         event = timeline.event(names.ATTEMPT_START, body, facts, self.node_ref)
-        if shape.node_rank == 0:
+        if is_first:
             name, job = f"attempt {shape.attempt}", timeline.ref("job")
             timeline.span(name, job, {names.ATTEMPT: shape.attempt}, ref=self.ref)
         if shape.traces_node:
@@ -99,7 +102,7 @@ class Attempt:
                     streams.append(
                         WorkerStream(wanted, own, name, place, worker.span, worker.last_words)
                     )
-        self._tailer = Tailer(streams, _TAIL_INTERVAL_S)
+        self._tailer = Tailer(streams, _TAIL_INTERVAL_S, _IDLE_TAIL_INTERVAL_S)
         self._tailer.start("workers")
         # Last, so that if anything above fails, the output goes where it would have gone.
         for stream in streams:
@@ -151,7 +154,9 @@ class Attempt:
         self._watcher.start()
 
         def around_close(close: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            grace = kwargs.get("timeout", args[1] if len(args) > 1 else _TORCH_GRACE_S)
+            given = dict(zip(("death_sig", "timeout"), args, strict=False)) | kwargs
+            self._stop_signal = given.get("death_sig") or signal.SIGTERM
+            grace = given.get("timeout", _TORCH_GRACE_S)
             self._close(context, lambda: close(*args, **kwargs), grace)
 
         seams.wrap(context, "close", "verdicts", around_close)
@@ -170,7 +175,7 @@ class Attempt:
         self._closed = True
         trigger, began, reason = sys.exc_info()[1], time.time(), None
         with Guard("noting which workers are alive"):
-            self._watcher.begin_teardown()
+            self._watcher.begin_teardown(self._stop_signal)
             reason = self._mark_survivors(_exit_codes(context) or {}, trigger)
         try:
             close()
@@ -199,14 +204,14 @@ class Attempt:
     def _collect(
         self, codes: dict[int, int | None], reason: str | None, began: float, grace: float
     ) -> None:
-        self._ended_ns = time.time_ns()
+        self._ended_ns, self._reason = time.time_ns(), reason
         overran = time.time() - began >= grace
         if self._tailer:
             tailer = self._tailer
             tailer.finish()
             Deadline(2.0, lambda: tailer.progress).wait(tailer.all_read)
         starved = (oom_kills() or 0) > (self._oom_kills or 0) and self._oom_kills is not None
-        teardown = Teardown(began, reason == "cancelled", overran, starved)
+        teardown = Teardown(began, reason == "cancelled", overran, starved, self._stop_signal)
         self._unreported = [
             (worker, *worker.exit(codes.get(worker.local_rank), teardown))
             for worker in self._workers
@@ -249,6 +254,7 @@ class Attempt:
         self._report_exits(verdict)
         shape, failed = self.shape, verdict.status == "failed"
         facts = shape.attributes() | {names.STATUS: verdict.status}
+        facts |= {names.STOP_REASON: self._reason} if self._reason else {}
         facts |= verdict.culprit.attributes() if verdict.culprit else {}
         body = f"attempt {shape.attempt}: {verdict.summary}"
         severity = ERROR if failed else INFO

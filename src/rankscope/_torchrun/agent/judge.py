@@ -11,6 +11,7 @@ from rankscope._analysis.stragglers import Pace, Straggler, find_stragglers, usu
 from rankscope._analysis.verdict import Culprit, Evidence, LostNode, Verdict, decide
 from rankscope._core.records import ERROR, INFO, WARN, Attributes
 from rankscope._core.text import seconds
+from rankscope._torchrun.agent.timeline import Shape
 
 # How much longer than the timeout a hang waits for the stack of a rank that holds the GIL.
 _STACK_GRACE_S = 2.5
@@ -68,8 +69,10 @@ class Ruling(NamedTuple):
 
 
 class Judge:
-    def __init__(self, nodes: int, hang_timeout: float, silent_after: float, alarm: Alarm) -> None:
-        self._nodes = nodes
+    def __init__(
+        self, shape: Shape, hang_timeout: float, silent_after: float, alarm: Alarm
+    ) -> None:
+        self._nodes, self._world_size = shape.nodes, shape.world_size
         self._hang_timeout = hang_timeout
         self._silent_after = silent_after
         self._alarm = alarm
@@ -125,10 +128,13 @@ class Judge:
     def _watch_for_hang(self) -> None:
         idle = self._idle()
         if self._hang:
-            if idle < self._hang_timeout or self._stirred_at:
-                self._stirred_at = self._stirred_at or time.monotonic() - idle
-                if time.monotonic() - self._stirred_at >= _RECOVERY_S:
-                    self._end_hang()
+            moved_at = time.monotonic() - idle
+            if idle < self._hang_timeout:
+                self._stirred_at = self._stirred_at or moved_at
+            elif idle > self._hang_timeout + _RECOVERY_S:
+                self._stirred_at = None
+            if self._stirred_at and moved_at - self._stirred_at >= _RECOVERY_S:
+                self._end_hang()
         elif 0 < self._hang_timeout <= idle and any(n.has_begun for n in self.notes.values()):
             states = self._states()
             awaited = any(
@@ -144,7 +150,10 @@ class Judge:
         self._alarm(names.HANG_END, body, {names.HANG_IDLE: pause}, INFO)
 
     def _declare_hang(self, states: Sequence[RankState], idle: float) -> None:
-        self._hang, self._hung_since = diagnose(states, idle), time.monotonic() - idle
+        self._hang, self._hung_since = (
+            diagnose(states, idle, self._world_size),
+            time.monotonic() - idle,
+        )
         verdict, suspects, groups = self._hang
         attributes = {
             names.HANG_IDLE: idle,

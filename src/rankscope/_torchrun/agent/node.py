@@ -2,7 +2,6 @@
 
 import math
 import shlex
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from rankscope import _runtime
 from rankscope._analysis.verdict import Verdict
 from rankscope._core.faults import Guard, describe
 from rankscope._core.records import ERROR, INFO, WARN, Attributes, SpanEvent, SpanRef
-from rankscope._core.text import printable
+from rankscope._core.streams import say
 from rankscope._core.waiting import Deadline
 from rankscope._torchrun import bridge
 from rankscope._torchrun.agent.agreement import Agreement
@@ -91,12 +90,12 @@ class Node:
 
     def _begin_attempt(self, envs: dict[int, dict[str, str]]) -> Attempt:
         group, timeline = self._agent.get_worker_group(), self._timeline
-        number = self._agreement.after_rendezvous(group.store, group.group_world_size)
+        number, is_first = self._agreement.after_rendezvous(group.store, group.group_rank)
         self._start_job()
         shape = Shape(number, group.group_rank, group.group_world_size, int(envs[0]["WORLD_SIZE"]))
         attempt = Attempt(shape, timeline, group.store, self._shared_env)
         self._attempts.append(attempt)
-        attempt.announce_start([int(env["RANK"]) for env in envs.values()])
+        attempt.announce_start([int(env["RANK"]) for env in envs.values()], is_first)
         if self._rendezvous and shape.traces_node:
             began, ended = self._rendezvous
             timeline.span(
@@ -184,9 +183,8 @@ class Node:
             parent = last.node_ref if last else self._job
             self._timeline.span("agent", parent, {}, since_ns=events[0].time_ns, events=events)
         clean = self._timeline.pipeline.cleaner
-        lines = [f"rankscope: {printable(clean.text(line))}\n" for line in self._summary()]
-        sys.stderr.write("".join(lines))
-        sys.stderr.flush()
+        for line in self._summary():
+            say(clean.text(line))
 
     def _summary(self) -> list[str]:
         key = self._timeline.key

@@ -2,11 +2,11 @@
 
 import mmap
 import os
-import select
 from collections import deque
 from collections.abc import Sequence
 
 from rankscope import _names as names
+from rankscope._core import streams
 from rankscope._core.faults import describe, warn_once
 from rankscope._core.records import Attributes, SpanRef
 from rankscope._core.values import shorten
@@ -54,11 +54,10 @@ class WorkerStream(TailedFile):
         super().__init__(self.path, attributes | located, span)
 
     def show_bytes(self, data: bytes) -> None:
-        while data and self._console is not None:
+        if self._console is not None:
             try:
-                data = data[os.write(self._console, data) :]
-            except BlockingIOError:
-                select.select([], [self._console], [])
+                # Zeros are what a write leaves behind it after `> /dev/stderr` emptied the file.
+                streams.write_all(self._console, data.replace(b"\0", b""))
             except OSError as error:
                 self._console = None
                 warn_once(f"cannot show the workers' output ({describe(error)}); export carries on")

@@ -54,6 +54,7 @@ class Timeline:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
         self.key: JobKey | None = None
+        self._gauges: dict[tuple[object, ...], float] = {}
         # torch's own events, which wait here for the next span that has a length.
         self.loose_events: deque[SpanEvent] = deque(maxlen=MAX_SPAN_EVENTS)
 
@@ -123,4 +124,7 @@ class Timeline:
         )
 
     def gauge(self, name: str, value: float, attributes: Attributes, unit: str = "") -> None:
-        self.pipeline.registry.record(name, "gauge", value, attributes, unit)
+        key = (name, *attributes.values())
+        if self._gauges.get(key) != value:
+            self._gauges[key] = value
+            self.pipeline.registry.record(name, "gauge", value, attributes, unit)

@@ -1,5 +1,6 @@
 """The thread that watches one attempt's workers and confers with the other nodes."""
 
+import signal
 import time
 from collections.abc import Callable, Sequence
 
@@ -40,11 +41,12 @@ class Watcher:
         self._period = max(exchange.PULSE_S, shape.nodes / _NOTES_PER_SECOND)
         self._silent_after = max(5.0, 4 * self._period)
         self._hang_timeout = hang_timeout()
-        self._judge = Judge(shape.nodes, self._hang_timeout, self._silent_after, alarm)
+        self._judge = Judge(shape, self._hang_timeout, self._silent_after, alarm)
         self._note = Note(0, workers[0].host, [worker.rank for worker in workers])
         self._stall, self._moves_since_stall = self._note, 0
         self._ruling, self._ruled_at = Ruling(), time.monotonic()
         self._bell = Bell()
+        self._sigterm_sent = False
         self._teardown_at: float | None = None
         self._ending: tuple[Sequence[Exit], str | None] | None = None
         self._give_up_at = float("inf")
@@ -53,7 +55,8 @@ class Watcher:
     def start(self) -> None:
         start_thread("watcher", self._run)
 
-    def begin_teardown(self) -> None:
+    def begin_teardown(self, stop_signal: int) -> None:
+        self._sigterm_sent = stop_signal == signal.SIGTERM
         self._teardown_at = time.monotonic()
 
     def end(self, exits: Sequence[Exit], reason: str | None) -> None:
@@ -91,7 +94,8 @@ class Watcher:
             worker.look()
         now, note = time.monotonic(), self._note
         if self._teardown_at is not None:
-            if now - self._teardown_at > self._timeline.pipeline.settings.shutdown_timeout + 1:
+            patience = self._timeline.pipeline.settings.shutdown_timeout + 1
+            if self._sigterm_sent and now - self._teardown_at > patience:
                 for worker in self._workers:
                     worker.end_overdue_flush()
             self._note = note._replace(serial=note.serial + 1, reason="failed")
@@ -146,7 +150,7 @@ class Watcher:
             rank, pace = {names.RANK: worker.rank}, worker.pace()
             silence = now - worker.heard_at if worker.running and worker.pulse else 0.0
             gauge(names.WORKER_UP, int(worker.running), rank)
-            gauge(names.WORKER_SILENCE, round(silence, 1), rank, "s")
+            gauge(names.WORKER_SILENCE, int(silence), rank, "s")
             gauge(names.WORKER_HUNG, int(worker.rank in (ruling.suspects or ())), rank)
             gauge(names.WORKER_STRAGGLING, int(worker.rank in ruling.stragglers), rank)
             if pace and ruling.usual_share is not None:

@@ -20,6 +20,7 @@ from rankscope._torchrun.agent.output import LastWords
 _UNRESPONSIVE_S = 3 * exchange.PULSE_S
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _ERROR_LINE = re.compile(r"^(?:\[\w+\]: ?)*([A-Za-z_][\w.]*)(?:: (.*))?$", re.MULTILINE)
+_INDENTED = re.compile(r"(?:\[\w+\]: ?)*  ")
 _FRAME_LINE = re.compile(r'File "(.+)", line (\d+), in (.+)')
 
 
@@ -32,6 +33,7 @@ class Teardown(NamedTuple):
     overran: bool = False
     """It took so long that the launcher resorted to SIGKILL."""
     out_of_memory: bool = False
+    signal: int = signal.SIGTERM
 
 
 class WorkerView:
@@ -66,8 +68,6 @@ class WorkerView:
             self.running = _status(self.process) not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
             if self.running:
                 self._seen_alive = time.time()
-            else:
-                self.moved_at = now
         if now - self.heard_at > exchange.PULSE_S or not self.running or self.end:
             self._read_end()
 
@@ -160,6 +160,8 @@ class WorkerView:
         end = self.end or self._end_from_output(code)
         if end and end.time > teardown.began and self.alive_at_teardown:
             end = None  # It was its answer to being stopped.
+        elif end and code == 0:
+            end = exchange.End(end.time)  # Whatever was raised, something dealt with it.
         crash = self.last_words.last_starting_with("Fatal Python error") if code else ""
         found = Exit(
             self.rank, self.host, self._ending(code, end, teardown), code, self._seen_alive
@@ -196,16 +198,26 @@ class WorkerView:
         if end and end.error_type:
             if teardown.cancelled and end.error_type == "KeyboardInterrupt":
                 return "stopped"
-            return communication_ending(f"{end.error_type}: {end.message}") or "failed"
+            return _blames_peer(f"{end.traceback}\n{end.message}") or "failed"
         forced = code == -signal.SIGKILL and (teardown.overran or self.killed_by_us)
-        obeyed = code is None or forced or -code in _STOP_SIGNALS
-        if self.alive_at_teardown and (obeyed or (code is not None and code >= 0 and not end)):
-            return "finished" if end else "stopped"
-        if teardown.cancelled and obeyed:  # A scheduler signals every process at once.
+        obeyed = code is None or forced or -code in (teardown.signal, *_STOP_SIGNALS)
+        exited = code is not None and code >= 0
+        if self.alive_at_teardown and (obeyed or (exited and not end)):
+            printed = self.last_words.last_starting_with("Traceback (")
+            return (_blames_peer(printed) or "finished") if end else "stopped"
+        if teardown.cancelled and (obeyed or (exited and code)):  # A scheduler signals everyone.
             return "stopped"
         if code == -signal.SIGABRT:  # How NCCL's watchdog, and gloo's threads, give up.
-            return communication_ending(self.last_words.text()) or "failed"
+            return _blames_peer(self.last_words.text()) or "failed"
+        if code and exited:  # Frameworks catch an error, print it, and exit.
+            return _blames_peer(self.last_words.last_starting_with("Traceback (")) or "failed"
         return "failed" if code else "finished"
+
+
+def _blames_peer(text: str) -> Ending | None:
+    """Each error of a chain counts, but not the paths and source lines between them."""
+    errors = (line for line in text.split("\n") if not _INDENTED.match(line))
+    return communication_ending("\n".join(errors))
 
 
 def _status(process: psutil.Process) -> str:

@@ -1,0 +1,129 @@
+"""Large journals, and 1,024 ranks, through `replay` into a real collector and through `report`."""
+
+import json
+import os
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+from simulation import RANKS_PER_NODE, write_node
+
+from rankscope._otlp.messages import data_points, item_lists
+from rankscope._torchrun.agent.timeline import Shape
+from support import BIN, ROOT, environment, until
+from support.collector import Collector, Rotel
+from support.telemetry import REQUESTS, attributes_of
+
+NODES, SECONDS, CULPRIT = 128, 60, 617
+
+
+def timed(*arguments: object, **variables: str) -> tuple[str, str]:
+    """The command's output, and its time and peak memory."""
+    start = time.monotonic()
+    command = [BIN / "rankscope", *map(str, arguments)]
+    with subprocess.Popen(
+        command, env=environment(**variables), stdout=subprocess.PIPE, text=True
+    ) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return output, f"{time.monotonic() - start:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB"
+
+
+@contextmanager
+def real_collector(keep: bool) -> Iterator[tuple[Rotel, Collector]]:
+    sink = Collector().start()
+    sink.decodes_at_once = False
+    if not keep:
+        sink.answer = lambda request: sink.requests.clear()
+    rotel = Rotel(sink.url).start()
+    try:
+        yield rotel, sink
+    finally:
+        rotel.kill()
+        sink.stop()
+
+
+def megabytes(folder: Path) -> float:
+    return sum(path.stat().st_size for path in folder.rglob("*.rsj")) / 1e6
+
+
+def large_journal(folder: Path, seconds: int) -> None:
+    write_node(folder / "node", Shape(0, 0, 1, RANKS_PER_NODE), seconds, 200, culprit=3)
+    output, report = timed("report", folder, "--json")
+    assert json.loads(output)["attempts"][0]["culprit"]["rank"] == 3
+    _, page = timed("report", folder, "--html", folder / "report.html")
+    with real_collector(keep=False) as (rotel, _):
+        _, replay = timed("replay", folder, **rotel.env())
+    print(
+        f"{megabytes(folder):.0f} MB: replay {replay}; report {report}; with --html {page}",
+        flush=True,
+    )
+
+
+class Census:
+    def __init__(self, stream_labels: list[str]) -> None:
+        self.items, self.series, self.streams = Counter(), set(), set()
+        self._labels = stream_labels
+
+    def take(self, sink: Collector) -> int:
+        while sink.requests:
+            request = sink.requests.pop()
+            message = REQUESTS[request.signal].FromString(request.body)
+            for resource, items in item_lists(request.signal, message):
+                self._count(request.signal, attributes_of(resource.attributes), items)
+        return self.items.total()
+
+    def _count(self, signal: str, resource: dict, items: list) -> None:
+        if signal != "metrics":
+            self.items[signal] += len(items)
+            self.streams |= {tuple(map(resource.get, self._labels))} if signal == "logs" else set()
+            return
+        for metric in items:
+            for index in range(len(data_points(metric))):
+                self.items[signal] += 1
+                self.series.add((resource["service.instance.id"], metric.name, index))
+
+
+def many_ranks(folder: Path) -> None:
+    ranks = NODES * RANKS_PER_NODE
+    for node in range(NODES):
+        write_node(folder / f"node{node}", Shape(0, node, NODES, ranks), SECONDS, 1, CULPRIT)
+    output, report = timed("report", folder, "--json")
+    assert json.loads(output)["attempts"][0]["culprit"]["rank"] == CULPRIT
+    _, page = timed("report", folder, "--html", folder / "report.html")
+    limits = yaml.safe_load((ROOT / "collector-config/loki.yaml").read_text())["limits_config"]
+    census = Census(
+        limits["otlp_config"]["resource_attributes"]["attributes_config"][0]["attributes"]
+    )
+    with real_collector(keep=True) as (rotel, sink):
+        output, replay = timed("replay", folder, **rotel.env())
+        sent = int(output.split()[1].replace(",", ""))
+        until(lambda: census.take(sink) == sent)
+    line_rate = sum(p.stat().st_size for p in folder.rglob("*.lines.*.rsj")) / SECONDS / 1e6
+    assert (
+        line_rate < limits["ingestion_rate_mb"]
+        and len(census.streams) < limits["max_global_streams_per_user"]
+    )
+    size = (folder / "report.html").stat().st_size / 1e6
+    print(f"{ranks:,} ranks for {SECONDS} s: all {sent:,} items arrived; replay {replay}")
+    print(f"  report {report}; with --html {page}, {size:.1f} MB")
+    print(
+        f"  a rank: {megabytes(folder) * 1e6 / ranks / SECONDS:.0f} bytes/s, {len(census.series) / ranks:.0f} series, {census.items['traces'] / ranks:.0f} spans in the job's trace"
+    )
+    print(
+        f"  logs: {len(census.streams)} streams of {limits['max_global_streams_per_user']:,}, {line_rate:.2f} MB/s of {limits['ingestion_rate_mb']}"
+    )
+
+
+if __name__ == "__main__":
+    for seconds in (220, 2200):
+        with tempfile.TemporaryDirectory() as folder:
+            large_journal(Path(folder), seconds)
+    with tempfile.TemporaryDirectory() as folder:
+        many_ranks(Path(folder))
