@@ -397,3 +397,22 @@ def test_a_secret_that_is_set_after_start_up_is_masked(captured, monkeypatch):
     monkeypatch.setenv("LATE_TOKEN", "arrived-late")
     rankscope.record(rankscope.Event("e", "WORKER", metadata={"said": "it is arrived-late"}))
     assert captured.events[0].attributes["said"] == "it is ***"
+
+
+def test_a_fork_while_another_thread_first_touches_rankscope_does_not_hang():
+    script = """
+        importing = threading.Event()
+
+        class Slow:
+            def find_spec(name, path, target):
+                if name == "rankscope._tail.lines":
+                    importing.set(), time.sleep(0.3)
+
+        sys.meta_path.insert(0, Slow)
+        threading.Thread(target=lambda: rankscope.TailLog).start()
+        importing.wait()
+        if (pid := os.fork()) == 0:
+            signal.alarm(60), rankscope.TailLog, os._exit(0)
+        assert os.waitpid(pid, 0)[1] == 0
+    """
+    python(script)

@@ -2,6 +2,8 @@
 
 from importlib import import_module
 
+from rankscope._core import imports as _imports
+
 __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # Importing `typing` for this would be most of our import time.
@@ -55,7 +57,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'rankscope' has no attribute {name!r}")
-        module = import_module(f"rankscope.{_HOMES.get(name, name)}")
+        with _imports.lock:
+            module = import_module(f"rankscope.{_HOMES.get(name, name)}")
         value = globals()[name] = getattr(module, name) if name in _HOMES else module
         return value
 

@@ -1,10 +1,14 @@
 """How rankscope's own trouble is kept from the job: contained, counted and reported once."""
 
+import logging
+import signal
 import threading
 from collections import deque
 from types import TracebackType
 
 from rankscope._core.records import Signal
+from rankscope._core.streams import say
+from rankscope._core.text import printable
 
 THREAD_PREFIX = "rankscope-"
 _MAX_WARNINGS = 200
@@ -25,11 +29,6 @@ def warn_once(message: str, key: object = None) -> None:
 
 def warn(message: str) -> None:
     # Not `warnings.warn`, which raises into the job under `-W error`.
-    import logging
-
-    from rankscope._core.streams import say
-    from rankscope._core.text import printable
-
     try:
         logger = logging.getLogger("rankscope")
         if logger.hasHandlers():
@@ -44,8 +43,6 @@ def reraise_signal(error: BaseException) -> None:
     """Let pass what one of the job's signal handlers raised. It can surface inside our code."""
     if type(error).__name__ == "SignalException":  # torch's.
         raise error
-    import signal
-
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     codes = {_code_of(handler) for handler in handlers if callable(handler)}
     trace = error.__traceback__

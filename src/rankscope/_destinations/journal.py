@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankscope import _names as names
 from rankscope._core import identity as who
+from rankscope._core import imports
 from rankscope._core.faults import (
     Guard,
     contain,
@@ -116,7 +117,7 @@ class Journal(Destination):
     def _break(self, error: OSError) -> None:
         _warn_unusable(self._settings, error)
         if "otlp" in self._settings.destinations and self._instead is None:
-            with Guard("exporting directly"):
+            with Guard("exporting directly"), imports.lock:
                 from rankscope._destinations.otlp import Otlp
 
                 self._instead = Otlp(self._settings, self._identity)

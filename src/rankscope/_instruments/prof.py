@@ -1,6 +1,7 @@
 """`@prof` and `span`: a wrapper for each kind of callable."""
 
 import functools
+import inspect
 import sys
 import types
 from collections.abc import AsyncGenerator, Callable, Generator
@@ -145,8 +146,6 @@ def default_key(fn: Any) -> str:
 def instrument(
     fn: Any, key_of: Callable[[Any], str], group: str | None, spans: bool | None = None
 ) -> Any:
-    import inspect
-
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(instrument(fn.__func__, key_of, group, spans))
     if isinstance(fn, property):
