@@ -4,6 +4,7 @@ A child that is forked while another thread imports a module hangs if it needs t
 """
 
 import _thread
+import logging  # noqa: F401 - First, so that its fork hook, which blocks imports, runs last.
 import os
 
 # Held around an import that may run on any thread at any time.

@@ -69,6 +69,11 @@ class Collectives:
         self._settled = 0
         self._last: dict[str, tuple[bytes, int, Standing]] = {}
 
+    @property
+    def on_device(self) -> bool:
+        """Whether NCCL is in use, under which the device waits while the host goes on."""
+        return "nccl" in self._last
+
     def _distributed(self) -> Any:
         """torch's module, once there is a process group. Before, the recorder must not be woken."""
         module = sys.modules.get("torch.distributed")

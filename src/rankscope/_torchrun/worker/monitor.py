@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable
 from itertools import islice
 from traceback import walk_stack
+from types import FrameType
 
 import psutil
 
 from rankscope import _names as names
 from rankscope import _runtime
+from rankscope._analysis.hangs import looks_waiting
 from rankscope._core.faults import Guard
 from rankscope._core.settings import hang_timeout
 from rankscope._core.waiting import start_thread
@@ -49,10 +51,26 @@ def _profiler() -> Profiler | None:
     return pipeline.attachment(Profiler) if pipeline else None
 
 
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
 def _main_stack() -> list[exchange.Frame]:
-    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    innermost = _main_frame()
     frames = islice(walk_stack(innermost), exchange.MAX_FRAMES) if innermost else ()
     return [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames][::-1]
+
+
+def _is_blocked() -> bool:
+    """Whether the main thread is in a call that can wait for a collective.
+
+    gloo's counters alone can mislead: after two collectives end out of order, they show one as
+    pending until the next.
+    """
+    frame = _main_frame()
+    return bool(
+        frame and (looks_waiting([frame.f_code.co_filename]) or "wait" in frame.f_code.co_names)
+    )
 
 
 class Monitor:
@@ -82,7 +100,8 @@ class Monitor:
                 if standing.waiting is not None:
                     samples += bool(self._steps.count) or now - self._active_at < 1
                     step = self._steps.count or max((standing.reached or {}).values(), default=0)
-                    self._waits.sample(step, standing.waiting, nap, now - last)
+                    waiting = standing.waiting and (self._collectives.on_device or _is_blocked())
+                    self._waits.sample(step, waiting, nap, now - last)
                 last = now
                 if now >= next_beat:
                     next_beat = now + exchange.PULSE_S
