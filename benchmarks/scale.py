@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,8 +22,7 @@ NODES, SECONDS, CULPRIT = 128, 60, 617
 
 
 def timed(*arguments: object, **variables: str) -> tuple[str, str]:
-    """The command's output, and its time and peak memory."""
-    start = time.monotonic()
+    """The command's output, and its CPU time and peak memory."""
     command = [BIN / "rankscope", *map(str, arguments)]
     with subprocess.Popen(
         command, env=environment(**variables), stdout=subprocess.PIPE, text=True
@@ -32,7 +30,7 @@ def timed(*arguments: object, **variables: str) -> tuple[str, str]:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
-    return output, f"{time.monotonic() - start:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB"
+    return output, f"{usage.ru_utime + usage.ru_stime:.1f} CPU s, {usage.ru_maxrss / 1024:.0f} MiB"
 
 
 @contextmanager
