@@ -3,6 +3,7 @@
 A subject sets itself up and returns the work to measure, which includes delivering its data.
 """
 
+import itertools
 import logging
 import os
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 
 Work = Callable[[int], None]
 SUBJECTS: dict[str, Callable[[], Work]] = {}
-METADATA = {"epoch": 3, "loss": 0.25, "phase": "train"}
+STEPS = itertools.count()
 LINE = "epoch 3 step {:>8} loss 0.2513 lr 3.0e-04 throughput 1234.5 samples/s\n"
 
 
@@ -31,6 +32,10 @@ def calling(function: Callable, finish: Callable[[], object] = bool) -> Work:
         finish()
 
     return work
+
+
+def metadata() -> dict:
+    return {"step": (step := next(STEPS)), "loss": 1 / (step + 1), "phase": "train"}
 
 
 def deliver() -> None:
@@ -144,14 +149,14 @@ def _() -> Work:
     assert isinstance(handler, logging.StreamHandler)
     handler.setStream(open(os.devnull, "w"))  # noqa: SIM115
     source = events.EventSource.WORKER
-    return calling(lambda _: events.record(events.Event("e", source, 0, METADATA), "console"))
+    return calling(lambda _: events.record(events.Event("e", source, 0, metadata()), "console"))
 
 
 @subject("rankscope record")
 def _() -> Work:
     from rankscope import Event, EventSource, record
 
-    return calling(lambda _: record(Event("e", EventSource.WORKER, 0, METADATA)), deliver)
+    return calling(lambda _: record(Event("e", EventSource.WORKER, 0, metadata())), deliver)
 
 
 def tailing(tail_log: Callable, dst: object, finish: Callable[[], object]) -> Work:

@@ -152,6 +152,7 @@ class Rotel:
             "otlp-http-endpoint": self.addresses["http/protobuf"],
             "otlp-exporter-endpoint": self._sink_url,
             "otlp-exporter-protocol": "http",
+            "batch-max-size": 10**6,  # When it splits a batch, part of it loses its resource.
         }
         command = [program, "start", *(f"--{name}={value}" for name, value in options.items())]
         self.process = subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL)

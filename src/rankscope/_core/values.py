@@ -19,6 +19,7 @@ MAX_RECORD = 196_608
 INT64 = 2**63
 
 _ITEM_COST = 16
+_WORD = 40
 _CACHED_NAMES = 4_096
 # Even a record that is over its budget keeps this much of each value.
 _MIN_TEXT = 128
@@ -79,6 +80,12 @@ class Cleaner:
                 return self.text(value, MAX_NAME)
             self._names[value] = self.text(value, MAX_NAME)
         return self._names[value]
+
+    def field(self, value: object) -> Any:
+        """One value, most often a word that has come before."""
+        if type(value) is str and len(value) <= _WORD:
+            return self._names.get(value) or self.name(value)
+        return self._value(value, [MAX_TEXT], ())
 
     def attributes(self, source: object) -> Attributes:
         if type(source) is not dict:

@@ -47,10 +47,10 @@ def emit(
         name = clean.name(name)
         attributes = clean.attributes(metadata)
         state = state or attributes.get("state") or name.rpartition(".")[2]
-        for key, value in (*clean.attributes(fields).items(), (names.EVENT_NAME, name)):
+        for key, value in (*fields.items(), (names.EVENT_NAME, name)):
             if key in attributes:
                 attributes[f"metadata.{key}"] = attributes[key]
-            attributes[key] = value
+            attributes[key] = clean.field(value)
         severity = severity or (_SEVERITIES.get(state, INFO) if isinstance(state, str) else INFO)
         text = name if body is None else clean.text(body)
         when = _time_ns(milliseconds)

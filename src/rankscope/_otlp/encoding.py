@@ -1,10 +1,8 @@
 """Records into OTLP export requests, by filling the generated messages in place."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.metrics.v1 import metrics_pb2
 from opentelemetry.proto.trace.v1.trace_pb2 import SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK, Status
@@ -31,8 +29,9 @@ from rankscope._otlp.messages import SHAPES, halve
 # A quarter of what a gRPC server accepts by default.
 MAX_REQUEST_BYTES = 2**20
 _SAMPLED = 1
-_SHORT_TEXT = 128
-_REMEMBERED_EVENTS = 64
+_MAX_TEMPLATES, _MAX_TEMPLATE_BYTES = 256, 2048
+
+_templates: dict[tuple[object, ...], tuple[bytes, tuple[object, ...]]] = {}
 
 Pace = Callable[[], None]
 
@@ -62,18 +61,27 @@ def _set_value(target: Any, value: Any) -> None:
         target.SetInParent()
 
 
-@functools.lru_cache(maxsize=1024)
-def _text_pair(key: str, text: str) -> KeyValue:
-    return KeyValue(key=key, value=AnyValue(string_value=text))
-
-
 def _add_attributes(target: Any, attributes: Attributes) -> None:
-    add = target.add
     for key, value in attributes.items():
-        if type(value) is str and len(value) <= _SHORT_TEXT:
-            target.append(_text_pair(key, value))
-        else:
-            _set_value(add(key=key).value, value)
+        _set_value(target.add(key=key).value, value)
+
+
+def _fill_attributes(message: Any, attributes: Attributes) -> None:
+    """For an empty message. Events repeat their keys, so start from the first with these keys."""
+    shape, values = (type(message), *attributes), attributes.values()
+    if template := _templates.get(shape):
+        message.MergeFromString(template[0])
+        pairs = message.attributes
+        for index, (first, value) in enumerate(zip(template[1], values, strict=True)):
+            if value is not first and (type(value) is not str or value != first):
+                if value is None:
+                    pairs[index].value.Clear()
+                _set_value(pairs[index].value, value)
+        return
+    _add_attributes(message.attributes, attributes)
+    flat = not any(type(value) in (list, dict) for value in values)
+    if flat and len(_templates) < _MAX_TEMPLATES and message.ByteSize() <= _MAX_TEMPLATE_BYTES:
+        _templates[shape] = (message.SerializeToString(), tuple(values))
 
 
 def _set_ids(target: Any, ref: SpanRef) -> None:
@@ -82,21 +90,20 @@ def _set_ids(target: Any, ref: SpanRef) -> None:
 
 
 def _set_context(record: Any, item: Log | Lines) -> None:
-    _add_attributes(record.attributes, item.attributes)
+    _fill_attributes(record, item.attributes)
     if item.span.span_id:
         _set_ids(record, item.span)
         record.flags = _SAMPLED
 
 
-def _add_log(records: Any, log: Log) -> Any:
+def _add_log(records: Any, log: Log) -> None:
     record = records.add()
+    _set_context(record, log)
     record.time_unix_nano = record.observed_time_unix_nano = log.time_ns
     record.severity_number = log.severity
     record.severity_text = SEVERITY_TEXT[log.severity]
     record.event_name = log.event_name
     record.body.string_value = log.body
-    _set_context(record, log)
-    return record
 
 
 def _add_lines(records: Any, lines: Lines, pace: Pace) -> None:
@@ -118,7 +125,7 @@ def _add_lines(records: Any, lines: Lines, pace: Pace) -> None:
         pace()
 
 
-def _add_span(spans: Any, span: Span, logged: dict[int, tuple[Attributes, Any]]) -> None:
+def _add_span(spans: Any, span: Span) -> None:
     message = spans.add()
     _set_ids(message, span.ref)
     if span.parent_id:
@@ -132,12 +139,9 @@ def _add_span(spans: Any, span: Span, logged: dict[int, tuple[Attributes, Any]])
         _add_attributes(message.attributes, span.attributes)
     for event in span.events:
         entry = message.events.add()
+        _fill_attributes(entry, event.attributes)
         entry.time_unix_nano = event.time_ns
         entry.name = event.name
-        if twin := logged.pop(id(event.attributes), None):
-            entry.attributes.extend(twin[1].attributes)
-        else:
-            _add_attributes(entry.attributes, event.attributes)
     if span.dropped_events:
         message.dropped_events_count = span.dropped_events
     for link in span.links:
@@ -186,8 +190,6 @@ class Encoder:
     def __init__(self, identity: Identity) -> None:
         self._identity = identity
         self._blanks: tuple[Attributes | None, dict[Signal, bytes]] = (None, {})
-        # The latest events' records. Their span events follow, and can copy the attributes.
-        self._logged: dict[int, tuple[Attributes, Any]] = {}
         # By series: its last point, and that point serialized. Most have not changed since.
         self._points: dict[tuple[str, int], tuple[Point, bytes]] = {}
 
@@ -198,11 +200,7 @@ class Encoder:
             records = request.resource_logs[0].scope_logs[0].log_records
             for item in batch:
                 if type(item) is Log:
-                    record = _add_log(records, item)
-                    if len(batch) == 1:
-                        if len(self._logged) >= _REMEMBERED_EVENTS:
-                            self._logged.clear()
-                        self._logged[id(item.attributes)] = (item.attributes, record)
+                    _add_log(records, item)
                     pace()
                 else:
                     _add_lines(records, item, pace)
@@ -210,7 +208,7 @@ class Encoder:
         elif signal == "traces":
             spans = request.resource_spans[0].scope_spans[0].spans
             for span in batch:
-                _add_span(spans, span, self._logged)
+                _add_span(spans, span)
                 pace()
             count = len(batch)
         else:

@@ -41,7 +41,9 @@ class LiveSpan(trace.Span):
         self.name = name
         self.attributes = attributes
         self.start_ns = start_ns
-        self.ref, self.parent_id, self.links, self.parent, self.room = tracer.place()
+        self.ref, self.parent_id, self.links, self.parent, self.room = tracer.place(
+            trace.get_current_span()
+        )
         self.events: list[SpanEvent] = []
         self.dropped_events = 0
         self.error: str | None = None
@@ -139,9 +141,10 @@ class Tracer:
     def new_span_id(self) -> int:
         return self._random_bits(64) or 1
 
-    def place(self) -> tuple[SpanRef, int, tuple[SpanRef, ...], LiveSpan | None, Room]:
+    def place(
+        self, current: trace.Span
+    ) -> tuple[SpanRef, int, tuple[SpanRef, ...], LiveSpan | None, Room]:
         """A new span's ids, parent's id, links, parent if it is ours, and the room in its trace."""
-        current = trace.get_current_span()
         parent, above, room = None, self.outer, self._outer_room
         if type(current) is LiveSpan:
             parent, above, room = current, current.ref, current.room
@@ -192,7 +195,7 @@ class Tracer:
                 return current.ref
             current.add_event(event.name, event.attributes, event.time_ns)
             return self.current()
-        ref, parent_id, links, parent, _ = self.place()
+        ref, parent_id, links, parent, _ = self.place(current)
         when = event.time_ns
         self._queue(
             Span(event.name, ref, parent_id, when, when, {}, (event,), links, error), parent
