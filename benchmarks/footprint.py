@@ -179,12 +179,12 @@ for number in range(700):
     step()
     if number % 10 == 0:
         print("step", number)
-print("mean", (time.perf_counter() - start) / 600)
+sys.stdout.write(f"mean {(time.perf_counter() - start) / 600}\n")
 dist.destroy_process_group()
 """
 
 
-def training(pairs: int = 6) -> None:
+def training(pairs: int = 4) -> None:
     means: dict[str, list[float]] = {name: [] for name in LAUNCHERS}
     for pair in range(pairs):
         for name in sorted(LAUNCHERS, reverse=bool(pair % 2)):
