@@ -150,7 +150,7 @@ def agent() -> None:
     )
 
 
-TRAINING = """
+TRAINING = r"""
 import sys, time, torch, torch.distributed as dist
 on = sys.argv[1] == "rankscope"
 if on:
