@@ -16,6 +16,7 @@ from rankscope._core.identity import Identity
 from rankscope._core.records import Log, Point, Snapshot
 from rankscope._journal import frames, layout
 from rankscope._journal.layout import Lane
+from rankscope._journal.retention import enforce_cap
 from rankscope._journal.writer import Writer
 from rankscope._otlp.encoding import Encoder
 from support import cli, python, until, warnings_in
@@ -275,3 +276,59 @@ def test_replay_shows_a_progress_bar_on_a_terminal(journal, collector):
 def test_replay_with_no_endpoint_says_what_to_set(journal):
     result = cli("replay", journal, check=False)
     assert result.returncode == 2 and "OTEL_EXPORTER_OTLP_ENDPOINT" in result.stderr
+
+
+def test_a_fork_in_the_middle_of_a_send_does_not_keep_the_segment_locked(
+    tmp_path, spawn, collector
+):
+    """libc's own `fork` runs none of Python's hooks, so the child keeps every descriptor."""
+    script = """
+        import ctypes
+        libc = ctypes.PyDLL(None)
+        event("e", n=0), input()
+        if libc.fork() == 0:
+            libc.pause()
+        print("forked"), input()
+        event("e", n=1)
+        print(rankscope.flush(30)), input()
+    """
+    sending, forked = threading.Event(), threading.Event()
+
+    def hold(request):
+        sending.set(), forked.wait(90)
+
+    collector.answer = hold
+    process = spawn(script, RANKSCOPE_DIR=tmp_path, **collector.env)
+    assert sending.wait(90)
+    print(file=process.stdin, flush=True)
+    assert process.stdout.readline() == "forked\n"
+    forked.set()
+    print(file=process.stdin, flush=True)
+    assert (process.stdout.readline(), numbers(collector)) == ("True\n", [0, 1])
+
+
+def test_a_process_ships_for_itself_and_the_dead_and_its_fork_for_itself_alone(journal, collector):
+    living = Writer(str(journal), 2**30)
+    living.append(
+        Lane.EVENTS, *Encoder(Identity({})).encode("logs", [Log(1, 9, "e", {"n": -1})])[0]
+    )
+    script = f"""
+        if os.environ.get("FORK"):
+            rankscope.configure("console"), event("parent")
+            if os.fork():
+                os.wait(), os._exit(0)
+        rankscope.configure(endpoint={collector.url!r}, directory={str(journal)!r})
+        event("e", n=10)
+        assert rankscope.flush(60)
+    """
+    python(script, FORK=1)
+    assert numbers(collector) == [10]
+    python(script)
+    assert sorted(numbers(collector)) == [*range(11), 10]
+
+
+def test_a_dead_writers_last_file_goes_with_its_last_segment(journal):
+    [lock] = journal.glob("*.lock")
+    enforce_cap(str(journal), 0)
+    faults.take_dropped()
+    assert not lock.exists() and not [*journal.iterdir()]

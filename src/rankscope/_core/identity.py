@@ -22,6 +22,7 @@ _NUMBERS = {
 }
 # Made at import, so that forked children share it.
 _LONE_JOB_ID = uuid.uuid4().hex[:16]
+_FIRST_PID = os.getpid()
 
 
 class Assignment(NamedTuple):
@@ -46,6 +47,10 @@ def become(kind: str) -> None:
 
 def process_kind() -> str:
     return _Role.kind if _Role.pid == os.getpid() else "child"
+
+
+def is_fork() -> bool:
+    return os.getpid() != _FIRST_PID
 
 
 def assignment() -> Assignment | None:

@@ -20,7 +20,7 @@ from rankscope._core.records import ERROR, Encoded, Lines, Log, Snapshot, Span, 
 from rankscope._core.settings import Settings, otlp_targets
 from rankscope._core.waiting import Condition
 from rankscope._destinations.base import Destination
-from rankscope._journal.layout import Lane
+from rankscope._journal.layout import Lane, writer_alive
 from rankscope._journal.writer import Writer
 from rankscope._otlp.encoding import Encoder, no_pause
 
@@ -71,7 +71,14 @@ class Journal(Destination):
             from rankscope._journal.shipper import Shipper, ShipperThread
 
             if targets := otlp_targets(settings):
-                self._shipper = ShipperThread(Shipper(writer.directory, targets))
+                shipper = Shipper(writer.directory, targets, serves=self._ships_for)
+                self._shipper = ShipperThread(shipper)
+
+    def _ships_for(self, writer: str) -> bool:
+        """Exit waits for all of this, so a short-lived fork takes on nobody else's backlog."""
+        if writer == self._writer.name or who.process_kind() == "agent":
+            return True
+        return not who.is_fork() and not writer_alive(self._writer.directory, writer)
 
     def send_log(self, item: Log | Lines) -> None:
         if isinstance(item, Lines):
@@ -180,4 +187,4 @@ class Journal(Destination):
         self._broken = True
         self._writer.release_after_fork()
         if self._shipper:
-            self._shipper.shipper.release_after_fork()
+            self._shipper.shipper.close_cursor()

@@ -87,9 +87,18 @@ def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
     return True
 
 
+def unlock(descriptor: int) -> None:
+    """Closing is not enough: a child that was forked meanwhile shares the lock."""
+    try_lock(descriptor, fcntl.LOCK_UN)
+
+
+def lock_path(directory: str, writer: str) -> str:
+    return f"{directory}/{writer}{LOCK_SUFFIX}"
+
+
 def writer_alive(directory: str, writer: str) -> bool:
     try:
-        descriptor = os.open(f"{directory}/{writer}{LOCK_SUFFIX}", os.O_RDONLY)
+        descriptor = os.open(lock_path(directory, writer), os.O_RDONLY)
     except OSError:
         return False
     try:

@@ -1,5 +1,6 @@
 """Keeping a journal directory under its cap by deleting what matters least."""
 
+import contextlib
 import os
 from collections.abc import Container
 
@@ -65,6 +66,9 @@ def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
         if not (segment in newest and segment.writer in alive):
             _evict(segment)
             excess -= sizes.pop(segment)[0]
+    for gone in {name for name, _ in found} - alive - {segment.writer for segment in sizes}:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(layout.lock_path(directory, gone))
     return sizes
 
 

@@ -1,5 +1,6 @@
 """Sending a journal directory to a collector, and remembering what was acknowledged."""
 
+import functools
 import os
 import time
 from collections import deque
@@ -42,6 +43,7 @@ class Shipper:
         directory: str,
         targets: Mapping[Signal, Target],
         on_sent: Callable[[int, int], None] | None = None,
+        serves: Callable[[str], bool] = lambda writer: True,
     ) -> None:
         """`on_sent` is told the bytes and the items of each request that is done with."""
         self.directory = directory
@@ -49,6 +51,7 @@ class Shipper:
         self.sent = 0
         self.acknowledged: dict[str, int] = {}
         self._on_sent = on_sent
+        self._serves = serves
         self._finished: set[Segment] = set()
         self._parcels: dict[Signal, tuple[str, int, Parcel]] = {}
         self._cursor_file: int | None = None
@@ -60,8 +63,11 @@ class Shipper:
         except FileNotFoundError:
             return set()
         behind: set[Signal] = set()
+        serves = functools.cache(self._serves)
         for (writer, lane), segments in sorted(found.items(), key=lambda it: _ORDER[it[0][1]]):
             if lane.signal not in self.couriers or segments[-1] in self._finished:
+                continue
+            if not serves(writer):
                 continue
             if lane is Lane.INTERIM:
                 done = "metrics" in behind or self._ship_last_words(found, writer)
@@ -129,7 +135,9 @@ class Shipper:
             return True
         finally:
             os.close(source)
-            self.release_after_fork()
+            if self._cursor_file is not None:
+                layout.unlock(self._cursor_file)
+            self.close_cursor()
 
     def _send_from(self, segment: Segment, source: int, marks: int, start: int) -> bool:
         signal, courier = segment.lane.signal, self.couriers[segment.lane.signal]
@@ -189,8 +197,8 @@ class Shipper:
         if batch:
             yield batch, batch[-1].end
 
-    def release_after_fork(self) -> None:
-        """Close the cursor file, whose lock keeps other shippers off its segment."""
+    def close_cursor(self) -> None:
+        """A forked child does so too, or the lock would outlive a parent that is killed."""
         marks, self._cursor_file = self._cursor_file, None
         if marks is not None:
             os.close(marks)

@@ -52,7 +52,7 @@ class Writer:
         self._numbers = {lane: itertools.count() for lane in Lane}
         self._unchecked_bytes = 0
         self._check_due = self._heartbeat_due = 0.0
-        self._lock_path = f"{directory}/{self.name}{layout.LOCK_SUFFIX}"
+        self._lock_path = layout.lock_path(directory, self.name)
         self._lock = os.open(self._lock_path, _CREATE, 0o600)
         layout.try_lock(self._lock)
 
