@@ -82,14 +82,25 @@ class Journal(Destination):
 
     def send_log(self, item: Log | Lines) -> None:
         if isinstance(item, Lines):
-            if max(item.severities) >= ERROR:
-                self._write(Lane.ERRORS, [_pick(item, errors=True)])
-                item = _pick(item, errors=False)
-            self._write(Lane.LINES, [item])
-        elif item.event_name.startswith(names.LIFECYCLE_PREFIX):
-            self._write(Lane.LIFECYCLE, [item])
+            self._write_lines(item)
+            return
+        if item.event_name.startswith(names.LIFECYCLE_PREFIX):
+            lane = Lane.LIFECYCLE
         else:
-            self._write(Lane.ERRORS if item.severity >= ERROR else Lane.EVENTS, [item])
+            lane = Lane.ERRORS if item.severity >= ERROR else Lane.EVENTS
+        if not self._broken:
+            try:
+                self._writer.append(lane, self._encoder.encode_log(item), 1)
+                return
+            except Exception as error:
+                self._note_failure(error)
+        self._divert(lane, [item])
+
+    def _write_lines(self, lines: Lines) -> None:
+        if max(lines.severities) >= ERROR:
+            self._write(Lane.ERRORS, [_pick(lines, errors=True)])
+            lines = _pick(lines, errors=False)
+        self._write(Lane.LINES, [lines])
 
     def send_spans(self, spans: Sequence[Span]) -> None:
         self._write(Lane.PHASES if spans[0].lifecycle else Lane.SPANS, spans)
@@ -105,11 +116,18 @@ class Journal(Destination):
                 for payload, count in self._encoder.encode(lane.signal, batch, pace):
                     self._writer.append(lane, payload, count, time_ns)
                 return
-            except OSError as error:
-                reraise_signal(error)
-                self._break(error)
             except Exception as error:
-                contain("writing the journal", error)
+                self._note_failure(error)
+        self._divert(lane, batch)
+
+    def _note_failure(self, error: Exception) -> None:
+        if isinstance(error, OSError):
+            reraise_signal(error)
+            self._break(error)
+        else:
+            contain("writing the journal", error)
+
+    def _divert(self, lane: Lane, batch: Sequence[Any]) -> None:
         if lane is Lane.INTERIM:
             return
         if self._instead is None:
@@ -119,7 +137,7 @@ class Journal(Destination):
         elif lane.signal == "traces":
             self._instead.send_spans(batch)
         else:
-            self._instead.send_metrics(batch[0], False, pace)
+            self._instead.send_metrics(batch[0], False, no_pause)
 
     def _break(self, error: OSError) -> None:
         _warn_unusable(self._settings, error)

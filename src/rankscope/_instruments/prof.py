@@ -36,14 +36,15 @@ compiling: Callable[[], bool] = _ask_torch_once_loaded
 
 def _wrap_function(fn: Function, site: Site) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        # Passing `kwargs` on copies it, even if it is empty.
         if compiling() or site.idle:
-            return fn(*args, **kwargs)
+            return fn(*args, **kwargs) if kwargs else fn(*args)
         if site.watched or _current_sample().allowance:
             with Call(site):
                 return fn(*args, **kwargs)
         start = perf_counter()
         try:
-            result = fn(*args, **kwargs)
+            result = fn(*args, **kwargs) if kwargs else fn(*args)
         except BaseException as error:
             site.finish(perf_counter() - start, error)
             raise
