@@ -151,7 +151,7 @@ def agent() -> None:
 
 
 TRAINING = r"""
-import sys, time, torch, torch.distributed as dist
+import select, sys, time, torch, torch.distributed as dist
 on = sys.argv[1] == "rankscope"
 if on:
     from rankscope import prof, put_metric
@@ -162,6 +162,12 @@ dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 
+# It polls without the GIL, like CUDA. A core that slept would wake faster with our threads on it.
+def wait_for_device(seconds):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        select.select([], [], [], 0)
+
 @prof
 def load():
     return torch.randn(32, 64)
@@ -169,7 +175,7 @@ def load():
 @prof
 def step():
     loss = model(load()).square().mean()
-    time.sleep(0.0185)  # Stands for the device. The host's part is real.
+    wait_for_device(0.016)
     optimizer.zero_grad(), loss.backward(), optimizer.step()
     put_metric("loss", loss.item())
 
@@ -184,7 +190,7 @@ dist.destroy_process_group()
 """
 
 
-def training(pairs: int = 4) -> None:
+def training(pairs: int = 24) -> None:
     means: dict[str, list[float]] = {name: [] for name in LAUNCHERS}
     for pair in range(pairs):
         for name in sorted(LAUNCHERS, reverse=bool(pair % 2)):

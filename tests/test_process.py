@@ -416,3 +416,22 @@ def test_a_fork_while_another_thread_first_touches_rankscope_does_not_hang():
         assert os.waitpid(pid, 0)[1] == 0
     """
     python(script)
+
+
+def test_a_child_can_start_even_if_the_fork_gave_up_waiting_for_another_thread(tmp_path):
+    script = """
+        from rankscope._core import forks
+        forks._PATIENCE_S, held = 0.01, threading.Event()
+
+        def hold():
+            with forks.importing, rankscope._runtime._lock:
+                held.set(), time.sleep(600)
+
+        threading.Thread(target=hold, daemon=True).start()
+        held.wait()
+        if (pid := os.fork()) == 0:
+            signal.alarm(60), rankscope.TailLog, event("child"), os._exit(0)
+        assert os.waitpid(pid, 0)[1] == 0
+    """
+    python(script, RANKSCOPE_DIR=tmp_path)
+    assert dumped(tmp_path).events("child")

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from rankscope._core import imports as _imports
+from rankscope._core import forks as _forks
 
 __version__ = "0.1.0"
 
@@ -57,7 +57,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'rankscope' has no attribute {name!r}")
-        with _imports.lock:
+        with _forks.importing:
             module = import_module(f"rankscope.{_HOMES.get(name, name)}")
         value = globals()[name] = getattr(module, name) if name in _HOMES else module
         return value

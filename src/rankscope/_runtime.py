@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from rankscope._core import settings as config
 from rankscope._core.faults import Guard, take_dropped
+from rankscope._core.forks import ForkLock
 from rankscope._core.settings import Options, Settings
 from rankscope._destinations import check_destination, known_destinations
 
@@ -26,7 +27,8 @@ on_change: list[Callable[[], None]] = []
 on_exit: list[Callable[[bool], None]] = []
 sources: list[Source] = []
 
-_lock = threading.RLock()
+_lock = ForkLock()  # Starting a pipeline imports modules.
+_starting = threading.local()
 _options = Options()
 _settings: Settings | None = None
 _pipeline: Pipeline | None = None
@@ -80,9 +82,6 @@ def _start() -> None:
             _install(settings, _build(settings) if settings.active else None)
         finally:
             _starting.now = False
-
-
-_starting = threading.local()
 
 
 def _build(settings: Settings) -> Pipeline | None:
@@ -287,23 +286,16 @@ def _end(terminated: bool = False) -> None:
 
             for source in list(sources):
                 source.finish()
-            Deadline(2.0, lambda: sum(s.progress for s in list(sources))).wait(lambda: not sources)
-
-
-def _before_fork() -> None:
-    # Starting a pipeline imports modules, and a child must not inherit their import locks.
-    _starting.holds_lock = _lock.acquire(timeout=5)
-
-
-def _in_parent() -> None:
-    if getattr(_starting, "holds_lock", False):
-        _lock.release()
+            timeout = (_settings or Settings()).shutdown_timeout
+            Deadline(timeout, lambda: sum(s.progress for s in list(sources))).wait(
+                lambda: not sources
+            )
 
 
 def _in_child() -> None:
     """Forget the parent's threads, totals and sockets. The child starts afresh if it records."""
-    global _lock, _forked, _exit_deadline
-    _lock, _forked, _exit_deadline = threading.RLock(), True, None
+    global _forked, _exit_deadline
+    _forked, _exit_deadline = True, None
     if _pipeline:
         _pipeline.release_after_fork()
     sources.clear()
@@ -313,4 +305,4 @@ def _in_child() -> None:
 
 
 atexit.register(_end)
-os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+os.register_at_fork(after_in_child=_in_child)

@@ -39,9 +39,14 @@ def warn(message: str) -> None:
         reraise_signal(error)
 
 
+def is_stop_request(error: object) -> bool:
+    """Whether it is what Ctrl-C, or torch's handler of a signal to its agent, raises."""
+    return isinstance(error, KeyboardInterrupt) or type(error).__name__ == "SignalException"
+
+
 def reraise_signal(error: BaseException) -> None:
     """Let pass what one of the job's signal handlers raised. It can surface inside our code."""
-    if type(error).__name__ == "SignalException":  # torch's.
+    if is_stop_request(error):
         raise error
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     codes = {_code_of(handler) for handler in handlers if callable(handler)}

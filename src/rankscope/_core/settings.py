@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from rankscope._core.faults import warn_once
 from rankscope._core.records import SIGNALS, Signal
@@ -158,6 +157,8 @@ def resolve(options: Options, known_destinations: Collection[str]) -> Settings:
 
 
 def check_endpoint(endpoint: str, protocol: str) -> None:
+    from urllib.parse import urlsplit
+
     from rankscope._core.secrets import Masker
 
     bare = "://" not in endpoint

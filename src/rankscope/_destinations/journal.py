@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rankscope import _names as names
+from rankscope._core import forks
 from rankscope._core import identity as who
-from rankscope._core import imports
 from rankscope._core.faults import (
     Guard,
     contain,
@@ -142,7 +142,7 @@ class Journal(Destination):
     def _break(self, error: OSError) -> None:
         _warn_unusable(self._settings, error)
         if "otlp" in self._settings.destinations and self._instead is None:
-            with Guard("exporting directly"), imports.lock:
+            with Guard("exporting directly"), forks.importing:
                 from rankscope._destinations.otlp import Otlp
 
                 self._instead = Otlp(self._settings, self._identity)

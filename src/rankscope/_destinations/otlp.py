@@ -31,7 +31,7 @@ class Otlp(Queued):
         requests = [item for item in batch if isinstance(item, Encoded)]
         plain = [item for item in batch if not isinstance(item, Encoded)]
         for payload, count in requests + self._encoder.encode(signal, plain, outbox.pace):
-            parcel = Parcel(signal, payload, count)
+            parcel = Parcel(payload, count)
             while not self._closed:
                 if wait := courier.pause():
                     self._bells[signal].wait(wait)

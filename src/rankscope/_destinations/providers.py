@@ -11,7 +11,7 @@ from rankscope import __version__
 from rankscope import _names as names
 from rankscope._core.faults import Guard
 from rankscope._core.identity import Identity
-from rankscope._core.records import NO_SPAN, Attributes, Signal, Snapshot, Span, SpanRef, each_log
+from rankscope._core.records import NO_SPAN, Attributes, Signal, Span, SpanRef, each_log
 from rankscope._destinations.base import Queued
 from rankscope._destinations.exporters import context_of, log_record, status_of
 from rankscope._pipeline.registry import Registry, Series
@@ -37,6 +37,7 @@ class GlobalProviders(Queued):
         self._identity = identity
         self._ids = _GivenIds()
         self._recorders: dict[str, Callable[[float, Attributes], None]] = {}
+        # No snapshots: their meter provider sees every value, and does its own aggregating.
         super().__init__("global", ("logs", "traces"))
 
     def _place(self) -> Attributes:
@@ -59,9 +60,6 @@ class GlobalProviders(Queued):
             record, attributes = self._recorders[series.name], self._place() | series.attributes
             for value in run:
                 record(value, attributes)
-
-    def send_metrics(self, snapshot: Snapshot, interim: bool, pace: Callable[[], None]) -> None:
-        """The application's meter provider has seen every value, and aggregates them itself."""
 
     def deliver(self, signal: Signal, batch: list[Any]) -> None:
         place = self._place()

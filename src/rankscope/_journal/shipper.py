@@ -169,7 +169,7 @@ class Shipper:
         if signal not in self._parcels or self._parcels[signal][:2] != place:
             # Serialized requests, joined, are one request with all of their contents.
             payload = b"".join(frame.payload for frame in batch)
-            parcel = Parcel(signal, payload, sum(frame.items for frame in batch))
+            parcel = Parcel(payload, sum(frame.items for frame in batch))
             self._parcels[signal] = (*place, parcel)
         return self._parcels[signal][2]
 

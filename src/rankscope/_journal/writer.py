@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
+from rankscope._core.descriptors import SharedFile
 from rankscope._core.faults import count_dropped
 from rankscope._core.records import Signal
 from rankscope._journal import frames, layout
@@ -17,11 +18,7 @@ _CAP_CHECK_S = 60.0
 _CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND
 
 
-class _OpenSegment:
-    """Closed when the last reference goes, so no thread can write to a recycled descriptor."""
-
-    descriptor = -1
-
+class _OpenSegment(SharedFile):
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self.size = self.items = 0
@@ -32,10 +29,6 @@ class _OpenSegment:
         if os.write(self.descriptor, data) != len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self.size += len(data)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.descriptor >= 0:
-            close(self.descriptor)
 
 
 class Writer:

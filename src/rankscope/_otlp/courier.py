@@ -4,7 +4,7 @@ import random
 import time
 
 from rankscope._core.faults import count_dropped, warn_once
-from rankscope._core.records import Encoded, Signal
+from rankscope._core.records import Encoded
 from rankscope._core.secrets import Masker
 from rankscope._core.settings import Target
 from rankscope._otlp.messages import halve
@@ -20,8 +20,7 @@ _QUIET_FAILURES = 3
 class Parcel:
     """A request to deliver. If it has to be split, it remembers which pieces have arrived."""
 
-    def __init__(self, signal: Signal, payload: bytes, count: int) -> None:
-        self.signal = signal
+    def __init__(self, payload: bytes, count: int) -> None:
         self.pieces = [Encoded(payload, count)]
 
     @property

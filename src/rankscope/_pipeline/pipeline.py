@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar, cast
 
 from rankscope import _names as names
-from rankscope._core import identity, imports
+from rankscope._core import forks, identity
 from rankscope._core.faults import Guard, take_dropped
 from rankscope._core.records import (
     ERROR,
@@ -130,7 +130,7 @@ class Pipeline:
         if self._only:
             return self._only
         if name not in self._named:
-            with imports.lock:
+            with forks.importing:
                 opened = open_destination(name, self.settings, self.identity)
             if self._named.setdefault(name, opened) is not opened:
                 opened.close()

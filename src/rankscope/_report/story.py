@@ -252,7 +252,7 @@ def tell(job_id: str | None, processes: Sequence[Process]) -> Story:
     measured = Measurements()
     for process in processes:
         measured.add(process)
-    story = Story(job_id, None, [], functions=measured.timings(), metrics=measured.values())
+    story = Story(job_id, None, functions=measured.timings(), metrics=measured.values())
     story.dropped = measured.dropped
     nodes = [_Node(process) for process in processes if process.is_agent]
     records = sorted((r for node in nodes for r in node.records), key=lambda record: record.time)

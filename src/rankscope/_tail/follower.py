@@ -2,16 +2,15 @@
 
 import os
 import stat
-from collections.abc import Callable
+
+from rankscope._core.descriptors import SharedFile
 
 READ_BYTES = 65_536
 _FINGERPRINT_BYTES = 256
 
 
-class OpenFile:
-    """Closed when the last reference goes, so it outlives its name while lines wait in it."""
-
-    descriptor = -1
+class OpenFile(SharedFile):
+    """It outlives its name while lines wait in it."""
 
     def __init__(self, path: str) -> None:
         self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -28,10 +27,6 @@ class OpenFile:
             return os.read(self.descriptor, size)
         except BlockingIOError:
             return b""
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.descriptor >= 0:
-            close(self.descriptor)
 
 
 class Follower:

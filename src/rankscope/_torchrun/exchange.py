@@ -16,7 +16,7 @@ STACK_SIGNAL: int | None = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") el
 
 Frame = tuple[str, int, str]
 
-_DUMPED_FRAME = re.compile(r'File "(.+)", line (\d+),? in (.+)')
+_FRAME_LINE = re.compile(r'File "(.+)", line (\d+),? in (.+)')
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _RANKSCOPE = os.path.dirname(os.path.dirname(__file__))
 
@@ -67,11 +67,15 @@ def read(path: str) -> Any:
         return None
 
 
+def frames_in(text: str) -> list[Frame]:
+    """The frames of a printed traceback or stack, in the order in which they stand."""
+    return [(file, int(line), name) for file, line, name in _FRAME_LINE.findall(text)]
+
+
 def frames_in_dump(text: str) -> list[Frame]:
     """The frames of the first stack that `faulthandler` wrote, outermost first."""
     start = text.find("Current thread")
-    stack = text[max(start, 0) :].partition("\n\n")[0]
-    return [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(stack)][::-1]
+    return frames_in(text[max(start, 0) :].partition("\n\n")[0])[::-1]
 
 
 def _is_users(file: str) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 from rankscope import _names as names
 from rankscope._analysis.exits import Exit
 from rankscope._analysis.verdict import Verdict, part_played
-from rankscope._core.faults import Guard, warn, warn_once
+from rankscope._core.faults import Guard, is_stop_request, warn, warn_once
 from rankscope._core.identity import ASSIGNMENT_VARIABLE, Assignment
 from rankscope._core.records import ERROR, INFO, WARN, Attributes, SpanRef
 from rankscope._core.text import plural
@@ -180,7 +180,7 @@ class Attempt:
         try:
             close()
         except Exception as interruption:  # A signal to the agent. torch will close again.
-            self._closed = type(interruption).__name__ != "SignalException"
+            self._closed = not is_stop_request(interruption)
             raise
         with Guard("collecting the workers' exits"):
             self._collect(_exit_codes(context) or {}, reason, began, grace)
@@ -191,9 +191,9 @@ class Attempt:
         first_failure = getattr(trigger, "error_index", None)
         for worker in self._workers:
             code = codes.get(worker.local_rank)
-            stopped = first_failure not in (None, worker.local_rank) and code == -15
+            stopped = first_failure not in (None, worker.local_rank) and code == -signal.SIGTERM
             worker.alive_at_teardown |= code is None or stopped
-        if type(trigger).__name__ in ("SignalException", "KeyboardInterrupt"):
+        if is_stop_request(trigger):
             return "cancelled"
         if first_failure is not None or any(codes.values()):
             return "failed"

@@ -9,7 +9,7 @@ from typing import Any
 from rankscope import _names as names
 from rankscope import _runtime
 from rankscope._analysis.verdict import Verdict
-from rankscope._core.faults import Guard, describe
+from rankscope._core.faults import Guard, describe, is_stop_request
 from rankscope._core.records import ERROR, INFO, WARN, Attributes, SpanEvent, SpanRef
 from rankscope._core.streams import say
 from rankscope._core.waiting import Deadline
@@ -134,7 +134,7 @@ class Node:
     # The end
 
     def finish(self, result: Any, error: BaseException | None) -> None:
-        if type(error).__name__ in ("SignalException", "KeyboardInterrupt"):
+        if is_stop_request(error):
             self._end("cancelled", "")
         elif error is not None:
             self._end("failed", describe(error))

@@ -21,7 +21,6 @@ _UNRESPONSIVE_S = 3 * exchange.PULSE_S
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _ERROR_LINE = re.compile(r"^(?:\[\w+\]: ?)*([A-Za-z_][\w.]*)(?:: (.*))?$", re.MULTILINE)
 _INDENTED = re.compile(r"(?:\[\w+\]: ?)*  ")
-_FRAME_LINE = re.compile(r'File "(.+)", line (\d+), in (.+)')
 
 
 class Teardown(NamedTuple):
@@ -190,7 +189,7 @@ class WorkerView:
         printed = self.last_words.last_starting_with("Traceback (") if code == 1 else ""
         if self.pulse or not (errors := _ERROR_LINE.findall(printed)):
             return None
-        frames = [(file, int(line), name) for file, line, name in _FRAME_LINE.findall(printed)]
+        frames = exchange.frames_in(printed)
         kind, message = errors[-1]
         return exchange.End(self._seen_alive, kind, message, exchange.locate(frames), printed)
 

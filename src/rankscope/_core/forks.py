@@ -1,0 +1,45 @@
+"""Work that a fork must not catch half done.
+
+A child that is forked while another thread imports a module hangs if it needs that module.
+"""
+
+import _thread
+import logging  # noqa: F401 - First, so that its fork hook, which blocks imports, runs last.
+import os
+
+_PATIENCE_S = 5
+
+
+class ForkLock:
+    """A reentrant lock that a fork waits for, though not for ever. The child can always take it."""
+
+    def __init__(self) -> None:
+        self._lock = _thread.RLock()
+        self._forking_thread: int | None = None
+        os.register_at_fork(
+            before=self._hold, after_in_parent=self._let_go, after_in_child=self._in_child
+        )
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._lock.release()
+
+    def _hold(self) -> None:
+        if self._lock.acquire(timeout=_PATIENCE_S):
+            self._forking_thread = _thread.get_ident()
+
+    def _let_go(self) -> bool:
+        if held := self._forking_thread == _thread.get_ident():
+            self._forking_thread = None
+            self._lock.release()
+        return held
+
+    def _in_child(self) -> None:
+        if not self._let_go():  # Its holder was left behind in the parent.
+            self._lock, self._forking_thread = _thread.RLock(), None
+
+
+# Held around an import that may run on any thread at any time.
+importing = ForkLock()
