@@ -14,7 +14,7 @@ from pathlib import Path
 Work = Callable[[int], None]
 SUBJECTS: dict[str, Callable[[], Work]] = {}
 STEPS = itertools.count()
-LINE = "epoch 3 step {:>8} loss 0.2513 lr 3.0e-04 throughput 1234.5 samples/s\n"
+LINE = "2026-01-01 10:00:00,123 INFO train: epoch 3 step {:>8} loss 0.2513 lr 3.0e-04 throughput 1234.5 samples/s\n"
 
 
 def subject(name: str) -> Callable:
@@ -64,6 +64,8 @@ def _() -> Work:
 
 @subject("rankscope prof")
 def _() -> Work:
+    import torch.compiler  # noqa: F401 - As in any job, and as for torch's own `prof`.
+
     from rankscope import prof
 
     return calling(prof(nothing), deliver)

@@ -287,9 +287,8 @@ def _end(terminated: bool = False) -> None:
             for source in list(sources):
                 source.finish()
             timeout = (_settings or Settings()).shutdown_timeout
-            Deadline(timeout, lambda: sum(s.progress for s in list(sources))).wait(
-                lambda: not sources
-            )
+            deadline = Deadline(timeout, lambda: sum(each.progress for each in list(sources)))
+            deadline.wait(lambda: not sources)
 
 
 def _in_child() -> None:

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from opentelemetry.proto.logs.v1.logs_pb2 import ScopeLogs
 from opentelemetry.proto.metrics.v1 import metrics_pb2
 
 from rankscope import __version__
 from rankscope import _names as names
 from rankscope._core.identity import Identity
 from rankscope._core.records import (
-    SEVERITY_TEXT,
     Attributes,
     Distribution,
     Encoded,
@@ -26,6 +25,7 @@ from rankscope._otlp.stencils import Stencils
 
 # A quarter of what a gRPC server accepts by default.
 MAX_REQUEST_BYTES = 2**20
+_LINES_AT_ONCE = 256
 
 Pace = Callable[[], None]
 
@@ -34,22 +34,25 @@ def no_pause() -> None:
     pass
 
 
-def _add_lines(records: Any, lines: Lines, pace: Pace) -> None:
-    # Copying a filled record costs far less than filling in its attributes again.
-    record: Any = LogRecord()
-    set_log(record, Log(0, 0, "", lines.attributes, "", lines.span))
-    body, append, level = record.body, records.append, 0
-    for start in range(0, len(lines.bodies), 256):
-        part = slice(start, start + 256)
-        for time_ns, severity, text in zip(
-            lines.times_ns[part], lines.severities[part], lines.bodies[part], strict=True
+def _blank_line(lines: Lines, severity: int) -> bytes:
+    """A serialized scope with one record, which lacks only its time and its text."""
+    scope = ScopeLogs()
+    set_log(scope.log_records.add(), Log(0, severity, "", lines.attributes, "", lines.span))
+    return scope.SerializeToString()
+
+
+def _add_lines(scope: Any, lines: Lines, pace: Pace) -> None:
+    # Parsing many blank records at once costs far less than adding each.
+    blanks = {severity: _blank_line(lines, severity) for severity in set(lines.severities)}
+    records = scope.log_records
+    for start in range(0, len(lines.bodies), _LINES_AT_ONCE):
+        part, known = slice(start, start + _LINES_AT_ONCE), len(records)
+        scope.MergeFromString(b"".join(map(blanks.__getitem__, lines.severities[part])))
+        for record, time_ns, text in zip(
+            records[known:], lines.times_ns[part], lines.bodies[part], strict=True
         ):
-            if severity != level:
-                level = record.severity_number = severity
-                record.severity_text = SEVERITY_TEXT[severity]
             record.time_unix_nano = record.observed_time_unix_nano = time_ns
-            body.string_value = text
-            append(record)
+            record.body.string_value = text
         pace()
 
 
@@ -100,14 +103,14 @@ class Encoder:
         blanks = self._current()
         request = SHAPES[signal].request.FromString(blanks.requests[signal])
         if signal == "logs":
-            records = request.resource_logs[0].scope_logs[0].log_records
+            scope = request.resource_logs[0].scope_logs[0]
             for item in batch:
                 if type(item) is Log:
-                    blanks.stencils.add_log(records, item)
+                    blanks.stencils.add_log(scope.log_records, item)
                     pace()
                 else:
-                    _add_lines(records, item, pace)
-            count = len(records)
+                    _add_lines(scope, item, pace)
+            count = len(scope.log_records)
         elif signal == "traces":
             spans = request.resource_spans[0].scope_spans[0].spans
             for span in batch:

@@ -28,19 +28,23 @@ _LEVELS = {
     **dict.fromkeys(("ERROR", "E"), ERROR),
     **dict.fromkeys(("CRITICAL", "FATAL", "F", "C"), FATAL),
 }
-_WORDS = ("INFO", "WARN", "ERROR", "DEBUG", "TRACE", "CRITICAL", "FATAL", "Warning: ")
+_WORDS = ("INFO", "WARNING", "WARN", "ERROR", "DEBUG", "TRACE", "CRITICAL", "FATAL")
+_JOINED = r"[\w=/.]"
+# Each choice starts with its word and looks back afterwards, which lets `re` skip ahead.
 _WORD = re.compile(
-    r"(?<![\w=/.])(INFO|WARNING|WARN|ERROR|DEBUG|TRACE|CRITICAL|FATAL)(?![\w=/.])|(Warning): "
+    "|".join([*(f"{word}(?<!{_JOINED}{word})(?!{_JOINED})" for word in _WORDS), "Warning(?=: )"])
 )
 _WORD_WITHIN = 160
 # glog's `E1225 10:00:00`, which torch's C++ code writes as `[E1225 10:00:00`.
-_GLOG = re.compile(rf"{_PREFIX}* ?\[?([DVIWEFC])\d{{3,8}} \d\d:\d\d:\d\d")
-_CLOCK = re.compile(r":\d\d:\d\d")
+_GLOG_STAMP = re.compile(r"([DVIWEFC])\d{3,8} \d\d:\d\d:\d\d")
+_GLOG = re.compile(rf"{_PREFIX}* ?\[?{_GLOG_STAMP.pattern}")
 
 
 def severity_of(line: str) -> int:
-    match = _GLOG.match(line) or _WORD.search(line, 0, _WORD_WITHIN)
-    return _LEVELS[match[match.lastindex or 1]] if match else 0
+    if match := _GLOG.match(line):
+        return _LEVELS[match[1]]
+    match = _WORD.search(line, 0, _WORD_WITHIN)
+    return _LEVELS[match[0]] if match else 0
 
 
 class Grouper:
@@ -65,7 +69,7 @@ class Grouper:
             for line in lines:
                 self._add(line)
             return self._take()
-        if any(word in text for word in _WORDS) or _CLOCK.search(text):
+        if _WORD.search(text) or _GLOG_STAMP.search(text):
             return list(map(severity_of, lines)), lines
         return [0] * len(lines), lines
 
