@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import product
 
 import psutil
@@ -16,7 +16,7 @@ from faults import fresh_job
 
 from rankscope._core.settings import PROTOCOLS
 from support import BIN, free_address, loopback, python, run
-from support.collector import Collector
+from support.collector import Collector, Rotel
 from support.jobs import FAULTY, RANKSCOPE_RUN
 
 LAUNCHERS = {"torchrun": (BIN / "torchrun",), "rankscope": RANKSCOPE_RUN}
@@ -130,20 +130,26 @@ def restarts() -> None:
         )
 
 
+IDLE = "import time; print('up'); time.sleep(600)"
+
+
 def agent() -> None:
-    shares = {}
-    for name, launcher in LAUNCHERS.items():
-        with fresh_job() as job, collecting() as collector:
-            (script := job.folder / "idle.py").write_text(
-                "import time; print('up'); time.sleep(600)"
-            )
-            node = job.node(script, workers=8, launcher=launcher, **collector.env)
+    """Both agents are watched over the same minute. rotel keeps connections open, as is usual."""
+    with ExitStack() as stack:
+        collector = stack.enter_context(collecting())
+        rotel = Rotel(collector.url).start()
+        stack.callback(rotel.kill)
+        agents = {}
+        for name, launcher in LAUNCHERS.items():
+            job = stack.enter_context(fresh_job())
+            (script := job.folder / "idle.py").write_text(IDLE)
+            node = job.node(script, workers=8, launcher=launcher, **rotel.env())
             node.wait_for("up", 8)
-            time.sleep(6)
-            process = psutil.Process(node.process.pid)
-            process.cpu_percent()
-            time.sleep(40)
-            shares[name] = process.cpu_percent()
+            agents[name] = psutil.Process(node.process.pid)
+        time.sleep(6)
+        before = {name: sum(process.cpu_times()[:2]) for name, process in agents.items()}
+        time.sleep(60)
+        shares = {name: (sum(agents[name].cpu_times()[:2]) - before[name]) / 0.6 for name in agents}
     assert collector.total("rankscope.worker.up") == 8
     print(
         f"idle agent with 8 workers: {shares['rankscope']:.2f}% of a core, torchrun {shares['torchrun']:.2f}%"
