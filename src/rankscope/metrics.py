@@ -120,6 +120,7 @@ def put_metric(
         ValueError: if `kind` is not one of the three.
     """
     value: Any = metric_value
+    # `record_value` has this shortcut too, but it is three calls away.
     if kind is None and attributes is None and (type(value) is float or type(value) is int):
         try:
             pending, least = shortcuts[metric_group][metric_name]

@@ -34,8 +34,8 @@ _LEGAL_NAME = re.compile(r"[A-Za-z][-_./A-Za-z0-9]{0,229}")
 _COUNTER_ENDINGS = (".success", ".failure", ".count", "_total")
 _RESERVED = (names.PROF_CALLS, names.PROF_DURATION, names.DROPPED, names.NONFINITE, names.OVERFLOW)
 
-# For calls with nothing but a name: by group and name, the pending list and the least value
-# that may go straight into it.
+# For calls with no attributes: the pending list, and the least value that may go straight into it.
+# By group, and then by name, or by name and kind if a kind is given.
 shortcuts: dict[Any, dict[Any, tuple[list[float], float]]] = {}
 
 
@@ -89,9 +89,11 @@ class Meter:
         feed.pending.append(number)
         if len(feed.pending) >= FOLD_AT:
             self.pipeline.registry.fold(feed)
-        plain = kind is None and not attributes and type(given_name) is type(group) is str
+        plain = not attributes and type(given_name) is type(group) is str
         if plain and key in self._feeds and _meter is self:
-            shortcuts.setdefault(group, {})[given_name] = (feed.pending, 0 if counts else -LARGEST)
+            by_name = shortcuts.setdefault(group, {})
+            least = 0 if counts else -LARGEST
+            by_name[(given_name, kind) if kind else given_name] = (feed.pending, least)
 
     def _labels(self, group: Any, attributes: Mapping[str, Any] | None) -> Attributes:
         clean = self.pipeline.cleaner
@@ -178,6 +180,15 @@ def record_value(
     unit: str = "",
     attributes: Mapping[str, Any] | None = None,
 ) -> None:
+    if attributes is None and (type(value) is float or type(value) is int):
+        try:
+            pending, least = shortcuts[group][(name, kind) if kind else name]
+        except (KeyError, TypeError):
+            pass
+        else:
+            if least <= value < LARGEST and len(pending) < FOLD_AT:
+                pending.append(value)
+                return
     try:
         if pipeline := _runtime.current():
             _meter_of(pipeline).record(name, value, group, kind, unit, attributes)

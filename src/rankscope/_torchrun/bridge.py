@@ -1,5 +1,6 @@
 """What goes through torch's own `events` and `metrics` modules, sent here too."""
 
+import functools
 import json
 import logging
 import re
@@ -121,6 +122,7 @@ def _unpack(metadata: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flat.items() if value is not None}
 
 
+@functools.lru_cache(256)
 def _kind(name: str) -> Kind | None:
     if match := _AGENT_METRIC.fullmatch(name):
         return "gauge" if match[1] in _AGENT_GAUGES else "counter"

@@ -61,8 +61,8 @@ def write(descriptor: int, message: Pulse | End) -> None:
 def read(path: str) -> Any:
     """The fields of the message in a file. None if there is none, or it is half written."""
     try:
-        with open(path, "rb") as file:
-            return json.loads(file.readline())
+        with open(path, "rb", buffering=0) as file:
+            return json.loads(file.read().partition(b"\n")[0].decode())
     except (OSError, ValueError):
         return None
 
