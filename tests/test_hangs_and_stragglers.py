@@ -4,6 +4,7 @@ import os
 import re
 import signal
 
+import psutil
 import pytest
 
 from support import cli, until
@@ -96,3 +97,15 @@ def test_a_healthy_job_whose_rank_0_pauses_to_checkpoint_raises_no_alarm(job):
     report = job.report()
     assert (report["hangs"], report["stragglers"], report["headlines"]) == ([], [], [])
     assert len(job.telemetry().latest("rankscope.collective.lag")) == 2
+
+
+def test_a_node_keeps_watching_when_the_stores_host_stops_answering(job):
+    """A stopped agent is like a host that has lost power: its connections stay open and mute."""
+    arguments = (FAULTY, f"--until={job.folder}/never")
+    first, second = (job.node(*arguments, nodes="2", static=True, **WATCHFUL) for _ in range(2))
+    first.wait_for("is training", 2), second.wait_for("is training", 2)
+    host = psutil.Process(first.process.pid)
+    for process in (host, *host.children()):
+        process.suspend()
+    second.wait_for("with no word from 2 ranks")
+    assert "rankscope: no progress for" in second.stderr
