@@ -109,6 +109,13 @@ class _Node:
     def named(self, name: str, attempt: int | None = None) -> list[Record]:
         return [record for record in self.by_attempt.get(attempt, ()) if record.name == name]
 
+    def was_cleared_away(self, end: Record) -> bool:
+        """Whether it was told to stop only after all of its workers had died for want of a peer."""
+        exits = self.named(names.WORKER_EXIT, end.attributes[names.ATTEMPT])
+        endings = {record.attributes[names.ENDING] for record in exits}
+        cancelled = end.attributes[names.STATUS] == "cancelled"
+        return cancelled and bool(endings) and endings <= {"lost_peer", "timed_out"}
+
 
 def _hangs(records: Sequence[Record]) -> list[tuple[Hang, Culprit | None]]:
     found: list[tuple[Hang, Culprit | None]] = []
@@ -166,6 +173,8 @@ def _attempt(number: int, nodes: Sequence[_Node], hang: Verdict | None) -> Attem
         for node, start in starts.items()
         if node in unfinished and not node.alive and not node.named(names.WORKER_EXIT, number)
     ]
+    if any(end.attributes[names.STATUS] == "failed" for end in ends.values()):
+        ends = {node: end for node, end in ends.items() if not node.was_cleared_away(end)}
     said = frozenset(end.attributes[names.STATUS] for end in ends.values()) - {"succeeded"}
     reasons = said | {end.attributes.get(names.STOP_REASON, "") for end in ends.values()} - {""}
     verdict = decide(Evidence(number, exits, reasons, hang, lost))
@@ -262,7 +271,9 @@ def tell(job_id: str | None, processes: Sequence[Process]) -> Story:
         story.started_at = min(process.last_write for process in processes)
         return story
     hangs = _hangs(records)
-    unresolved = {h.attempt: Verdict("failed", h.summary, c) for h, c in hangs if not h.resumed}
+    # A node that was cut off reports the same hang, and knows less. The last of the rest wins.
+    open_hangs = sorted((pair for pair in hangs if not pair[0].resumed), key=lambda p: bool(p[1]))
+    unresolved = {hang.attempt: Verdict("failed", hang.summary, c) for hang, c in open_hangs}
     numbers = {r.attributes[names.ATTEMPT] for r in records if r.name == names.ATTEMPT_START}
     story.attempts = [_attempt(n, nodes, unresolved.get(n)) for n in sorted(numbers)]
     story.hangs = [hang for hang, _ in hangs]
