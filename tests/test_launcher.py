@@ -3,11 +3,12 @@
 import json
 import re
 import signal
+import subprocess
 import sys
 
 import pytest
 
-from support import BIN, cli, free_address, run, until, warnings_in
+from support import BIN, backend, cli, free_address, run, until, warnings_in
 from support.jobs import FAULTY, RANKSCOPE_RUN, outcomes, trace_shape
 
 TORCHRUN = (BIN / "torchrun",)
@@ -423,3 +424,32 @@ def test_static_nodes_that_restart_apart_keep_the_trace_whole(job):
     assert agents[1].wait() == 1
     shape = trace_shape(job.telemetry())
     assert [shape[f"job/attempt {attempt}/node 1"] for attempt in range(3)] == [1, 1, 1]
+
+
+@pytest.fixture
+def etcd(tmp_path):
+    address, peer = free_address(), f"http://{free_address()}"
+    command = [
+        backend("etcd"),
+        "--enable-v2",
+        f"--data-dir={tmp_path}/etcd",
+        f"--initial-cluster=default={peer}",
+        *(f"--{name}-client-urls=http://{address}" for name in ("listen", "advertise")),
+        *(f"--{name}-peer-urls={peer}" for name in ("listen", "initial-advertise")),
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        assert any("ready to serve client requests" in line for line in server.stderr)
+        yield address
+        server.kill()
+
+
+def test_nodes_that_meet_through_etcd_share_one_job_and_one_trace(job, etcd):
+    host = etcd.partition(":")[0]
+    place = ["--rdzv-backend=etcd-v2", f"--rdzv-endpoint={etcd}", f"--local-addr={host}"]
+    command = [*RANKSCOPE_RUN, *place, "--nnodes=2", FAULTY, "--fault=raise", "--rank=1"]
+    agents = [job.start(command, no_proxy=host) for _ in range(2)]
+    assert [agent.wait() for agent in agents] == [1, 1]
+    assert outcomes(job.report()) == ["failed", ("failed", 1, "exception")]
+    shape = trace_shape(job.telemetry())
+    assert shape["job/attempt 0/node 0"] == shape["job/attempt 0/node 1"] == 1
+    assert not any("agreeing" in agent.stderr for agent in agents)
