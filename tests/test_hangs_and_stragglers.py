@@ -112,15 +112,12 @@ def test_a_node_keeps_watching_when_the_stores_host_stops_answering(job):
 
 
 def test_stopping_a_stuck_agent_after_the_job_has_failed_does_not_make_it_cancelled(job):
-    arguments = (FAULTY, "--fault=sleep", "--rank=1", "--at=300", "--steps=999", "--timeout=10")
+    arguments = (FAULTY, "--fault=sleep", "--rank=1", "--timeout=6")
     first = job.node(*arguments, nodes="2", static=True)
-    second = job.node(*arguments, nodes="2", workers=1, static=True)
-    second.wait_for("is training")
-    stuck = psutil.Process(second.process.pid)
-    stuck.suspend()
+    stuck = job.node("--monitor-interval=3600", *arguments, nodes="2", workers=1, static=True)
     assert first.wait() == 1
-    until(lambda: all(child.status() == "zombie" for child in stuck.children()))
-    stuck.terminate(), stuck.resume()
-    second.wait()
-    assert outcomes(job.report())[0] == "failed"
-    assert job.report()["attempts"][0]["culprit"]
+    [worker] = psutil.Process(stuck.process.pid).children()
+    until(lambda: worker.status() == "zombie")
+    stuck.process.terminate()
+    assert stuck.wait() == 1 and "was told to stop" in stuck.stderr
+    assert outcomes(job.report()) == ["failed", ("failed", 1, "hang")]
