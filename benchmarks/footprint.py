@@ -196,14 +196,14 @@ dist.destroy_process_group()
 """
 
 
-def training(pairs: int = 24) -> None:
+def training(pairs: int = 20) -> None:
     means: dict[str, list[float]] = {name: [] for name in LAUNCHERS}
     for pair in range(pairs):
         for name in sorted(LAUNCHERS, reverse=bool(pair % 2)):
             with fresh_job() as job, collecting() as collector:
                 (script := job.folder / "train.py").write_text(TRAINING)
                 node = job.node(script, name, launcher=LAUNCHERS[name], **collector.env)
-                assert node.wait() == 0
+                assert node.wait() == 0, f"under {name}:\n{node.stderr}"
                 means[name].append(float(re.search(r"mean ([\d.]+)", node.stdout)[1]))
             assert collector.total("rankscope.steps") == (1400 if name == "rankscope" else 0)
     slower = [100 * (on / off - 1) for off, on in zip(*means.values(), strict=True)]

@@ -116,7 +116,7 @@ def measure(case: Case, folder: Path, check_journal: bool) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     for group in options.groups or GROUPS:
         cases = [c for c in GROUPS[group] if "Logfire" not in c.label or LOGFIRE_PYTHON.exists()]
