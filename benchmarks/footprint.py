@@ -193,6 +193,7 @@ for number in range(700):
         print("step", number)
 sys.stdout.write(f"mean {(time.perf_counter() - start) / 600}\n")
 dist.destroy_process_group()
+time.sleep(0.2)  # gloo aborts if the interpreter ends while it lets go of the last collective.
 """
 
 
