@@ -1,8 +1,7 @@
 """Large journals, and 1,024 ranks, through `replay` into a real collector and through `report`."""
 
 import json
-import os
-import subprocess
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -14,23 +13,25 @@ from simulation import RANKS_PER_NODE, write_node
 
 from rankscope._otlp.messages import data_points, item_lists
 from rankscope._torchrun.agent.timeline import Shape
-from support import BIN, ROOT, environment, until
+from support import BIN, ROOT, run, until
 from support.collector import Collector, Rotel
 from support.telemetry import REQUESTS, attributes_of
 
 NODES, SECONDS, CULPRIT = 128, 60, 617
+# A process's peak memory starts at its parent's size, so a small one stands in between.
+METER = """
+import os, sys
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(f"{usage.ru_utime + usage.ru_stime:.1f} CPU s, {usage.ru_maxrss / 1024:.0f} MiB", end="")
+sys.exit(bool(status))
+"""
 
 
 def timed(*arguments: object, **variables: str) -> tuple[str, str]:
     """The command's output, and its CPU time and peak memory."""
-    command = [BIN / "rankscope", *map(str, arguments)]
-    with subprocess.Popen(
-        command, env=environment(**variables), stdout=subprocess.PIPE, text=True
-    ) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return output, f"{usage.ru_utime + usage.ru_stime:.1f} CPU s, {usage.ru_maxrss / 1024:.0f} MiB"
+    command = [sys.executable, "-c", METER, BIN / "rankscope", *arguments]
+    output, _, cost = run(command, **variables).stdout.rpartition("\n")
+    return output, cost
 
 
 @contextmanager
