@@ -7,7 +7,7 @@ from typing import Any, Literal, SupportsFloat
 
 from rankscope._instruments import handlers as _handlers
 from rankscope._instruments.handlers import MetricData, MetricHandler
-from rankscope._instruments.meter import FOLD_AT, KINDS, LARGEST, record_value, shortcuts
+from rankscope._instruments.meter import KINDS, record_value, took_shortcut
 from rankscope._instruments.prof import F, instrument, prof
 from rankscope._names import DEFAULT_GROUP
 
@@ -119,19 +119,11 @@ def put_metric(
     Raises:
         ValueError: if `kind` is not one of the three.
     """
-    value: Any = metric_value
-    # `record_value` has this shortcut too, but it is three calls away.
-    if kind is None and attributes is None and (type(value) is float or type(value) is int):
-        try:
-            pending, least = shortcuts[metric_group][metric_name]
-        except (KeyError, TypeError):
-            pass
-        else:
-            if least <= value < LARGEST and len(pending) < FOLD_AT:
-                pending.append(value)
-                return
+    plain = kind is None and attributes is None
+    if plain and took_shortcut(metric_group, metric_name, metric_value):
+        return
     stream = getStream(metric_group)
-    stream.add_value(metric_name, value, kind=kind, unit=unit, attributes=attributes)
+    stream.add_value(metric_name, metric_value, kind=kind, unit=unit, attributes=attributes)
 
 
 def get_elapsed_time_ms(start_time_in_seconds: float) -> int:

@@ -36,7 +36,7 @@ _RESERVED = (names.PROF_CALLS, names.PROF_DURATION, names.DROPPED, names.NONFINI
 
 # For calls with no attributes: the pending list, and the least value that may go straight into it.
 # By group, and then by name, or by name and kind if a kind is given.
-shortcuts: dict[Any, dict[Any, tuple[list[float], float]]] = {}
+_shortcuts: dict[Any, dict[Any, tuple[list[float], float]]] = {}
 
 
 def legal_name(name: str) -> str:
@@ -91,7 +91,7 @@ class Meter:
             self.pipeline.registry.fold(feed)
         plain = not attributes and type(given_name) is type(group) is str
         if plain and key in self._feeds and _meter is self:
-            by_name = shortcuts.setdefault(group, {})
+            by_name = _shortcuts.setdefault(group, {})
             least = 0 if counts else -LARGEST
             by_name[(given_name, kind) if kind else given_name] = (feed.pending, least)
 
@@ -172,6 +172,19 @@ class Meter:
 _meter: Meter | None = None
 
 
+def took_shortcut(group: Any, key: Any, value: Any) -> bool:
+    """Record an ordinary value of a metric that has come before. False if it needs the long way."""
+    if type(value) is float or type(value) is int:
+        try:
+            pending, least = _shortcuts[group][key]
+        except (KeyError, TypeError):
+            return False
+        if least <= value < LARGEST and len(pending) < FOLD_AT:
+            pending.append(value)
+            return True
+    return False
+
+
 def record_value(
     name: Any,
     value: Any,
@@ -180,15 +193,8 @@ def record_value(
     unit: str = "",
     attributes: Mapping[str, Any] | None = None,
 ) -> None:
-    if attributes is None and (type(value) is float or type(value) is int):
-        try:
-            pending, least = shortcuts[group][(name, kind) if kind else name]
-        except (KeyError, TypeError):
-            pass
-        else:
-            if least <= value < LARGEST and len(pending) < FOLD_AT:
-                pending.append(value)
-                return
+    if attributes is None and took_shortcut(group, (name, kind) if kind else name, value):
+        return
     try:
         if pipeline := _runtime.current():
             _meter_of(pipeline).record(name, value, group, kind, unit, attributes)
@@ -207,7 +213,7 @@ def _meter_of(pipeline: Pipeline) -> Meter:
 def _forget() -> None:
     global _meter
     _meter = None
-    shortcuts.clear()
+    _shortcuts.clear()
 
 
 _runtime.on_change.append(_forget)
