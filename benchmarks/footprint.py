@@ -14,7 +14,7 @@ from itertools import product
 import psutil
 from faults import fresh_job
 
-from rankscope._core.settings import PROTOCOLS
+from rankscope._base.settings import PROTOCOLS
 from support import BIN, free_address, loopback, python, run
 from support.collector import Collector, Rotel
 from support.jobs import FAULTY, RANKSCOPE_RUN

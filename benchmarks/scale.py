@@ -11,8 +11,8 @@ from pathlib import Path
 import yaml
 from simulation import RANKS_PER_NODE, write_node
 
-from rankscope._otlp.messages import data_points, item_lists
-from rankscope._torchrun.agent.timeline import Shape
+from rankscope._export.otlp.messages import data_points, item_lists
+from rankscope._launchers.torchrun.agent.timeline import Shape
 from support import BIN, ROOT, run, until
 from support.collector import Collector, Rotel
 from support.telemetry import REQUESTS, attributes_of

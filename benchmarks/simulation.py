@@ -6,16 +6,16 @@ from pathlib import Path
 
 from subjects import LINE
 
-from rankscope import _names as names
-from rankscope._analysis.exits import Exit
-from rankscope._core.identity import Identity
-from rankscope._core.records import INFO, Lines, Log, Span, SpanRef
-from rankscope._core.settings import Settings
-from rankscope._journal.layout import Lane
-from rankscope._journal.writer import Writer
-from rankscope._otlp.encoding import Encoder, no_pause
-from rankscope._pipeline.registry import Registry
-from rankscope._torchrun.agent.timeline import Shape
+from rankscope._base import names
+from rankscope._base.identity import Identity
+from rankscope._base.records import INFO, Lines, Log, Span, SpanRef
+from rankscope._base.settings import Settings
+from rankscope._diagnosis.exits import Exit
+from rankscope._export.journal.layout import Category
+from rankscope._export.journal.writer import Writer
+from rankscope._export.otlp.encoding import Encoder, no_pause
+from rankscope._launchers.torchrun.agent.timeline import Shape
+from rankscope._telemetry.registry import Registry
 
 RANKS_PER_NODE, FUNCTIONS, METRICS, EXPORT_S = 8, 20, 10, 5
 GAUGES = (
@@ -35,16 +35,16 @@ class Process:
             Identity(common | resource | {names.SERVICE_INSTANCE: self.writer.name})
         )
 
-    def write(self, lane: Lane, batch: list, time_ns: int) -> None:
-        for payload, count in self.encoder.encode(lane.signal, batch):
-            self.writer.append(lane, payload, count, time_ns)
+    def write(self, category: Category, batch: list, time_ns: int) -> None:
+        for payload, count in self.encoder.encode(category.signal, batch):
+            self.writer.append(category, payload, count, time_ns)
 
     def export(self, time_ns: int) -> None:
         snapshot = self.registry.snapshot(no_pause, True)._replace(time_ns=time_ns)
-        self.write(Lane.METRICS, [snapshot], time_ns)
+        self.write(Category.METRICS, [snapshot], time_ns)
 
     def event(self, name: str, facts: dict, time_ns: int) -> None:
-        self.write(Lane.LIFECYCLE, [Log(time_ns, INFO, name, facts, name)], time_ns)
+        self.write(Category.LIFECYCLE, [Log(time_ns, INFO, name, facts, name)], time_ns)
 
 
 def train(worker: Process, draw: random.Random) -> None:
@@ -76,7 +76,7 @@ def write_node(
     for worker in workers.values():
         refs = [SpanRef(1, draw.getrandbits(63)) for _ in range(min(shape.span_quota, 100) + 2)]
         worker.write(
-            Lane.SPANS, [Span("Model.part_0", ref, 1, start, start, {}) for ref in refs], start
+            Category.SPANS, [Span("Model.part_0", ref, 1, start, start, {}) for ref in refs], start
         )
     bodies = [LINE.format(number).strip() for number in range(lines_per_second * EXPORT_S)]
     for now in range(start, start + seconds * 10**9, EXPORT_S * 10**9):
@@ -90,7 +90,9 @@ def write_node(
             }
             times = range(now, now + len(bodies))
             agent.write(
-                Lane.LINES, [Lines(times, [0] * len(bodies), bodies, labels, SpanRef(1, 1))], now
+                Category.LINES,
+                [Lines(times, [0] * len(bodies), bodies, labels, SpanRef(1, 1))],
+                now,
             )
             for gauge in GAUGES:
                 agent.registry.record(gauge, "gauge", 1, {names.RANK: rank})

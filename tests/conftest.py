@@ -8,9 +8,9 @@ import pytest
 from hypothesis import settings
 
 import rankscope
-from rankscope import _runtime
-from rankscope._core import faults
+from rankscope._base import errors
 from rankscope._instruments import handlers, sites
+from rankscope._telemetry import runtime as _runtime
 from rankscope.testing import capture
 from support import environment, is_foreign, loopback, source
 from support.collector import Collector, Rotel
@@ -30,8 +30,8 @@ def _fresh_process_state(monkeypatch):
     _runtime._options = _runtime.Options()
     handlers._handlers.clear()
     sites._unbind_all()
-    faults._warned.clear()
-    faults.take_dropped()
+    errors._warned.clear()
+    errors.take_dropped()
 
 
 @pytest.fixture

@@ -5,15 +5,15 @@ import signal
 
 import pytest
 
-from rankscope._analysis.exits import Exit, communication_ending
-from rankscope._analysis.hangs import RankState, diagnose
-from rankscope._analysis.stragglers import WINDOW_SAMPLES, Pace, find_stragglers
-from rankscope._analysis.verdict import SHARED_STORE_HINT, Evidence, decide, part_played
-from rankscope._core.records import NO_SPAN
-from rankscope._torchrun.agent.memory import oom_kills
-from rankscope._torchrun.agent.timeline import MAX_TRACED_NODES, Shape
-from rankscope._torchrun.agent.workers import Teardown, WorkerView
-from rankscope._torchrun.worker.collectives import read_counters
+from rankscope._base.records import NO_SPAN
+from rankscope._diagnosis.exits import Exit, communication_ending
+from rankscope._diagnosis.hangs import RankState, diagnose
+from rankscope._diagnosis.stragglers import WINDOW_SAMPLES, Pace, find_stragglers
+from rankscope._diagnosis.verdict import SHARED_STORE_HINT, Evidence, decide, part_played
+from rankscope._launchers.torchrun.agent.memory import oom_kills
+from rankscope._launchers.torchrun.agent.timeline import MAX_TRACED_NODES, Shape
+from rankscope._launchers.torchrun.agent.workers import Teardown, WorkerView
+from rankscope._launchers.torchrun.worker.collectives import read_counters
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import pytest
 import requests
 import yaml
 
-from rankscope import _names as names
+from rankscope._base import names
 from support import ROOT, backend, cli, environment, free_address, listening, missing, run, until
 from support.jaeger import Jaeger
 from support.jobs import FAULTY, Job
@@ -42,7 +42,7 @@ def targets(source):
 
 
 @pytest.fixture(scope="module")
-def story(tmp_path_factory):
+def report(tmp_path_factory):
     """A job that restarts three times, lags, hangs, and then loses its node."""
     backend("prometheus")
     job = Job(tmp_path_factory.mktemp("eventful"))
@@ -69,10 +69,10 @@ def story(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def prometheus(story, tmp_path_factory):
+def prometheus(report, tmp_path_factory):
     server = Prometheus(tmp_path_factory.mktemp("prometheus"))
     try:
-        server.load(story.telemetry.points)
+        server.load(report.telemetry.points)
         yield server
     finally:
         server.process.kill()
@@ -86,41 +86,43 @@ def substitute(expression, job="a-job", **variables):
     return expression
 
 
-def options_of(prometheus, story):
+def options_of(prometheus, report):
     found = {}
     for variable in (each for board in BOARDS for each in board["templating"]["list"]):
         if match := re.fullmatch(r"label_values\((.+), (\w+)\)", variable.get("query", "")):
-            selector = substitute(match[1], story.report["job_id"])
+            selector = substitute(match[1], report.report["job_id"])
             found[variable["name"]] = prometheus.label_values(selector, match[2])
     return found
 
 
-def test_the_dashboards_variables_offer_the_jobs_own_values(prometheus, story):
-    assert options_of(prometheus, story) == {
-        "job": [story.report["job_id"]],
-        "trace": [story.report["trace_id"]],
+def test_the_dashboards_variables_offer_the_jobs_own_values(prometheus, report):
+    assert options_of(prometheus, report) == {
+        "job": [report.report["job_id"]],
+        "trace": [report.report["trace_id"]],
         "metric": ["latency_ms_milliseconds", "loss"],
         "function": ["compute", "load"],
     }
 
 
-def test_every_dashboard_query_returns_data(prometheus, story):
-    metrics, empty = options_of(prometheus, story)["metric"], []
+def test_every_dashboard_query_returns_data(prometheus, report):
+    metrics, empty = options_of(prometheus, report)["metric"], []
     for title, target in targets("prometheus"):
-        variants = {substitute(target["expr"], story.report["job_id"], metric=m) for m in metrics}
+        variants = {substitute(target["expr"], report.report["job_id"], metric=m) for m in metrics}
         if target.get("instant"):
-            answers = [prometheus.query(each, story.hung) for each in variants]
+            answers = [prometheus.query(each, report.hung) for each in variants]
         else:
-            window = (story.report["started_at"], story.hung)
+            window = (report.report["started_at"], report.hung)
             answers = [prometheus.query_range(each, *window) for each in variants]
         empty += [] if any(answers) else [(title, target["expr"])]
     assert not empty and len(targets("prometheus")) > 30
 
 
-def test_key_panels_show_the_jobs_known_values_and_no_dead_rank_as_alive(prometheus, story):
+def test_key_panels_show_the_jobs_known_values_and_no_dead_rank_as_alive(prometheus, report):
     def panel(title, at, index=0, **variables):
         target = [target for name, target in targets("prometheus") if name == title][index]
-        return prometheus.query(substitute(target["expr"], story.report["job_id"], **variables), at)
+        return prometheus.query(
+            substitute(target["expr"], report.report["job_id"], **variables), at
+        )
 
     def value(*args, **variables):
         [(_, found)] = panel(*args, **variables)
@@ -129,7 +131,7 @@ def test_key_panels_show_the_jobs_known_values_and_no_dead_rank_as_alive(prometh
     def ranks(*args):
         return [labels["job_rank"] for labels, _ in panel(*args)]
 
-    lagging, hung, dead = story.lagging, story.hung, story.hung + 60
+    lagging, hung, dead = report.lagging, report.hung, report.hung + 60
     assert [value(title, lagging) for title in ("Status", "Attempts", "Ranks alive")] == [1, 4, 2]
     assert (ranks("Straggler", lagging), ranks("Hung", lagging), ranks("Hung", hung)) == (
         ["1"],
@@ -137,37 +139,39 @@ def test_key_panels_show_the_jobs_known_values_and_no_dead_rank_as_alive(prometh
         ["1"],
     )
     assert [value("$metric", lagging, index, metric="loss") for index in (0, 2)] == [1.25, 0.25]
-    assert value("Steps", dead) == max(point.value for point in story.telemetry.latest(names.STEPS))
+    assert value("Steps", dead) == max(
+        point.value for point in report.telemetry.latest(names.STEPS)
+    )
     calls = {labels["prof_function"]: count for labels, count in panel("All functions", dead, 1)}
-    assert calls["compute"] == story.telemetry.calls("compute")
+    assert calls["compute"] == report.telemetry.calls("compute")
     assert value("All functions", dead, 2) == 2
-    medians = {t["rank"]: t["p50_s"] for t in story.report["functions"] if t["function"] == "load"}
+    medians = {t["rank"]: t["p50_s"] for t in report.report["functions"] if t["function"] == "load"}
     shown = {int(labels["job_rank"]): p50 for labels, p50 in panel("Slowest ranks", dead)}
     assert shown == pytest.approx(medians, rel=0.1)
     assert (value("Status", dead), value("Ranks alive", dead)) == (5, 0)
     assert panel("$metric", dead, metric="loss") == panel("Hung", dead) == []
 
 
-def test_each_alert_fires_when_it_should_and_not_before(prometheus, story):
+def test_each_alert_fires_when_it_should_and_not_before(prometheus, report):
     def firing(at):
         return {name for name, expression in RULES.items() if prometheus.query(expression, at)}
 
     early = {"RestartLoop", "NonFiniteMetric", "TelemetryDropped", "Straggler"}
-    assert firing(story.report["attempts"][1]["started_at"]) == set()
-    assert firing(story.lagging) == early
-    assert firing(story.hung) >= (early - {"Straggler"}) | {"JobHung"}
-    assert "RankSilent" in firing(story.hung + 180)
+    assert firing(report.report["attempts"][1]["started_at"]) == set()
+    assert firing(report.lagging) == early
+    assert firing(report.hung) >= (early - {"Straggler"}) | {"JobHung"}
+    assert "RankSilent" in firing(report.hung + 180)
     assert set(RULES) == early | {"JobHung", "RankSilent"}
-    assert [row["job_rank"] for row, _ in prometheus.query(RULES["JobHung"], story.hung)] == ["1"]
+    assert [row["job_rank"] for row, _ in prometheus.query(RULES["JobHung"], report.hung)] == ["1"]
     assert (
         "6 rules found"
         in run([backend("promtool"), "check", "rules", CONFIG / "alerts.yaml"]).stdout
     )
 
 
-def test_the_trace_in_a_real_jaeger(story):
+def test_the_trace_in_a_real_jaeger(report):
     with Jaeger() as jaeger:
-        trace = jaeger.load(story.telemetry.spans, story.report["trace_id"])
+        trace = jaeger.load(report.telemetry.spans, report.report["trace_id"])
     spans = {span["spanID"]: span for span in trace["spans"]}
     assert [span["warnings"] for span in spans.values() if span["warnings"]] == []
     assert [span["operationName"] for span in spans.values() if not span["references"]] == ["job"]
@@ -182,7 +186,7 @@ def test_the_trace_in_a_real_jaeger(story):
     }
 
 
-def test_the_collectors_own_receiver_accepts_all_signals_on_both_transports(story):
+def test_the_collectors_own_receiver_accepts_all_signals_on_both_transports(report):
     addresses = {"grpc": free_address()}
     host = addresses["grpc"].partition(":")[0]
     addresses["http/protobuf"] = f"{host}:{free_address().partition(':')[2]}"
@@ -206,13 +210,15 @@ def test_the_collectors_own_receiver_accepts_all_signals_on_both_transports(stor
     threading.Thread(target=discard_output, daemon=True).start()
     try:
         until(lambda: all(map(listening, addresses.values())))
-        sent = sum(map(len, (story.telemetry.logs, story.telemetry.spans, story.telemetry.points)))
+        sent = sum(
+            map(len, (report.telemetry.logs, report.telemetry.spans, report.telemetry.points))
+        )
         for protocol, address in addresses.items():
             target = {
                 "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{address}",
                 "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
             }
-            replayed = cli("replay", *story.job.journals, "--all", **target)
+            replayed = cli("replay", *report.job.journals, "--all", **target)
             assert replayed.stdout == f"sent {sent:,} items\n"
         garbage = requests.post(
             f"http://{addresses['http/protobuf']}/v1/logs",
@@ -254,8 +260,8 @@ def test_every_logql_query_parses():
     assert json.loads(run(command, cwd=ROOT / ".backends").stdout) == [False] * 4 + [True]
 
 
-def test_logql_queries_use_only_labels_that_the_job_has(story):
-    present = {key.replace(".", "_") for log in story.telemetry.logs for key in log.all}
+def test_logql_queries_use_only_labels_that_the_job_has(report):
+    present = {key.replace(".", "_") for log in report.telemetry.logs for key in log.all}
     used = {name for query in log_queries() for name in re.findall(r'(\w+)(?:=|=~|!=)"', query)}
     assert used - present == {"severity_text", "trace_id"}  # Loki adds these two.
 

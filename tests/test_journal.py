@@ -11,14 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rankscope
-from rankscope._core import faults
-from rankscope._core.identity import Identity
-from rankscope._core.records import Log, Point, Snapshot
-from rankscope._journal import frames, layout
-from rankscope._journal.layout import Lane
-from rankscope._journal.retention import enforce_cap
-from rankscope._journal.writer import Writer
-from rankscope._otlp.encoding import Encoder
+from rankscope._base import errors
+from rankscope._base.identity import Identity
+from rankscope._base.records import Log, Point, Snapshot
+from rankscope._export.journal import frames, layout
+from rankscope._export.journal.layout import Category
+from rankscope._export.journal.retention import enforce_cap
+from rankscope._export.journal.writer import Writer
+from rankscope._export.otlp.encoding import Encoder
 from support import cli, python, until, warnings_in
 from support.telemetry import dumped
 
@@ -121,17 +121,17 @@ def test_the_cap_takes_old_lines_first_and_counts_them(tmp_path):
 def test_a_week_of_snapshots_fits_and_still_spans_the_week(tmp_path):
     """The default cap and eight ranks' snapshots of 20 kB, both scaled down by a thousand."""
     writer, week_ns = Writer(str(tmp_path), 2**20), 7 * 86_400 * 10**9
-    writer.append(Lane.LIFECYCLE, b"start", 1)
+    writer.append(Category.LIFECYCLE, b"start", 1)
     for time_ns in range(1, week_ns, 5 * 10**9):
-        writer.append(Lane.METRICS, bytes(8 * 20 - 24), 1, time_ns)
+        writer.append(Category.METRICS, bytes(8 * 20 - 24), 1, time_ns)
     writer.maintain()
-    faults.take_dropped()
+    errors.take_dropped()
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2**20
     found = layout.streams(str(tmp_path))
-    assert (writer.name, Lane.LIFECYCLE) in found
+    assert (writer.name, Category.LIFECYCLE) in found
     times = [
         frame.time_ns
-        for segment in found[writer.name, Lane.METRICS]
+        for segment in found[writer.name, Category.METRICS]
         for frame in read(segment.path)
     ]
     assert times[-1] > 0.999 * week_ns and times[0] < 0.5 * week_ns
@@ -224,7 +224,7 @@ def test_old_metrics_are_never_batched_with_live_ones(tmp_path, collector):
     writer, encoder, now = Writer(str(tmp_path), 2**30), Encoder(Identity({})), time.time_ns()
     for age_s in (7200, 7195, 3600, 3595, 5, 0):
         snapshot = Snapshot(now - age_s * 10**9, [Point("age", "gauge", "s", {}, 0, age_s)])
-        writer.append(Lane.METRICS, *encoder.encode("metrics", [snapshot])[0], snapshot.time_ns)
+        writer.append(Category.METRICS, *encoder.encode("metrics", [snapshot])[0], snapshot.time_ns)
     batches = []
     collector.answer = lambda request: batches.append(len(collector.points))
     cli("replay", tmp_path, **collector.env)
@@ -238,7 +238,7 @@ def test_a_repeat_is_byte_identical_even_from_another_shipper_after_more_was_wri
     writer, encoder = Writer(str(tmp_path), 2**30), Encoder(Identity({}))
 
     def append(n):
-        writer.append(Lane.EVENTS, *encoder.encode("logs", [Log(1, 9, "e", {"n": n})])[0])
+        writer.append(Category.EVENTS, *encoder.encode("logs", [Log(1, 9, "e", {"n": n})])[0])
 
     append(0), append(1)
     collector.answer = lambda request: 503
@@ -310,7 +310,7 @@ def test_a_fork_in_the_middle_of_a_send_does_not_keep_the_segment_locked(
 def test_a_process_ships_for_itself_and_the_dead_and_its_fork_for_itself_alone(journal, collector):
     living = Writer(str(journal), 2**30)
     living.append(
-        Lane.EVENTS, *Encoder(Identity({})).encode("logs", [Log(1, 9, "e", {"n": -1})])[0]
+        Category.EVENTS, *Encoder(Identity({})).encode("logs", [Log(1, 9, "e", {"n": -1})])[0]
     )
     script = f"""
         if os.environ.get("FORK"):
@@ -330,5 +330,5 @@ def test_a_process_ships_for_itself_and_the_dead_and_its_fork_for_itself_alone(j
 def test_a_dead_writers_last_file_goes_with_its_last_segment(journal):
     [lock] = journal.glob("*.lock")
     enforce_cap(str(journal), 0)
-    faults.take_dropped()
+    errors.take_dropped()
     assert not lock.exists() and not [*journal.iterdir()]

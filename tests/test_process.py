@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import rankscope
-from rankscope._core.faults import Guard
+from rankscope._base.errors import Guard
 from support import free_address, python, run, source, until, warnings_in
 from support.telemetry import dumped
 
@@ -24,7 +24,7 @@ def mode(request, tmp_path):
 def test_exit_waits_for_one_deadline_in_all(silent_url, protocol, mode, collector_is):
     """Adds up the waits that exit asks for, which no load on this machine can inflate."""
     script = """
-        from rankscope._core import waiting
+        from rankscope._base import threads
 
         class Clock:
             monotonic, perf_counter = time.monotonic, time.perf_counter
@@ -34,7 +34,7 @@ def test_exit_waits_for_one_deadline_in_all(silent_url, protocol, mode, collecto
                     print(seconds, flush=True)
                 time.sleep(seconds)
 
-        waiting.time = Clock
+        threads.time = Clock
         with rankscope.span("s"):
             event("e"), put_metric("m", 1)
         sys.exit(3)
@@ -405,7 +405,7 @@ def test_a_fork_while_another_thread_first_touches_rankscope_does_not_hang():
 
         class Slow:
             def find_spec(name, path, target):
-                if name == "rankscope._tail.lines":
+                if name == "rankscope._instruments.tail.lines":
                     importing.set(), time.sleep(0.3)
 
         sys.meta_path.insert(0, Slow)
@@ -420,11 +420,11 @@ def test_a_fork_while_another_thread_first_touches_rankscope_does_not_hang():
 
 def test_a_child_can_start_even_if_the_fork_gave_up_waiting_for_another_thread(tmp_path):
     script = """
-        from rankscope._core import forks
+        from rankscope._base import forks
         forks._PATIENCE_S, held = 0.01, threading.Event()
 
         def hold():
-            with forks.importing, rankscope._runtime._lock:
+            with forks.importing, rankscope._telemetry.runtime._lock:
                 held.set(), time.sleep(600)
 
         threading.Thread(target=hold, daemon=True).start()

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import rankscope
 from rankscope import TailLog
-from rankscope._destinations import base
-from rankscope._tail import lines, tailer
-from rankscope._tail.grouping import Grouper
+from rankscope._export.destinations import base
+from rankscope._instruments.tail import lines, tailer
+from rankscope._instruments.tail.grouping import Grouper
 from rankscope.tail_log import tail_logfile
 from support import python, until
 

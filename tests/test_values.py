@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 import rankscope
 from rankscope import Event, EventSource, put_metric, record
-from rankscope._core import values
-from rankscope._core.identity import Identity
-from rankscope._core.records import Log
+from rankscope._base import values
+from rankscope._base.histogram import Histogram, quantile
+from rankscope._base.identity import Identity
+from rankscope._base.records import Log
+from rankscope._export.otlp.encoding import MAX_REQUEST_BYTES, Encoder
 from rankscope._instruments import meter
-from rankscope._otlp.encoding import MAX_REQUEST_BYTES, Encoder
-from rankscope._pipeline.histogram import Histogram, quantile
 from support import python
 from support.telemetry import REQUESTS, Telemetry
 

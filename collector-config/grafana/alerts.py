@@ -16,7 +16,7 @@ from vocabulary import (
     fresh,
 )
 
-from rankscope import _names as names
+from rankscope._base import names
 
 
 def _grew(counter: str) -> str:

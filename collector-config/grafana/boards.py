@@ -9,7 +9,7 @@ from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.models import dashboard as model
 from panels import figure, graph, of_job, query, spread, worst
 
-from rankscope import _names as names
+from rankscope._base import names
 
 LOST = max(names.JOB_STATES.values()) + 1
 _COLOURS = {"succeeded": "green", "running": "blue", "failed": "red", "lost": "red"}

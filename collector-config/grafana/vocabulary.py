@@ -1,6 +1,6 @@
 """rankscope's telemetry names, as Prometheus 3 and Loki spell them."""
 
-from rankscope import _names as names
+from rankscope._base import names
 
 # A process exports every 5 s. Prometheus would show a dead one's last value for five minutes.
 FRESH = "30s"

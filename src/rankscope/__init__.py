@@ -2,17 +2,17 @@
 
 from importlib import import_module
 
-from rankscope._core import forks as _forks
+from rankscope._base import forks as _forks
 
 __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # Importing `typing` for this would be most of our import time.
 if TYPE_CHECKING:
     from rankscope import compat, events, metrics, tail_log, testing
-    from rankscope._destinations import register_destination
+    from rankscope._export.destinations import register_destination
     from rankscope._instruments.prof import prof, span
-    from rankscope._runtime import configure, flush, shutdown
-    from rankscope._torchrun.bridge import instrument_torch
+    from rankscope._launchers.torchrun.bridge import instrument_torch
+    from rankscope._telemetry.runtime import configure, flush, shutdown
     from rankscope.events import Event, EventSource, record
     from rankscope.metrics import put_metric
     from rankscope.tail_log import TailLog
@@ -41,14 +41,14 @@ _HOMES = {
     "Event": "events",
     "EventSource": "events",
     "TailLog": "tail_log",
-    "configure": "_runtime",
-    "flush": "_runtime",
-    "instrument_torch": "_torchrun.bridge",
+    "configure": "_telemetry.runtime",
+    "flush": "_telemetry.runtime",
+    "instrument_torch": "_launchers.torchrun.bridge",
     "prof": "_instruments.prof",
     "put_metric": "metrics",
     "record": "events",
-    "register_destination": "_destinations",
-    "shutdown": "_runtime",
+    "register_destination": "_export.destinations",
+    "shutdown": "_telemetry.runtime",
     "span": "_instruments.prof",
 }
 

@@ -12,11 +12,11 @@ import traceback
 from enum import Enum
 from typing import Any
 
-from rankscope import _runtime
-from rankscope._core import records
-from rankscope._core.faults import Guard, on_own_thread
-from rankscope._destinations import check_destination
+from rankscope._base import records
+from rankscope._base.errors import Guard, on_own_thread
+from rankscope._export.destinations import check_destination
 from rankscope._instruments import eventlog
+from rankscope._telemetry import runtime as _runtime
 
 __all__ = [
     "Event",

@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, SupportsFloat
 
+from rankscope._base.names import DEFAULT_GROUP
 from rankscope._instruments import handlers as _handlers
 from rankscope._instruments.handlers import MetricData, MetricHandler
 from rankscope._instruments.meter import KINDS, record_value, took_shortcut
 from rankscope._instruments.prof import F, instrument, prof
-from rankscope._names import DEFAULT_GROUP
 
 __all__ = [
     "ConsoleMetricHandler",

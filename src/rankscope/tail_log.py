@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping
 from threading import Event
 from typing import TextIO
 
-from rankscope import _names, _runtime
-from rankscope._core import streams
-from rankscope._core.faults import describe, warn_once
-from rankscope._core.records import Attributes
-from rankscope._core.waiting import Deadline
-from rankscope._tail.tailer import TailedFile, Tailer
+from rankscope._base import names as _names
+from rankscope._base import streams
+from rankscope._base.errors import describe, warn_once
+from rankscope._base.records import Attributes
+from rankscope._base.threads import Deadline
+from rankscope._instruments.tail.tailer import TailedFile, Tailer
+from rankscope._telemetry import runtime as _runtime
 
 __all__ = ["TailLog", "tail_logfile"]
 

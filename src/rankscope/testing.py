@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from rankscope import _runtime
-from rankscope._core import records
-from rankscope._destinations.base import Destination
+from rankscope._base import records
+from rankscope._export.destination import Destination
+from rankscope._telemetry import runtime as _runtime
 
 __all__ = ["Captured", "Log", "Metric", "Span", "capture"]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 
-from rankscope._torchrun.launcher import observe_agents_with
+from rankscope._launchers.torchrun.launcher import observe_agents_with
 
 __all__ = ["RankscopeLogsSpecs"]
 

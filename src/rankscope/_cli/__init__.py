@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from rankscope import __version__
-from rankscope._core.text import printable
+from rankscope._base.text import printable
 
 
 class CommandError(Exception):
@@ -54,8 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return run(argv[1:])
     arguments = _parser().parse_args(argv)
 
-    from rankscope._journal.frames import NewerFormat
-    from rankscope._journal.reader import NoJournal
+    from rankscope._export.journal.frames import NewerFormat
+    from rankscope._export.journal.reader import NoJournal
 
     try:
         status: int = import_module(f"rankscope._cli.{arguments.command}").main(arguments)

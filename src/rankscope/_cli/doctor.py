@@ -10,14 +10,14 @@ from importlib import metadata
 from urllib.parse import urlsplit
 
 from rankscope import __version__
-from rankscope._core import settings as config
-from rankscope._core.records import SIGNALS, Signal
-from rankscope._core.secrets import Masker
-from rankscope._core.settings import Options, Settings, Target
-from rankscope._core.text import printable
-from rankscope._destinations import known_destinations
-from rankscope._otlp.messages import SHAPES
-from rankscope._otlp.transport import Outcome, Reply, connect
+from rankscope._base import settings as config
+from rankscope._base.records import SIGNALS, Signal
+from rankscope._base.secrets import Masker
+from rankscope._base.settings import Options, Settings, Target
+from rankscope._base.text import printable
+from rankscope._export.destinations import known_destinations
+from rankscope._export.otlp.messages import SCHEMAS
+from rankscope._export.otlp.transport import Outcome, Reply, connect
 
 _MAX_WAIT_S = 5.0
 _PREFIX = "OTEL_EXPORTER_OTLP_"
@@ -44,9 +44,9 @@ _HINTS = {
 
 
 def _try(target: Target) -> Reply:
-    shape = SHAPES[target.signal]
-    request = shape.request()
-    getattr(request, shape.resources).add()  # No data, so a backend stores nothing.
+    schema = SCHEMAS[target.signal]
+    request = schema.request()
+    getattr(request, schema.resources).add()  # No data, so a backend stores nothing.
     transport = connect(target._replace(timeout=min(target.timeout, _MAX_WAIT_S)))
     try:
         return transport.send(request.SerializeToString())

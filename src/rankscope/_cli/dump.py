@@ -7,8 +7,8 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from rankscope._journal import layout, reader
-from rankscope._journal.layout import Lane
+from rankscope._export.journal import layout, reader
+from rankscope._export.journal.layout import Category
 
 _ID_FIELDS = ("traceId", "spanId", "parentSpanId")
 
@@ -28,13 +28,15 @@ def _hex_ids(node: Any) -> Any:
 def main(arguments: Namespace) -> int:
     for directory in reader.find_directories(arguments.directories):
         found = layout.streams(directory)
-        for writer, lane in sorted(found, key=lambda it: (it[0], list(Lane).index(it[1]))):
-            if lane is Lane.INTERIM:
+        for writer, category in sorted(found, key=lambda it: (it[0], list(Category).index(it[1]))):
+            if category is Category.INTERIM:
                 frames = (frame for _, frame in reader.final_interim(found, writer))
             else:
-                frames = (f for segment in found[writer, lane] for f in reader.read_frames(segment))
+                frames = (
+                    f for segment in found[writer, category] for f in reader.read_frames(segment)
+                )
             for frame in frames:
-                fields = MessageToDict(reader.decode(lane, frame), use_integers_for_enums=True)
+                fields = MessageToDict(reader.decode(category, frame), use_integers_for_enums=True)
                 if fields:
                     print(json.dumps(_hex_ids(fields), separators=(",", ":")))
     return 0

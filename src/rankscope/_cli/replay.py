@@ -10,14 +10,14 @@ from contextlib import suppress
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
+from rankscope._base.errors import take_dropped
+from rankscope._base.records import SIGNALS, Signal
+from rankscope._base.settings import Target, endpoint_in_environment, otlp_target
+from rankscope._base.text import plural, printable
 from rankscope._cli import CommandError
-from rankscope._core.faults import take_dropped
-from rankscope._core.records import SIGNALS, Signal
-from rankscope._core.settings import Target, endpoint_in_environment, otlp_target
-from rankscope._core.text import plural, printable
-from rankscope._journal import frames, layout, reader
-from rankscope._journal.layout import Lane
-from rankscope._journal.shipper import Shipper
+from rankscope._export.journal import frames, layout, reader
+from rankscope._export.journal.layout import Category
+from rankscope._export.journal.shipper import Shipper
 
 
 def _targets() -> dict[Signal, Target]:
@@ -36,7 +36,7 @@ def _prepare(directory: str, again: bool) -> int:
     if not os.access(directory, os.W_OK):
         raise CommandError(f"cannot note in {directory} what was sent; replay a writable copy")
     unsent = 0
-    for (_, lane), segments in layout.streams(directory).items():
+    for (_, category), segments in layout.streams(directory).items():
         for segment in segments:
             if (descriptor := reader.open_segment(segment)) is None:
                 continue
@@ -45,7 +45,7 @@ def _prepare(directory: str, again: bool) -> int:
             if again:
                 with suppress(FileNotFoundError):
                     os.unlink(segment.path + layout.CURSOR_SUFFIX)
-            if lane is not Lane.INTERIM:
+            if category is not Category.INTERIM:
                 sent = max(layout.read_cursor(segment).acknowledged, len(frames.FILE_HEADER))
                 unsent += max(size - sent, 0)
     return unsent
@@ -65,7 +65,7 @@ def _send_all(
             if shipper.sent > sent:
                 sent, give_up = shipper.sent, time.monotonic() + patience
             elif shipper.locked_out(behind) or time.monotonic() >= give_up:
-                problems = {shipper.couriers[signal].problem for signal in behind} - {""}
+                problems = {shipper.senders[signal].problem for signal in behind} - {""}
                 return "; ".join(sorted(problems)) or "another process is sending it"
             else:
                 time.sleep(max(min(shipper.pause(behind), give_up - time.monotonic()), 0.02))

@@ -6,10 +6,10 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from rankscope._base.text import printable
 from rankscope._cli import CommandError
-from rankscope._core.text import printable
+from rankscope._report.report import build_report
 from rankscope._report.sources import find_jobs
-from rankscope._report.story import tell
 
 
 def main(arguments: Namespace) -> int:
@@ -29,17 +29,17 @@ def main(arguments: Namespace) -> int:
     if len(named) > 1 and not arguments.job:
         others = ", ".join(other for other in named[-6:] if other != job_id)
         print(printable(f"This is the newest job. With --job: {others}"), file=sys.stderr)
-    story = tell(job_id, processes)
+    report = build_report(job_id, processes)
     if arguments.html:
         from rankscope._report import page
 
-        Path(arguments.html).write_text(page.render(story, processes), "utf-8")
+        Path(arguments.html).write_text(page.render(report, processes), "utf-8")
     if arguments.json:
-        print(json.dumps(dataclasses.asdict(story), indent=2))
+        print(json.dumps(dataclasses.asdict(report), indent=2))
     else:
         from rankscope._report import terminal
 
-        terminal.show(story)
+        terminal.show(report)
     if arguments.html:
         print(f"\nwrote {printable(arguments.html)}", file=sys.stderr)
     return 0

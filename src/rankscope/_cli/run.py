@@ -3,7 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-from rankscope._core.faults import Guard
+from rankscope._base.errors import Guard
 
 
 def main(arguments: list[str]) -> int:
@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> int:
     from torch.distributed import run as torchrun
 
     with Guard("observing torchrun"):
-        from rankscope._torchrun.launcher import observe_all_agents
+        from rankscope._launchers.torchrun.launcher import observe_all_agents
 
         observe_all_agents()
     sys.argv = ["torchrun", *arguments]

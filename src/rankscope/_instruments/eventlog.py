@@ -4,11 +4,11 @@ import time
 from enum import Enum
 from typing import Any
 
-from rankscope import _names as names
-from rankscope import _runtime
-from rankscope._core.faults import contain, count_dropped
-from rankscope._core.records import ERROR, INFO, WARN, SpanRef
-from rankscope._core.values import as_number
+from rankscope._base import names
+from rankscope._base.errors import contain, count_dropped
+from rankscope._base.records import ERROR, INFO, WARN, SpanRef
+from rankscope._base.values import as_number
+from rankscope._telemetry import runtime
 
 _SEVERITIES = {"FAILED": ERROR, "UNHEALTHY": WARN, "TERMINATED": WARN, "UNKNOWN": WARN}
 _LATEST_MS = 2**63 // 10**6
@@ -40,7 +40,7 @@ def emit(
 ) -> None:
     """Send an event. With no `state`, it is read from the metadata or the end of the name."""
     try:
-        pipeline = _runtime.current() if destination is None else _runtime.routing()
+        pipeline = runtime.current() if destination is None else runtime.routing()
         if pipeline is None:
             return
         clean = pipeline.cleaner

@@ -4,8 +4,8 @@ import abc
 import time
 from typing import Any, NamedTuple
 
-from rankscope import _runtime
-from rankscope._core.faults import Guard
+from rankscope._base.errors import Guard
+from rankscope._telemetry import runtime
 
 
 class MetricData(NamedTuple):
@@ -30,7 +30,7 @@ def set_handler(group: str | None, handler: MetricHandler | None) -> None:
         _handlers.pop(group, None)
     else:
         _handlers[group] = handler
-    for notify in _runtime.on_change:
+    for notify in runtime.on_change:
         notify()
 
 

@@ -10,15 +10,15 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rankscope import _names as names
-from rankscope import _runtime
-from rankscope._core.faults import contain, count_dropped, warn_once
-from rankscope._core.records import WARN, Attributes, Kind
-from rankscope._core.values import as_number
+from rankscope._base import names
+from rankscope._base.errors import contain, count_dropped, warn_once
+from rankscope._base.records import WARN, Attributes, Kind
+from rankscope._base.values import as_number
+from rankscope._telemetry import runtime
 
 if TYPE_CHECKING:
-    from rankscope._pipeline.pipeline import Pipeline
-    from rankscope._pipeline.registry import Feed
+    from rankscope._telemetry.pipeline import Pipeline
+    from rankscope._telemetry.registry import Feed
 
 KINDS = ("counter", "gauge", "histogram")
 MAX_NAMES = 2_000
@@ -196,7 +196,7 @@ def record_value(
     if attributes is None and took_shortcut(group, (name, kind) if kind else name, value):
         return
     try:
-        if pipeline := _runtime.current():
+        if pipeline := runtime.current():
             _meter_of(pipeline).record(name, value, group, kind, unit, attributes)
     except Exception as error:
         contain("recording a metric", error)
@@ -216,4 +216,4 @@ def _forget() -> None:
     _shortcuts.clear()
 
 
-_runtime.on_change.append(_forget)
+runtime.on_change.append(_forget)

@@ -9,7 +9,7 @@ from contextlib import ContextDecorator
 from time import perf_counter
 from typing import Any, TypeVar, overload
 
-from rankscope import _names as names
+from rankscope._base import names
 from rankscope._instruments.meter import FOLD_AT
 from rankscope._instruments.sites import Call, Site, sample, site_for
 

@@ -10,17 +10,17 @@ from time import perf_counter
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from rankscope import _names as names
-from rankscope import _runtime
-from rankscope._core.faults import Guard, warn_once
-from rankscope._core.records import Attributes, Exemplar
+from rankscope._base import names
+from rankscope._base.errors import Guard, warn_once
+from rankscope._base.records import Attributes, Exemplar
 from rankscope._instruments import handlers
 from rankscope._instruments.meter import FOLD_AT
+from rankscope._telemetry import runtime
 
 if TYPE_CHECKING:
-    from rankscope._pipeline.pipeline import Pipeline
-    from rankscope._pipeline.registry import Feed
-    from rankscope._pipeline.tracing import LiveSpan
+    from rankscope._telemetry.pipeline import Pipeline
+    from rankscope._telemetry.registry import Feed
+    from rankscope._telemetry.tracing import LiveSpan
 
 MAX_FUNCTIONS = 5_000
 MAX_ERROR_TYPES = 32
@@ -57,7 +57,7 @@ def _is_failure(error: BaseException | None) -> bool:
 class Site:
     """Everything timed under one name. The wrappers read its first four attributes directly."""
 
-    __slots__ = ("group", "idle", "key", "pending", "probe", "slow", "spans", "watched")
+    __slots__ = ("group", "idle", "key", "pending", "recorder", "slow", "spans", "watched")
 
     def __init__(self, key: str, group: str | None, spans: bool | None) -> None:
         self.key, self.group, self.spans = key, group, spans
@@ -71,23 +71,23 @@ class Site:
         self.slow = -1.0
         """A call that takes longer is passed to `attend`."""
         self.pending: list[float] = []
-        self.probe: Probe | None = None
+        self.recorder: Recorder | None = None
 
-    def bind(self) -> Probe | None:
-        if self.probe is None and not self.idle and handlers.handler_for(self.group) is None:
-            if pipeline := _runtime.current():
-                self.probe = pipeline.attachment(Profiler).probe(self)
-                self.pending = self.probe.feed.pending
-                self.probe.steer()
+    def bind(self) -> Recorder | None:
+        if self.recorder is None and not self.idle and handlers.handler_for(self.group) is None:
+            if pipeline := runtime.current():
+                self.recorder = pipeline.attachment(Profiler).recorder(self)
+                self.pending = self.recorder.feed.pending
+                self.recorder.steer()
             else:
-                self.idle = _runtime.settled()
-        return self.probe
+                self.idle = runtime.settled()
+        return self.recorder
 
     def attend(self, elapsed: float) -> None:
         """After an unsampled success that was slow, or that filled `pending`."""
         with _GUARD:
-            if probe := self.probe:
-                probe.after_success(elapsed)
+            if recorder := self.recorder:
+                recorder.after_success(elapsed)
             else:  # The configuration changed during the call.
                 self.pending.clear()
                 self.finish(elapsed, None)
@@ -101,13 +101,13 @@ class Site:
                 outcome = "success" if failure is None else "failure"
                 handlers.emit(handler, self.group, f"{self.key}.{outcome}", 1)
                 handlers.emit(handler, self.group, f"{self.key}.duration.ms", int(elapsed * 1000))
-            elif probe := self.bind():
-                probe.record(elapsed, failure, span)
+            elif recorder := self.bind():
+                recorder.record(elapsed, failure, span)
             if span:
                 span.end()
 
 
-class Probe:
+class Recorder:
     """A site's series and span budget in one pipeline."""
 
     def __init__(self, site: Site, pipeline: Pipeline) -> None:
@@ -136,7 +136,7 @@ class Probe:
     def steer(self) -> None:
         """Tell the hot path which calls are of interest."""
         site = self.site
-        if site.probe is self:
+        if site.recorder is self:
             site.watched = bool(site.spans or (self._sampled and (self._first > 0 or self._due)))
             # With the budget spent, a call must set a record to be worth a span.
             site.slow = self._slow if self._slow_spans else max(self._slow, 2 * self._slowest)
@@ -229,39 +229,43 @@ class Probe:
 
 
 class Profiler:
-    """One pipeline's probes."""
+    """One pipeline's recorders."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._probes: dict[Site, Probe] = {}
+        self._recorders: dict[Site, Recorder] = {}
         self._refilled = time.monotonic()
         pipeline.before_collect.append(self._refill)
 
-    def probe(self, site: Site) -> Probe:
-        return self._probes.get(site) or self._probes.setdefault(site, Probe(site, self._pipeline))
+    def recorder(self, site: Site) -> Recorder:
+        return self._recorders.get(site) or self._recorders.setdefault(
+            site, Recorder(site, self._pipeline)
+        )
 
     def calls(self) -> int:
         """How many calls have ended."""
-        probes = list(self._probes.values())
-        return sum(probe.duration.lifetime_count + len(probe.feed.pending) for probe in probes)
+        recorders = list(self._recorders.values())
+        return sum(
+            recorder.duration.lifetime_count + len(recorder.feed.pending) for recorder in recorders
+        )
 
     def seconds(self) -> dict[str, float]:
         """The time spent in each function."""
         return {
-            probe.name: probe.duration.lifetime_sum + sum(probe.feed.pending)
-            for probe in list(self._probes.values())
+            recorder.name: recorder.duration.lifetime_sum + sum(recorder.feed.pending)
+            for recorder in list(self._recorders.values())
         }
 
     def _refill(self, pace: Callable[[], None]) -> None:
-        from rankscope._pipeline.histogram import quantile
+        from rankscope._base.histogram import quantile
 
         # A process with many functions samples each less often.
-        if time.monotonic() - self._refilled < max(REFILL_S, len(self._probes)):
+        if time.monotonic() - self._refilled < max(REFILL_S, len(self._recorders)):
             return
         self._refilled = time.monotonic()
-        for probe in list(self._probes.values()):
-            reading = probe.duration.last_distribution()
-            probe.refill(quantile(reading, 0.5) if reading else None)
+        for recorder in list(self._recorders.values()):
+            reading = recorder.duration.last_distribution()
+            recorder.refill(quantile(reading, 0.5) if reading else None)
             pace()
 
 
@@ -277,8 +281,8 @@ class Call:
         self._token: Token[Sample] | None = None
         if site.watched or sample.get().allowance:
             with _GUARD:
-                if probe := site.bind():
-                    self._sampled = probe.begin(attributes)
+                if recorder := site.bind():
+                    self._sampled = recorder.begin(attributes)
 
     def resume(self) -> None:
         if self._sampled:
@@ -333,4 +337,4 @@ def _unbind_all() -> None:
         site.unbind()
 
 
-_runtime.on_change.append(_unbind_all)
+runtime.on_change.append(_unbind_all)

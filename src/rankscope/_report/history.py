@@ -6,14 +6,14 @@ from itertools import chain
 from statistics import median
 from typing import Any
 
-from rankscope import _names as names
-from rankscope._core.records import Distribution
-from rankscope._core.values import shorten
-from rankscope._journal.frames import Frame
-from rankscope._journal.layout import Lane
+from rankscope._base import names
+from rankscope._base.records import Distribution
+from rankscope._base.values import shorten
+from rankscope._export.journal.frames import Frame
+from rankscope._export.journal.layout import Category
 from rankscope._report.measurements import readings
+from rankscope._report.report import AttemptSummary, Report
 from rankscope._report.sources import Process, Record
-from rankscope._report.story import Attempt, Story
 from rankscope._report.tables import MAX_RANKS_LISTED, series_label
 
 _MAX_CURVES = 12
@@ -32,7 +32,7 @@ _LOG_CHARACTERS = 1_500_000
 def _sampled_frames(process: Process, start: float, width: float) -> Iterator[tuple[int, Frame]]:
     """The frames of the first snapshot in each slot of time, in order."""
     chosen: dict[int, list[Frame]] = {}
-    for frame in chain(process.frames(Lane.METRICS), process.frames(Lane.INTERIM)):
+    for frame in chain(process.frames(Category.METRICS), process.frames(Category.INTERIM)):
         frames = chosen.setdefault(int((frame.time_ns / 1e9 - start) / width), [])
         if not frames or frames[0].time_ns == frame.time_ns:
             frames.append(frame)
@@ -55,15 +55,15 @@ def _points(process: Process, start: float, width: float) -> Iterator[tuple[str,
                     steps, spent = value.total, value.sum
 
 
-def curves(story: Story, processes: Sequence[Process]) -> list[dict[str, Any]]:
+def curves(report: Report, processes: Sequence[Process]) -> list[dict[str, Any]]:
     """A line per rank, or for many ranks their spread. Each attempt's line stands apart."""
     workers = [process for process in processes if not process.is_agent]
     slots = max(min(_MAX_POINTS, _MAX_SNAPSHOTS_DECODED // max(len(workers), 1)), 10)
-    width = max((story.duration_s or 3600) / slots, 0.5)
+    width = max((report.duration_s or 3600) / slots, 0.5)
     data: dict[str, dict[tuple[int, int], dict[int, float]]] = {_STEP_TIME: {}, _MEMORY: {}}
     for process in workers:
         attempt = process.resource.get(names.ATTEMPT, 0)
-        for label, slot, value in _points(process, story.started_at, width):
+        for label, slot, value in _points(process, report.started_at, width):
             if label in data or len(data) < _MAX_CURVES:
                 moment = data.setdefault(label, {}).setdefault((attempt, slot), {})
                 moment[process.rank or 0] = float(f"{value:.5g}")
@@ -91,25 +91,25 @@ def _curve(label: str, moments: dict[tuple[int, int], dict[int, float]], width: 
     return {"title": label, "spread": spread, "lines": lines}
 
 
-def _records_before_ends(process: Process, attempts: Sequence[Attempt]) -> Iterator[Record]:
+def _records_before_ends(process: Process, attempts: Sequence[AttemptSummary]) -> Iterator[Record]:
     """The last frames of each attempt. The file's clock is this process's, and so is its end."""
     ends = sorted((attempt.ended_at or float("inf")) + 5 for attempt in attempts)
-    for lane in (Lane.LINES, Lane.ERRORS, Lane.EVENTS, Lane.LIFECYCLE):
+    for category in (Category.LINES, Category.ERRORS, Category.EVENTS, Category.LIFECYCLE):
         tails: dict[float, deque[Frame]] = {}
-        for frame in process.frames(lane):
+        for frame in process.frames(category):
             end = next((end for end in ends if frame.time_ns / 1e9 <= end), float("inf"))
             tail = tails.setdefault(end, deque(maxlen=_LAST_FRAMES))
             tail.append(frame)
             if frame.items > MAX_LOG_LINES // 4 and len(tail) > 8:
                 tail.popleft()
         for frame in chain.from_iterable(tails.values()):
-            yield from process.records(lane, frame)
+            yield from process.records(category, frame)
 
 
-def logs(story: Story, processes: Sequence[Process]) -> list[list[Any]]:
+def logs(report: Report, processes: Sequence[Process]) -> list[list[Any]]:
     """Rows of time, attempt, rank, severity and text: the last of each rank that matters."""
-    troubled = [a for a in story.attempts[:-1] if a.status == "failed"][1 - _MAX_LOG_ATTEMPTS :]
-    attempts = troubled + story.attempts[-1:]
+    troubled = [a for a in report.attempts[:-1] if a.status == "failed"][1 - _MAX_LOG_ATTEMPTS :]
+    attempts = troubled + report.attempts[-1:]
     blamed = [attempt.culprit["rank"] for attempt in attempts if attempt.culprit]
     ranks = set(list(dict.fromkeys([*blamed, *range(_MAX_LOG_RANKS)]))[:_MAX_LOG_RANKS])
     wanted = {attempt.attempt for attempt in attempts}

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rankscope import _names as names
-from rankscope._core.records import Attributes, Buckets, Distribution
-from rankscope._journal import reader
-from rankscope._journal.frames import Frame
-from rankscope._journal.layout import Lane
-from rankscope._otlp.messages import data_points, item_lists, plain_attributes
-from rankscope._pipeline.histogram import merge, quantile
+from rankscope._base import names
+from rankscope._base.histogram import merge, quantile
+from rankscope._base.records import Attributes, Buckets, Distribution
+from rankscope._export.journal import reader
+from rankscope._export.journal.frames import Frame
+from rankscope._export.journal.layout import Category
+from rankscope._export.otlp.messages import data_points, item_lists, plain_attributes
 from rankscope._report.sources import Process
 
 STEP = "(optimizer step)"
@@ -75,7 +75,7 @@ def _value(kind: str, point: Any) -> int | float | Distribution:
 
 
 def readings(frame: Frame, skip: Sequence[str] = ()) -> Iterator[Reading]:
-    for _, metrics in item_lists("metrics", reader.decode(Lane.METRICS, frame)):
+    for _, metrics in item_lists("metrics", reader.decode(Category.METRICS, frame)):
         for metric in metrics:
             if metric.name in skip:
                 continue
@@ -106,10 +106,12 @@ def _combine(frames: Iterable[Frame]) -> list[Reading]:
 
 def final_readings(process: Process) -> list[Reading]:
     interim = [frame for _, frame in reader.final_interim(process.streams, process.name)]
-    last = interim or [frame for _, frame in reader.last_snapshot(process.segments(Lane.METRICS))]
+    last = interim or [
+        frame for _, frame in reader.last_snapshot(process.segments(Category.METRICS))
+    ]
     found = _combine(last)
     if any(reading.is_delta for reading in found) or not any(r.kind != "gauge" for r in found):
-        return _combine([*process.frames(Lane.METRICS), *interim])
+        return _combine([*process.frames(Category.METRICS), *interim])
     return found
 
 

@@ -9,21 +9,21 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from rankscope import __version__
-from rankscope._core.text import plural
+from rankscope._base.text import plural
 from rankscope._report import history, tables
+from rankscope._report.report import Report
 from rankscope._report.sources import Process
-from rankscope._report.story import Story
 
 _MAX_TIMELINE_ATTEMPTS = 50
 _MAX_FUNCTIONS = 60
 
 
-def _timeline(story: Story) -> list[dict[str, Any]]:
+def _timeline(report: Report) -> list[dict[str, Any]]:
     """A bar for each attempt, and for each of its ranks. Of many ranks, only the blamed ones."""
     bars = []
-    for attempt in story.attempts[-_MAX_TIMELINE_ATTEMPTS:]:
-        start = attempt.started_at - story.started_at
-        end = attempt.ended_at - story.started_at if attempt.ended_at else story.duration_s
+    for attempt in report.attempts[-_MAX_TIMELINE_ATTEMPTS:]:
+        start = attempt.started_at - report.started_at
+        end = attempt.ended_at - report.started_at if attempt.ended_at else report.duration_s
 
         def bar(row: str, kind: str, text: str, start: float = start, end: float = end) -> None:
             bars.append({"row": row, "kind": kind, "text": text[:200], "start": start, "end": end})
@@ -45,25 +45,25 @@ def _asset(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
-def render(story: Story, processes: Sequence[Process]) -> str:
+def render(report: Report, processes: Sequence[Process]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["number"] = tables.number
     data = {
-        "timeline": _timeline(story),
-        "curves": history.curves(story, processes),
-        "logs": history.logs(story, processes),
+        "timeline": _timeline(report),
+        "curves": history.curves(report, processes),
+        "logs": history.logs(report, processes),
     }
     return environment.from_string(_asset("page.html")).render(
-        story=story,
-        overview=tables.overview(story),
-        notes=tables.notes(story),
-        culprits=tables.culprits(story, most=3),
-        hangs=[hang for hang in story.hangs if not hang.resumed][-2:],
-        attempts=tables.attempts(story),
-        functions=tables.functions(story, _MAX_FUNCTIONS),
-        metrics=tables.metrics(story),
+        report=report,
+        overview=tables.overview(report),
+        notes=tables.notes(report),
+        culprits=tables.culprits(report, most=3),
+        hangs=[hang for hang in report.hangs if not hang.resumed][-2:],
+        attempts=tables.attempts(report),
+        functions=tables.functions(report, _MAX_FUNCTIONS),
+        metrics=tables.metrics(report),
         data=data,
         version=__version__,
         style=Markup(_asset("page.css")),

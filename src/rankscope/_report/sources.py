@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rankscope import _names as names
-from rankscope._core.records import Attributes
-from rankscope._journal import layout, reader
-from rankscope._journal.frames import Frame
-from rankscope._journal.layout import Lane, Segment
-from rankscope._otlp.messages import item_lists, plain_attributes, plain_value
+from rankscope._base import names
+from rankscope._base.records import Attributes
+from rankscope._export.journal import layout, reader
+from rankscope._export.journal.frames import Frame
+from rankscope._export.journal.layout import Category, Segment
+from rankscope._export.otlp.messages import item_lists, plain_attributes, plain_value
 
 
 class Record(NamedTuple):
@@ -30,8 +30,8 @@ class Process:
         self.alive = layout.writer_alive(directory, name)
         self.last_write = 0.0
         self.resource: Attributes = {}
-        for lane in Lane:
-            for segment in self.segments(lane)[-1:]:
+        for category in Category:
+            for segment in self.segments(category)[-1:]:
                 if (descriptor := reader.open_segment(segment)) is not None:
                     os.close(descriptor)
                 if names.JOB_ID not in self.resource:
@@ -39,18 +39,18 @@ class Process:
 
     def _identify(self, segment: Segment) -> None:
         for frame in reader.read_frames(segment):
-            request = reader.decode(segment.lane, frame)
-            for resource, _ in item_lists(segment.lane.signal, request):
+            request = reader.decode(segment.category, frame)
+            for resource, _ in item_lists(segment.category.signal, request):
                 self.resource = plain_attributes(resource.attributes)
             self.last_write = max(self.last_write, frame.time_ns / 1e9)
             if names.JOB_ID in self.resource:  # An agent may learn it only at its rendezvous.
                 return
 
-    def segments(self, lane: Lane) -> list[Segment]:
-        return self.streams.get((self.name, lane), [])
+    def segments(self, category: Category) -> list[Segment]:
+        return self.streams.get((self.name, category), [])
 
-    def frames(self, lane: Lane) -> Iterator[Frame]:
-        for segment in self.segments(lane):
+    def frames(self, category: Category) -> Iterator[Frame]:
+        for segment in self.segments(category):
             yield from reader.read_frames(segment)
 
     @property
@@ -61,8 +61,8 @@ class Process:
     def rank(self) -> int | None:
         return self.resource.get(names.RANK)
 
-    def records(self, lane: Lane, frame: Frame) -> Iterator[Record]:
-        for _, messages in item_lists("logs", reader.decode(lane, frame)):
+    def records(self, category: Category, frame: Frame) -> Iterator[Record]:
+        for _, messages in item_lists("logs", reader.decode(category, frame)):
             for message in messages:
                 yield self._record(message)
 
@@ -77,8 +77,10 @@ class Process:
         )
 
     def lifecycle(self) -> list[Record]:
-        lane = Lane.LIFECYCLE
-        return [record for frame in self.frames(lane) for record in self.records(lane, frame)]
+        category = Category.LIFECYCLE
+        return [
+            record for frame in self.frames(category) for record in self.records(category, frame)
+        ]
 
 
 def find_jobs(roots: Sequence[str]) -> dict[str | None, list[Process]]:

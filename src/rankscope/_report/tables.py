@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from rankscope._core.text import plural, seconds
+from rankscope._base.text import plural, seconds
 from rankscope._report.measurements import Timing, Value
-from rankscope._report.story import Story, Worker
+from rankscope._report.report import Report, WorkerSummary
 
 MAX_RANKS_LISTED = 8
 _MAX_ATTEMPTS = 20
@@ -35,37 +35,37 @@ def number(value: float, unit: str = "") -> str:
     return text if not unit or unit.startswith("{") else f"{text} {unit}"
 
 
-def overview(story: Story) -> str:
-    if not story.attempts:
-        return f"started {clock(story.started_at)}"
-    last = story.attempts[-1]
+def overview(report: Report) -> str:
+    if not report.attempts:
+        return f"started {clock(report.started_at)}"
+    last = report.attempts[-1]
     parts = [
-        f"started {clock(story.started_at)}",
-        f"ran {seconds(story.duration_s)}",
+        f"started {clock(report.started_at)}",
+        f"ran {seconds(report.duration_s)}",
         f"{plural(last.world_size, 'rank')} on {plural(last.nodes, 'node')}",
     ]
-    if len(story.attempts) > 1:
-        restarts = plural(len(story.attempts) - 1, "restart")
-        parts.append(f"{seconds(story.restart_loss_s)} lost to {restarts}")
+    if len(report.attempts) > 1:
+        restarts = plural(len(report.attempts) - 1, "restart")
+        parts.append(f"{seconds(report.restart_loss_s)} lost to {restarts}")
     if last.nodes_seen < last.nodes:
         parts.append(f"only {last.nodes_seen} of the nodes' journals are here")
     return ", ".join(parts)
 
 
-def culprits(story: Story, most: int) -> list[tuple[int, Worker]]:
+def culprits(report: Report, most: int) -> list[tuple[int, WorkerSummary]]:
     """The worker to look at in each of the last attempts that has one."""
     return [
         (attempt.attempt, worker)
-        for attempt in story.attempts
+        for attempt in report.attempts
         for worker in attempt.workers
         if attempt.culprit and worker.rank == attempt.culprit["rank"]
     ][-most:]
 
 
-def attempts(story: Story) -> Table:
+def attempts(report: Report) -> Table:
     rows = []
-    for attempt in story.attempts[-_MAX_ATTEMPTS:]:
-        until = attempt.ended_at or story.started_at + story.duration_s
+    for attempt in report.attempts[-_MAX_ATTEMPTS:]:
+        until = attempt.ended_at or report.started_at + report.duration_s
         culprit = attempt.culprit
         blame = ""
         if culprit:
@@ -77,7 +77,7 @@ def attempts(story: Story) -> Table:
             [str(attempt.attempt), attempt.status, started, length, str(attempt.world_size), blame]
         )
     columns = (">attempt", "status", "started", ">ran", ">ranks", "culprit")
-    return Table("Attempts", columns, rows, len(story.attempts) - len(rows))
+    return Table("Attempts", columns, rows, len(report.attempts) - len(rows))
 
 
 def _rank(rank: int | None) -> str:
@@ -96,8 +96,8 @@ def _representative(timings: list[Timing]) -> list[tuple[str, Timing]]:
     return [(f"{place}: {t.rank}", t) for place, chosen in picks.items() for t in chosen]
 
 
-def functions(story: Story, most: int) -> Table:
-    groups = [list(group) for _, group in groupby(story.functions, lambda timing: timing.function)]
+def functions(report: Report, most: int) -> Table:
+    groups = [list(group) for _, group in groupby(report.functions, lambda timing: timing.function)]
     rows = [
         [
             "" if position else timing.function,
@@ -124,11 +124,11 @@ def _spread(values: list[Value]) -> list[str]:
     return [f"{number(pick.value, pick.unit)} (rank {pick.rank})" for pick in picks]
 
 
-def metrics(story: Story) -> Table:
-    ranks = sorted({value.rank for value in story.metrics}, key=lambda rank: rank or 0)
+def metrics(report: Report) -> Table:
+    ranks = sorted({value.rank for value in report.metrics}, key=lambda rank: rank or 0)
     groups = [
         (label, list(group))
-        for label, group in groupby(story.metrics, lambda v: series_label(v.name, v.attributes))
+        for label, group in groupby(report.metrics, lambda v: series_label(v.name, v.attributes))
     ]
     listed = len(ranks) <= MAX_RANKS_LISTED // 2
     rows = []
@@ -140,10 +140,10 @@ def metrics(story: Story) -> Table:
     return Table("Last values", ("metric", *columns), rows, len(groups) - len(rows))
 
 
-def notes(story: Story) -> list[str]:
+def notes(report: Report) -> list[str]:
     found = [
-        f"attempt {h.attempt} paused, then resumed: {h.summary}" for h in story.hangs if h.resumed
+        f"attempt {h.attempt} paused, then resumed: {h.summary}" for h in report.hangs if h.resumed
     ]
-    found += [f"late for a while: {each.summary}" for each in story.stragglers if each.recovered]
-    dropped = [f"telemetry dropped: {count:,} {what}" for what, count in story.dropped.items()]
+    found += [f"late for a while: {each.summary}" for each in report.stragglers if each.recovered]
+    dropped = [f"telemetry dropped: {count:,} {what}" for what, count in report.dropped.items()]
     return found[-10:] + dropped

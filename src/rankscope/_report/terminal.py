@@ -6,16 +6,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rankscope._core.text import printable
+from rankscope._base.text import printable
 from rankscope._report import tables
-from rankscope._report.story import Story
+from rankscope._report.report import Report
 
 _STYLES = {"succeeded": "bold green", "running": "bold blue", "cancelled": "bold yellow"}
 _EXCERPT_LINES = 14
 _MAX_FUNCTIONS = 15
 
 
-def show(story: Story) -> None:
+def show(report: Report) -> None:
     # In a pipe, nothing is cut to a width, so that `grep` finds whole names.
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
 
@@ -28,14 +28,14 @@ def show(story: Story) -> None:
         for each in text.rstrip().split("\n")[-_EXCERPT_LINES:]:
             line(f"  {each.expandtabs()[:500]}")
 
-    for headline in story.headlines:
+    for headline in report.headlines:
         line(headline, "bold")
-    job = " ".join(filter(None, ("job", story.job_id, story.status)))
-    line(job, _STYLES.get(story.status or "running", "bold red"))
-    line(tables.overview(story), "dim")
-    for note in tables.notes(story):
+    job = " ".join(filter(None, ("job", report.job_id, report.status)))
+    line(job, _STYLES.get(report.status or "running", "bold red"))
+    line(tables.overview(report), "dim")
+    for note in tables.notes(report):
         line(note, "yellow")
-    for attempt, worker in tables.culprits(story, most=2):
+    for attempt, worker in tables.culprits(report, most=2):
         if worker.traceback or worker.output:
             title = "Traceback" if worker.traceback else "Last output"
             memory = (
@@ -45,7 +45,7 @@ def show(story: Story) -> None:
             )
             where = f"rank {worker.rank} in attempt {attempt}"
             excerpt(f"{title} of {where}{memory}", worker.traceback or worker.output)
-    for hang in [hang for hang in story.hangs if not hang.resumed][-1:]:
+    for hang in [hang for hang in report.hangs if not hang.resumed][-1:]:
         for group in hang.groups[:4]:
             last = (
                 f", last collective {group['last_collective']}" if group["last_collective"] else ""
@@ -53,9 +53,9 @@ def show(story: Story) -> None:
             stack = "\n".join(group["stack"].split("\n")[-6:]) or f"no stack: {group['condition']}"
             excerpt(f"Stack of {group['ranks']}{last}", stack)
     for table in (
-        tables.attempts(story),
-        tables.functions(story, _MAX_FUNCTIONS),
-        tables.metrics(story),
+        tables.attempts(report),
+        tables.functions(report, _MAX_FUNCTIONS),
+        tables.metrics(report),
     ):
         if table.rows:
             line()

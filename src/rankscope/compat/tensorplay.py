@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Protocol
 
-from rankscope import _names
-from rankscope._core.faults import Guard
-from rankscope._destinations import known_destinations
+from rankscope._base import names as _names
+from rankscope._base.errors import Guard
+from rankscope._export.destinations import known_destinations
 from rankscope._instruments import eventlog
 
 __all__ = [

@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from rankscope import _names
-from rankscope._core.faults import Guard
+from rankscope._base import names as _names
+from rankscope._base.errors import Guard
 from rankscope._instruments import eventlog
 
 __all__ = [

@@ -1,0 +1,111 @@
+"""How rankscope's own trouble is kept from the job: contained, counted and reported once."""
+
+import logging
+import signal
+import threading
+from collections import deque
+from types import TracebackType
+
+from rankscope._base.records import Signal
+from rankscope._base.streams import say
+from rankscope._base.text import printable
+
+THREAD_PREFIX = "rankscope-"
+_MAX_WARNINGS = 200
+
+_warned: set[object] = set()
+# Appending is atomic, so any thread or signal handler can count without a lock.
+_drops: deque[tuple[Signal, str, int]] = deque()
+
+
+def warn_once(message: str, key: object = None) -> None:
+    """Log `message`, unless a message with the same `key` (by default, itself) came before."""
+    key = message if key is None else key
+    if key in _warned or len(_warned) >= _MAX_WARNINGS:
+        return
+    _warned.add(key)
+    warn(message)
+
+
+def warn(message: str) -> None:
+    # Not `warnings.warn`, which raises into the job under `-W error`.
+    try:
+        logger = logging.getLogger("rankscope")
+        if logger.hasHandlers():
+            logger.warning("rankscope: %s", printable(message))
+        elif logger.isEnabledFor(logging.WARNING):
+            say(message)
+    except Exception as error:
+        reraise_signal(error)
+
+
+def is_stop_request(error: object) -> bool:
+    """Whether it is what Ctrl-C, or torch's handler of a signal to its agent, raises."""
+    return isinstance(error, KeyboardInterrupt) or type(error).__name__ == "SignalException"
+
+
+def reraise_signal(error: BaseException) -> None:
+    """Let pass what one of the job's signal handlers raised. It can surface inside our code."""
+    if is_stop_request(error):
+        raise error
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {_code_of(handler) for handler in handlers if callable(handler)}
+    trace = error.__traceback__
+    while trace:
+        if trace.tb_frame.f_code in codes:
+            raise error
+        trace = trace.tb_next
+
+
+def _code_of(handler: object) -> object:
+    handler = getattr(handler, "func", handler)  # A partial.
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+
+
+def describe(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = "<unprintable>"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def contain(activity: str, error: Exception) -> None:
+    reraise_signal(error)
+    warn_once(f"{activity} failed: {describe(error)}", key=activity)
+
+
+class Guard:
+    """A block whose failure is reported once and goes no further. Keep the job's code outside."""
+
+    __slots__ = ("_activity",)
+
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        contain(self._activity, error)
+        return True
+
+
+def count_dropped(signal: Signal, reason: str, count: int = 1) -> None:
+    if count:
+        _drops.append((signal, reason, count))
+
+
+def take_dropped() -> list[tuple[Signal, str, int]]:
+    return [_drops.popleft() for _ in range(len(_drops))]
+
+
+def on_own_thread() -> bool:
+    return threading.current_thread().name.startswith(THREAD_PREFIX)

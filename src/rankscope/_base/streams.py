@@ -1,0 +1,42 @@
+"""Writing to the console from our threads, without the locks of Python's own streams.
+
+A fork, a signal or the interpreter's exit can find such a lock held, and then hangs or aborts.
+"""
+
+import os
+import select
+import sys
+from typing import TextIO
+
+from rankscope._base.text import printable
+
+_SAY_TIMEOUT_S = 0.2
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+
+
+def write(stream: TextIO, text: str) -> None:
+    if stream is sys.__stdout__ or stream is sys.__stderr__:
+        write_all(stream.fileno(), text.encode(stream.encoding, stream.errors or "strict"))
+        return
+    stream.write(text)
+    if hasattr(stream, "flush"):
+        stream.flush()
+
+
+def say(message: str) -> None:
+    """One line on standard error. It is given up if nobody reads, so that exit cannot hang."""
+    line = f"rankscope: {printable(message)}\n".encode("utf-8", "backslashreplace")
+    try:
+        if select.select([], [2], [], _SAY_TIMEOUT_S)[1]:
+            os.write(
+                2, line if len(line) <= select.PIPE_BUF else line[: select.PIPE_BUF - 1] + b"\n"
+            )
+    except OSError:
+        pass

@@ -1,0 +1,164 @@
+"""Turning whatever the job hands us into values that OTLP can carry. Nothing here raises."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence, Set
+from enum import Enum
+from itertools import islice
+from typing import Any
+
+from rankscope._base import names
+from rankscope._base.errors import reraise_signal
+from rankscope._base.records import Attributes
+
+MAX_TEXT = 65_536
+MAX_NAME = 255
+MAX_ATTRIBUTES = 256
+MAX_ITEMS = 256
+MAX_DEPTH = 6
+MAX_RECORD = 196_608
+INT64 = 2**63
+
+_ITEM_COST = 16
+_WORD = 40
+_CACHED_NAMES = 4_096
+# Even a record that is over its budget keeps this much of each value.
+_MIN_TEXT = 128
+
+
+def as_number(value: Any) -> int | float | None:
+    """The plain number in a Python or NumPy scalar or a one-element tensor, if it is one."""
+    try:
+        if hasattr(value, "item"):
+            value = value.item()
+        if isinstance(value, int):
+            return int(value)
+        if isinstance(value, str | bytes | complex) or not hasattr(value, "__float__"):
+            return None
+        return float(value)
+    except Exception as error:
+        reraise_signal(error)
+        return None
+
+
+def shorten(text: str, limit: int) -> str:
+    """Cut from the middle, since a traceback has its point at the end."""
+    if len(text) <= limit:
+        return text
+    half = (limit - 40) // 2
+    return f"{text[:half]}[... {len(text) - 2 * half} characters cut ...]{text[-half:]}"
+
+
+def _as_text(value: object) -> str:
+    try:
+        return str.__str__(value.value if isinstance(value, Enum) else value)
+    except TypeError:
+        pass
+    try:
+        return str(value)
+    except Exception as error:
+        reraise_signal(error)
+        return f"<unprintable {type(value).__name__}>"
+
+
+class Cleaner:
+    def __init__(self, mask: Callable[[str], str] = str) -> None:
+        self._mask = mask
+        self._names: dict[str, str] = {}
+
+    def text(self, value: object, limit: int = MAX_TEXT) -> str:
+        text = self._mask(value if type(value) is str else _as_text(value))
+        if not text.isascii():
+            text = text.encode("utf-8", "backslashreplace").decode()
+        return text if len(text) <= limit else shorten(text, limit)
+
+    def name(self, value: object) -> str:
+        """Like `text`, for strings that come again and again."""
+        if type(value) is not str:
+            return self.text(value, MAX_NAME)
+        if value not in self._names:
+            if len(value) > MAX_NAME or len(self._names) >= _CACHED_NAMES:
+                return self.text(value, MAX_NAME)
+            self._names[value] = self.text(value, MAX_NAME)
+        return self._names[value]
+
+    def field(self, value: object) -> Any:
+        """One value, most often a word that has come before."""
+        if type(value) is str and len(value) <= _WORD:
+            return self._names.get(value) or self.name(value)
+        return self._value(value, [MAX_TEXT], ())
+
+    def attributes(self, source: object) -> Attributes:
+        if type(source) is not dict:
+            if source is None:
+                return {}
+            cleaned = self._value(source, [MAX_RECORD], ())
+            source = cleaned if isinstance(cleaned, dict) else {"value": cleaned}
+        budget = [MAX_RECORD]
+        result: Attributes = {}
+        # A copy, as another thread may be changing the dictionary.
+        for key, value in list(source.items())[:MAX_ATTRIBUTES]:
+            kind = type(value)
+            if kind is str and len(value) <= _MIN_TEXT:
+                value = self.text(value)
+            elif not (kind is float or kind is bool or (kind is int and -INT64 <= value < INT64)):
+                value = self._value(value, budget, (id(source),))
+            result[self._names.get(key) or self.name(key) or "_"] = value
+        if len(source) > MAX_ATTRIBUTES:
+            result[names.DROPPED_ATTRIBUTES] = len(source) - MAX_ATTRIBUTES
+        return result
+
+    def _value(self, value: Any, budget: list[int], parents: tuple[int, ...]) -> Any:
+        budget[0] -= _ITEM_COST
+        try:
+            if type(value) is not str:
+                value = self._simplify(value, budget, parents)
+        except Exception as error:
+            reraise_signal(error)
+            value = f"<unreadable {type(value).__name__}>"
+        if isinstance(value, str):
+            value = self.text(value, max(min(budget[0], MAX_TEXT), _MIN_TEXT))
+            budget[0] -= len(value)
+        return value
+
+    def _simplify(self, value: Any, budget: list[int], parents: tuple[int, ...]) -> Any:
+        if isinstance(value, Enum):
+            return value.value if isinstance(value.value, str) else value.name
+        if value is None or isinstance(value, bool | str):
+            return value
+        if isinstance(value, int):
+            if -INT64 <= value < INT64:
+                return int(value)
+            return str(value) if value.bit_length() < 4096 else f"<{value.bit_length()}-bit int>"
+        if isinstance(value, float):
+            return float(value)
+        if isinstance(value, bytes | bytearray):
+            return value.decode("utf-8", "backslashreplace")
+        if isinstance(value, os.PathLike):
+            return os.fsdecode(value)
+        if hasattr(value, "shape") and hasattr(value, "item"):
+            if all(size == 1 for size in value.shape):
+                return self._simplify(value.item(), budget, parents)
+            # Printing a tensor would wait for its device and copy it.
+            return f"<{type(value).__name__} of shape {tuple(value.shape)}>"
+        if isinstance(value, Mapping | Sequence | Set):
+            return self._container(value, budget, parents)
+        return _as_text(value)
+
+    def _container(self, value: Any, budget: list[int], parents: tuple[int, ...]) -> Any:
+        if id(value) in parents:
+            return "<cycle>"
+        if len(parents) >= MAX_DEPTH:
+            return f"<{type(value).__name__} of {len(value)}>"
+        parents += (id(value),)
+        is_mapping = isinstance(value, Mapping)
+        kept: dict[Any, Any] = {}
+        for key, item in islice(value.items() if is_mapping else enumerate(value), MAX_ITEMS):
+            if budget[0] <= 0:
+                break
+            if is_mapping:
+                key = self.name(key)
+                budget[0] -= len(key)
+            kept[key] = self._value(item, budget, parents)
+        if len(value) > len(kept):
+            kept["..."] = f"<{len(value) - len(kept)} more>"
+        return kept if is_mapping else list(kept.values())

@@ -1,0 +1,1 @@
+"""Where telemetry goes: the destinations, OTLP and the journal."""

@@ -1,0 +1,141 @@
+"""The files of a journal directory: what they are called, and what they say about their writer."""
+
+import fcntl
+import os
+import re
+import socket
+import struct
+import time
+import zlib
+from enum import Enum
+from typing import NamedTuple
+
+from rankscope._base.records import Signal
+
+SEGMENT_SUFFIX, CURSOR_SUFFIX, LOCK_SUFFIX = ".rsj", ".sent", ".lock"
+HEARTBEAT_S = 5.0
+_SEGMENT_NAME = re.compile(r"(.+)\.([a-z]+)\.([0-9]{6,18})\.rsj")
+_CURSOR = struct.Struct("<QQ")
+
+
+class Category(Enum):
+    """A writer keeps a run of segments for each. When space runs out, low `worth` goes first."""
+
+    LIFECYCLE = ("lifecycle", "logs", 4)
+    PHASES = ("phases", "traces", 4)
+    ERRORS = ("errors", "logs", 3)
+    EVENTS = ("events", "logs", 2)
+    SPANS = ("spans", "traces", 1)
+    LINES = ("lines", "logs", 0)
+    METRICS = ("metrics", "metrics", 0)
+    INTERIM = ("interim", "metrics", 0)
+    """Snapshots between exports. Only the last is ever used, and only if its writer died."""
+
+    def __init__(self, label: str, signal: Signal, worth: int) -> None:
+        self.label, self.signal, self.worth = label, signal, worth
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and `record` pays for it.
+
+
+_CATEGORIES = {category.label: category for category in Category}
+
+
+class Segment(NamedTuple):
+    directory: str
+    writer: str
+    category: Category
+    number: int
+
+    @property
+    def path(self) -> str:
+        return (
+            f"{self.directory}/{self.writer}.{self.category.label}.{self.number:06}{SEGMENT_SUFFIX}"
+        )
+
+
+Stream = tuple[str, Category]
+
+
+def host_label() -> str:
+    return re.sub(r"[^A-Za-z0-9-]", "-", socket.gethostname())[:64]
+
+
+def unique_label() -> str:
+    return f"{host_label()}_{os.getpid()}_{os.urandom(4).hex()}"
+
+
+def streams(directory: str, foreign: list[str] | None = None) -> dict[Stream, list[Segment]]:
+    """A directory's segments by writer and category, oldest first. Other files go to `foreign`."""
+    found: dict[Stream, list[Segment]] = {}
+    for name in os.listdir(directory):
+        match = _SEGMENT_NAME.fullmatch(name)
+        if match and match[2] in _CATEGORIES:
+            segment = Segment(directory, match[1], _CATEGORIES[match[2]], int(match[3]))
+            found.setdefault((segment.writer, segment.category), []).append(segment)
+        elif foreign is not None and not name.endswith((CURSOR_SUFFIX, LOCK_SUFFIX)):
+            foreign.append(os.path.join(directory, name))
+    for segments in found.values():
+        segments.sort(key=lambda segment: segment.number)
+    return found
+
+
+def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # A file system without locks. Delivery is at least once, so repeats do no harm.
+    return True
+
+
+def unlock(descriptor: int) -> None:
+    """Closing is not enough: a child that was forked meanwhile shares the lock."""
+    try_lock(descriptor, fcntl.LOCK_UN)
+
+
+def lock_path(directory: str, writer: str) -> str:
+    return f"{directory}/{writer}{LOCK_SUFFIX}"
+
+
+def writer_alive(directory: str, writer: str) -> bool:
+    try:
+        descriptor = os.open(lock_path(directory, writer), os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        if not try_lock(descriptor, fcntl.LOCK_SH):
+            return True
+        # Not every shared file system shows one host the locks of another.
+        age = time.time() - os.fstat(descriptor).st_mtime
+        return not writer.startswith(f"{host_label()}_") and age < 6 * HEARTBEAT_S
+    finally:
+        os.close(descriptor)
+
+
+class Cursor(NamedTuple):
+    """How far a segment has been sent."""
+
+    acknowledged: int = 0
+    offered: int = 0
+    """The end of the request in flight, so that a repeat is the very same request."""
+
+    def pack(self) -> bytes:
+        fields = _CURSOR.pack(*self)
+        return fields + zlib.crc32(fields).to_bytes(4, "little")
+
+    @staticmethod
+    def unpack(data: bytes) -> "Cursor":
+        """A damaged cursor means sending again, which is safe."""
+        if len(data) < _CURSOR.size:
+            return Cursor()
+        cursor = Cursor(*_CURSOR.unpack_from(data))
+        return cursor if cursor.pack() == data else Cursor()
+
+
+def read_cursor(segment: Segment) -> Cursor:
+    try:
+        with open(segment.path + CURSOR_SUFFIX, "rb") as file:
+            return Cursor.unpack(file.read(64))
+    except OSError:
+        return Cursor()

@@ -1,0 +1,84 @@
+"""Keeping a journal directory under its cap by deleting what matters least."""
+
+import contextlib
+import os
+from collections.abc import Container
+
+from rankscope._base.errors import count_dropped
+from rankscope._export.journal import frames, layout
+from rankscope._export.journal.layout import Category, Segment
+
+_BLOCK_BYTES = 4096
+# One metrics segment in this many outlasts its neighbours, so a long job keeps its curves.
+_LANDMARK_EVERY = 16
+
+
+def remove(segment: Segment) -> bool:
+    removed = False
+    for path in (segment.path, segment.path + layout.CURSOR_SUFFIX):
+        try:
+            os.unlink(path)
+            removed |= path == segment.path
+        except FileNotFoundError:
+            pass
+    return removed
+
+
+def _worth(segment: Segment, is_newest: bool) -> float:
+    if is_newest and segment.category.worth < Category.ERRORS.worth:
+        return Category.EVENTS.worth + 0.5  # A dead rank's last words and last totals.
+    if segment.category is Category.METRICS and segment.number % _LANDMARK_EVERY == 0:
+        return 0.5
+    return segment.category.worth
+
+
+def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
+    """Returns the segments that remain."""
+    sizes: dict[Segment, tuple[int, float]] = {}
+    found = layout.streams(directory)
+    for segments in found.values():
+        for segment in segments:
+            try:
+                status = os.stat(segment.path)
+            except OSError:
+                continue
+            sizes[segment] = (max(status.st_size, _BLOCK_BYTES), status.st_mtime)
+    excess = sum(size for size, _ in sizes.values()) - max_bytes
+    if excess <= 0:
+        return sizes
+    newest = {segments[-1] for segments in found.values()}
+    alive = {name for name in {name for name, _ in found} if layout.writer_alive(directory, name)}
+    # No category may crowd out the recent part of a lesser one: the last lines explain a failure.
+    category_bytes = dict.fromkeys(Category, 0)
+    protected: set[Segment] = set()
+    for segment in sorted(sizes, key=lambda segment: -sizes[segment][1]):
+        category_bytes[segment.category] += sizes[segment][0]
+        if category_bytes[segment.category] <= max_bytes // 16:
+            protected.add(segment)
+
+    def precedence(segment: Segment) -> tuple[float, float, int]:
+        spared = segment in protected
+        return _worth(segment, segment in newest) + 10 * spared, sizes[segment][1], segment.number
+
+    for segment in sorted(sizes, key=precedence):
+        if excess <= 0:
+            break
+        if not (segment in newest and segment.writer in alive):
+            _evict(segment)
+            excess -= sizes.pop(segment)[0]
+    for gone in {name for name, _ in found} - alive - {segment.writer for segment in sizes}:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(layout.lock_path(directory, gone))
+    return sizes
+
+
+def _evict(segment: Segment) -> None:
+    sent = layout.read_cursor(segment).acknowledged
+    try:
+        with open(segment.path, "rb") as file:
+            # Whichever process deletes the file counts its loss.
+            if remove(segment) and segment.category is not Category.INTERIM:
+                unsent = sum(frame.items for frame in frames.scan(file.fileno(), sent))
+                count_dropped(segment.category.signal, "journal_full", unsent)
+    except FileNotFoundError:
+        pass

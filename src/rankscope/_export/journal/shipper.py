@@ -1,0 +1,255 @@
+"""Sending a journal directory to a collector, and remembering what was acknowledged."""
+
+import functools
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from rankscope._base.errors import Guard, count_dropped, warn_once
+from rankscope._base.records import Signal
+from rankscope._base.settings import Target
+from rankscope._base.threads import Condition, Request, Wakeup, start_thread
+from rankscope._export.journal import frames, layout, reader
+from rankscope._export.journal.frames import Frame, NewerFormat
+from rankscope._export.journal.layout import Category, Cursor, Segment
+from rankscope._export.otlp.encoding import MAX_REQUEST_BYTES
+from rankscope._export.otlp.sender import PendingRequest, Sender
+
+_POLL_S = 1.0
+# Prometheus drops a whole request for one sample that is too old, so ages are not mixed.
+_METRICS_WINDOW_NS = 60 * 10**9
+# A thread that was writing as its segment filled up may still add one frame.
+_SETTLE_S = 30.0
+_REQUESTS_PER_TURN = 8
+_ORDER = {category: position for position, category in enumerate(Category)}
+
+
+def _is_live(frame: Frame) -> bool:
+    return time.time_ns() - frame.time_ns < _METRICS_WINDOW_NS
+
+
+def _fits(batch: Sequence[Frame], frame: Frame, signal: Signal) -> bool:
+    first = batch[0]
+    if frame.end - first.start > MAX_REQUEST_BYTES:
+        return False
+    near = abs(frame.time_ns - first.time_ns) < _METRICS_WINDOW_NS
+    return signal != "metrics" or (near and _is_live(frame) == _is_live(first))
+
+
+class Shipper:
+    def __init__(
+        self,
+        directory: str,
+        targets: Mapping[Signal, Target],
+        on_sent: Callable[[int, int], None] | None = None,
+        serves: Callable[[str], bool] = lambda writer: True,
+    ) -> None:
+        """`on_sent` is told the bytes and the items of each request that is done with."""
+        self.directory = directory
+        self.senders = {signal: Sender(target) for signal, target in targets.items()}
+        self.sent = 0
+        self.acknowledged: dict[str, int] = {}
+        self._on_sent = on_sent
+        self._serves = serves
+        self._finished: set[Segment] = set()
+        self._pending: dict[Signal, tuple[str, int, PendingRequest]] = {}
+        self._cursor_file: int | None = None
+
+    def ship(self) -> set[Signal]:
+        """Give every stream a turn. Returns the signals that still have something unsent."""
+        try:
+            found = layout.streams(self.directory)
+        except FileNotFoundError:
+            return set()
+        behind: set[Signal] = set()
+        serves = functools.cache(self._serves)
+        for (writer, category), segments in sorted(found.items(), key=lambda it: _ORDER[it[0][1]]):
+            if category.signal not in self.senders or segments[-1] in self._finished:
+                continue
+            if not serves(writer):
+                continue
+            if category is Category.INTERIM:
+                done = "metrics" in behind or self._ship_final_snapshot(found, writer)
+            else:
+                done = all(self._ship_segment(s, s is segments[-1]) for s in segments)
+            if not done:
+                behind.add(category.signal)
+        self._forget_deleted(found)
+        return behind
+
+    def pause(self, behind: set[Signal]) -> float:
+        """Seconds until it is worth calling `ship` again."""
+        return min(self.senders[signal].pause() for signal in behind)
+
+    def locked_out(self, behind: set[Signal]) -> bool:
+        return all(self.senders[signal].locked_out for signal in behind)
+
+    def _forget_deleted(self, found: dict[layout.Stream, list[Segment]]) -> None:
+        present = {segment for segments in found.values() for segment in segments}
+        if len(self.acknowledged) > len(present) + 1000:
+            paths = {segment.path for segment in present}
+            self.acknowledged = {p: at for p, at in self.acknowledged.items() if p in paths}
+            self._finished &= present
+
+    def _ship_final_snapshot(self, found: dict[layout.Stream, list[Segment]], writer: str) -> bool:
+        if layout.writer_alive(self.directory, writer):
+            return True
+        try:
+            final = reader.final_interim(found, writer)
+        except NewerFormat:
+            final = []
+        starts = {segment: frame.start for segment, frame in reversed(final)}
+        if not all(self._ship_segment(segment, True, starts[segment]) for segment in starts):
+            return False
+        self._finished.update(found[writer, Category.INTERIM])
+        return True
+
+    def _ship_segment(self, segment: Segment, is_newest: bool, start: int = 0) -> bool:
+        """False if some of it is still unsent."""
+        if segment in self._finished:
+            return True
+        path = segment.path
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            return True
+        if status.st_size <= self.acknowledged.get(path, len(frames.FILE_HEADER)):
+            quiet = time.time() - status.st_mtime > _SETTLE_S
+            if quiet and not (is_newest and layout.writer_alive(self.directory, segment.writer)):
+                self._finished.add(segment)
+            return True
+        try:
+            source = reader.open_segment(segment)
+        except NewerFormat as error:
+            warn_once(str(error), key="newer format")
+            source = None
+        if source is None:
+            self._finished.add(segment)
+            return True
+        try:
+            flags = os.O_RDWR | os.O_CREAT
+            marks = self._cursor_file = os.open(path + layout.CURSOR_SUFFIX, flags, 0o600)
+            return layout.try_lock(marks) and self._send_from(segment, source, marks, start)
+        except FileNotFoundError:
+            return True
+        finally:
+            os.close(source)
+            if self._cursor_file is not None:
+                layout.unlock(self._cursor_file)
+            self.close_cursor()
+
+    def _send_from(self, segment: Segment, source: int, marks: int, start: int) -> bool:
+        signal, sender = segment.category.signal, self.senders[segment.category.signal]
+        cursor = Cursor.unpack(os.pread(marks, 64, 0))
+        cursor = cursor._replace(acknowledged=max(cursor.acknowledged, start))
+        self.acknowledged[segment.path] = cursor.acknowledged
+        if sender.pause():
+            return cursor.acknowledged >= os.fstat(source).st_size
+        for turn, (batch, end) in enumerate(self._batches(segment, source, cursor)):
+            if turn == _REQUESTS_PER_TURN:
+                return False
+            done_to = self.acknowledged[segment.path]
+            if batch:
+                os.pwrite(marks, Cursor(done_to, end).pack(), 0)
+                request = self._request(segment, batch)
+                if not sender.deliver(request):
+                    return False
+                del self._pending[signal]
+                self.sent += 1
+                if self._on_sent:
+                    self._on_sent(end - done_to, sum(frame.items for frame in batch))
+            os.pwrite(marks, Cursor(end, end).pack(), 0)
+            self.acknowledged[segment.path] = end
+        return True
+
+    def _request(self, segment: Segment, batch: Sequence[Frame]) -> PendingRequest:
+        """The same request as last time for a retry, since it knows which of its pieces arrived."""
+        signal, place = segment.category.signal, (segment.path, batch[0].start)
+        if signal not in self._pending or self._pending[signal][:2] != place:
+            # Serialized requests, joined, are one request with all of their contents.
+            payload = b"".join(frame.payload for frame in batch)
+            request = PendingRequest(payload, sum(frame.items for frame in batch))
+            self._pending[signal] = (*place, request)
+        return self._pending[signal][2]
+
+    def _batches(
+        self, segment: Segment, source: int, cursor: Cursor
+    ) -> Iterator[tuple[list[Frame], int]]:
+        """Runs of frames that make one request each, and their ends. Damage is an empty run."""
+        signal = segment.category.signal
+        writing = layout.writer_alive(self.directory, segment.writer)
+        batch: list[Frame] = []
+        for entry in frames.scan(source, cursor.acknowledged):
+            if batch:
+                repeating = batch[0].start < cursor.offered
+                if not isinstance(entry, Frame) or not (
+                    entry.end <= cursor.offered if repeating else _fits(batch, entry, signal)
+                ):
+                    yield batch, batch[-1].end
+                    batch = []
+            if isinstance(entry, Frame):
+                batch.append(entry)
+            elif not (entry.torn and writing):
+                reader.report_damage(segment, entry)
+                count_dropped(signal, "journal_damaged", entry.items)
+                yield [], entry.end
+        if batch:
+            yield batch, batch[-1].end
+
+    def close_cursor(self) -> None:
+        """A forked child does so too, or the lock would outlive a parent that is killed."""
+        marks, self._cursor_file = self._cursor_file, None
+        if marks is not None:
+            os.close(marks)
+
+    def close(self) -> None:
+        for sender in self.senders.values():
+            sender.close()
+
+
+class ShipperThread:
+    def __init__(self, shipper: Shipper) -> None:
+        self.shipper = shipper
+        self.stuck = False
+        self._requests: deque[Request] = deque()
+        self._wakeup = Wakeup()
+        self._closed = False
+        start_thread("shipper", self._run)
+
+    @property
+    def behind(self) -> bool:
+        """Whether the last `drain` left something unsent."""
+        return self.stuck or bool(self._requests)
+
+    def drain(self) -> Condition:
+        request = Request()
+        self._requests.append(request)
+        for sender in self.shipper.senders.values():
+            sender.hurry()
+        self._wakeup.set()
+        return request
+
+    def _run(self) -> None:
+        pause = _POLL_S / 5
+        while not self._closed:
+            self._wakeup.wait(pause)
+            asked, sent_before = len(self._requests), self.shipper.sent
+            pause, finished, stuck = _POLL_S, True, True
+            with Guard("shipping the journal"):
+                behind = self.shipper.ship()
+                stuck = bool(behind)
+                if behind:
+                    finished = self.shipper.locked_out(behind)
+                    # With no back-off and no progress, another shipper holds the segment.
+                    floor = 0.0 if self.shipper.sent > sent_before else 0.05
+                    pause = min(max(self.shipper.pause(behind), floor), _POLL_S)
+            if finished:
+                self.stuck = stuck
+                for _ in range(asked):
+                    self._requests.popleft().done = True
+        self.shipper.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wakeup.set()

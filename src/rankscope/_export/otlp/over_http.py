@@ -1,0 +1,109 @@
+"""OTLP/HTTP, on `requests` like the stock exporter, so that proxies and CA bundles act alike."""
+
+import logging
+import math
+import time
+from email.utils import mktime_tz, parsedate_tz
+
+import requests
+from google.protobuf.message import DecodeError
+from google.rpc.status_pb2 import Status
+
+from rankscope._base.errors import describe, on_own_thread
+from rankscope._base.settings import Target
+from rankscope._export.otlp.transport import (
+    USER_AGENT,
+    Outcome,
+    Reply,
+    accepted,
+    compress,
+    http_outcome,
+)
+
+_PROTOBUF = "application/x-protobuf"
+
+# A root handler at DEBUG would otherwise turn each export into one more line to export.
+logging.getLogger("urllib3.connectionpool").addFilter(lambda record: not on_own_thread())
+
+
+def _retry_after(header: str) -> float | None:
+    try:
+        wait = float(header)
+    except ValueError:
+        date = parsedate_tz(header)
+        wait = mktime_tz(date) - time.time() if date else math.nan
+    return max(wait, 0.0) if math.isfinite(wait) else None
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return error
+
+
+def _complaint(response: requests.Response) -> str:
+    said = response.text
+    if response.headers.get("content-type", "").startswith(_PROTOBUF):
+        try:
+            said = Status.FromString(response.content).message
+        except DecodeError:
+            said = ""
+    return f"HTTP {response.status_code} {response.reason} {said[:200]}".strip()
+
+
+class HttpTransport:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._session = requests.Session()
+        self._session.headers.update(
+            {"content-type": _PROTOBUF, "user-agent": USER_AGENT, **target.headers}
+        )
+        # Read once here, as `requests` would otherwise search the environment on each call.
+        found = self._session.merge_environment_settings(
+            target.endpoint, {}, None, target.certificate or True, None
+        )
+        self._session.proxies, self._session.verify = dict(found["proxies"]), found["verify"]
+        self._session.trust_env = False
+        if target.compression != "none":
+            self._session.headers["content-encoding"] = target.compression
+        self._blank: requests.PreparedRequest | None = None
+
+    def _request(self, payload: bytes) -> requests.PreparedRequest:
+        # Copying a prepared request costs a fraction of preparing one.
+        if self._blank is None:
+            request = requests.Request("POST", self._target.endpoint)
+            self._blank = self._session.prepare_request(request)
+        prepared = self._blank.copy()
+        prepared.prepare_body(compress(payload, self._target.compression), None)
+        if self._session.cookies:  # As from a load balancer.
+            prepared.prepare_cookies(self._session.cookies)
+        return prepared
+
+    def send(self, payload: bytes) -> Reply:
+        target = self._target
+        client, key = target.client_certificate, target.client_key
+        try:
+            response = self._session.send(
+                self._request(payload),
+                timeout=target.timeout,
+                cert=(client, key) if client and key else client,
+            )
+        except (OSError, ValueError) as error:
+            cause = _root_cause(error)
+            passing = isinstance(error, requests.RequestException) and not (
+                isinstance(error, ValueError) or "CERTIFICATE" in str(cause)
+            )
+            return Reply(Outcome.LATER if passing else Outcome.LOCKED_OUT, describe(cause))
+        return self._read(response)
+
+    def _read(self, response: requests.Response) -> Reply:
+        status = response.status_code
+        if response.request.method != "POST" or 300 <= status < 400:
+            return Reply(Outcome.LOCKED_OUT, "redirected, as to a login page")
+        if status >= 400:
+            wait = _retry_after(response.headers.get("retry-after", ""))
+            return Reply(http_outcome(status), _complaint(response), wait)
+        return accepted(self._target.signal, response.content)
+
+    def close(self) -> None:
+        self._session.close()

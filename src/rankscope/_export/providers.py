@@ -1,0 +1,89 @@
+"""The `global` destination: recording through the application's own providers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opentelemetry import logs, metrics, trace
+from opentelemetry.sdk.trace import Tracer as SdkTracer
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+
+from rankscope import __version__
+from rankscope._base import names
+from rankscope._base.errors import Guard
+from rankscope._base.identity import Identity
+from rankscope._base.records import NO_SPAN, Attributes, Signal, Span, SpanRef, each_log
+from rankscope._export.destination import Queued
+from rankscope._export.exporters import context_of, log_record, status_of
+from rankscope._telemetry.registry import Registry, Series
+from rankscope._telemetry.tracing import span_context
+
+
+class _GivenIds(IdGenerator):
+    """Hands the SDK the ids that a span already has, which its children and logs refer to."""
+
+    ref = NO_SPAN
+
+    def generate_span_id(self) -> int:
+        return self.ref.span_id
+
+    def generate_trace_id(self) -> int:
+        return self.ref.trace_id
+
+
+class GlobalProviders(Queued):
+    """The providers are looked up at each use, as the application may set them late."""
+
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
+        self._ids = _GivenIds()
+        self._recorders: dict[str, Callable[[float, Attributes], None]] = {}
+        # No snapshots: their meter provider sees every value, and does its own aggregating.
+        super().__init__("global", ("logs", "traces"))
+
+    def _place(self) -> Attributes:
+        """The rank and the like go on each record, because the resource is the application's."""
+        found = self._identity.attributes
+        return {key: value for key, value in found.items() if key.startswith("job.")}
+
+    def attach(self, registry: Registry) -> None:
+        registry.observers.append(self._observe)
+
+    def _observe(self, series: Series, run: Sequence[float]) -> None:
+        with Guard("recording through the global meter provider"):
+            if series.name not in self._recorders:
+                meter = metrics.get_meter(names.SCOPE, __version__)
+                instrument = getattr(meter, f"create_{series.kind}")(series.name, series.unit)
+                method = {"counter": "add", "gauge": "set", "histogram": "record"}[series.kind]
+                self._recorders[series.name] = getattr(instrument, method)
+            if series.kind != "histogram":
+                run = [sum(run) if series.kind == "counter" else run[-1]]
+            record, attributes = self._recorders[series.name], self._place() | series.attributes
+            for value in run:
+                record(value, attributes)
+
+    def deliver(self, signal: Signal, batch: list[Any]) -> None:
+        place = self._place()
+        if signal == "logs":
+            logger = logs.get_logger(names.SCOPE, __version__)
+            for log in each_log(batch):
+                logger.emit(log_record(log, place))
+            return
+        tracer = trace.get_tracer(names.SCOPE, __version__)
+        if isinstance(tracer, SdkTracer):
+            tracer.id_generator = self._ids  # This tracer is our scope's alone.
+        for span in batch:
+            self._replay(span, tracer, place)
+
+    def _replay(self, span: Span, tracer: trace.Tracer, place: Attributes) -> None:
+        self._ids.ref = span.ref
+        copy = tracer.start_span(
+            span.name,
+            context_of(SpanRef(span.ref.trace_id, span.parent_id)),
+            attributes=place | span.attributes,
+            links=[trace.Link(span_context(link)) for link in span.links],
+            start_time=span.start_ns,
+        )
+        for event in span.events:
+            copy.add_event(event.name, event.attributes, event.time_ns)
+        copy.set_status(status_of(span))
+        copy.end(span.end_ns)

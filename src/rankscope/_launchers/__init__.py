@@ -1,0 +1,1 @@
+"""Launchers: they start, stop and name the workers, and tell the supervisor."""

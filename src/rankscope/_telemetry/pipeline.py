@@ -1,0 +1,245 @@
+"""One process's telemetry on its way out. It owns the background thread and the deadlines."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar, cast
+
+from rankscope._base import forks, identity, names
+from rankscope._base.errors import Guard, take_dropped
+from rankscope._base.records import (
+    ERROR,
+    Attributes,
+    Lines,
+    Log,
+    Signal,
+    Span,
+    SpanEvent,
+    SpanRef,
+)
+from rankscope._base.secrets import Masker
+from rankscope._base.settings import Settings
+from rankscope._base.streams import say
+from rankscope._base.text import plural
+from rankscope._base.threads import Condition, Deadline, Pacer, Request, Wakeup, start_thread
+from rankscope._base.values import Cleaner
+from rankscope._export.destination import Destination
+from rankscope._export.destinations import open_destination, open_destinations
+from rankscope._telemetry.registry import Registry
+from rankscope._telemetry.tracing import MAX_TRACE_SPANS, Tracer
+
+T = TypeVar("T")
+
+# Short enough that, with the work of a tick, the journal's metrics are under a second old.
+TICK_S = 0.8
+_LAST_COLLECTION_S = 0.1
+INVALID_VALUE = "invalid_value"
+_NOUNS = {"logs": "log record", "metrics": "metric point", "traces": "span"}
+
+
+class Source(Protocol):
+    """Something with a thread of its own that feeds the pipeline."""
+
+    progress: int
+
+    def drain(self) -> Condition: ...
+
+    def finish(self) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
+class Pipeline:
+    def __init__(
+        self, settings: Settings, sources: list[Source], only: Destination | None = None
+    ) -> None:
+        self.settings = settings
+        self.masker = Masker(settings.secret_patterns, settings.mask_secrets)
+        self.cleaner = Cleaner(self.masker.mask)
+        resource = identity.detect_resource(settings.service_name)
+        self.identity = identity.Identity(self.cleaner.attributes(resource))
+        self.registry = Registry(settings)
+        self.tracer = self._make_tracer()
+        self.before_collect: list[Callable[[Callable[[], None]], None]] = []
+        self._attachments: dict[object, object] = {}
+        self._sources = sources
+        self._only = only
+        self._named = {"": only} if only else open_destinations(settings, self.identity)
+        self._default = tuple(self._named.values())
+        for destination in self._default:
+            destination.attach(self.registry)
+        self._dropped: Counter[tuple[Signal, str]] = Counter()
+        self._lost = self._lost_at_last_flush = 0
+        self._requests: deque[Request] = deque()
+        self._last_request: Condition = lambda: True
+        self._wakeup = Wakeup()
+        self._pace = Pacer()
+        self._closed = False
+        self._next_export = time.monotonic() + settings.export_interval
+        start_thread("pipeline", self._run)
+
+    def _make_tracer(self) -> Tracer:
+        assigned = identity.assignment()
+        quota = MAX_TRACE_SPANS // max(self.identity.attributes.get(names.WORLD_SIZE, 1), 1)
+        if assigned:
+            quota = assigned.span_quota if identity.process_kind() == "worker" else 0
+        outer = identity.outer_span()
+        return Tracer(
+            self.send_spans, self._hurry, self.cleaner, outer, quota, assigned is not None
+        )
+
+    # What the instruments call
+
+    def attachment(self, kind: Callable[["Pipeline"], T]) -> T:
+        """This pipeline's one instance of `kind`, in which an instrument keeps its state."""
+        if kind not in self._attachments:
+            self._attachments.setdefault(kind, kind(self))
+        return cast(T, self._attachments[kind])
+
+    def send_event(
+        self,
+        name: str,
+        time_ns: int,
+        severity: int,
+        body: str,
+        attributes: Attributes,
+        span: SpanRef | None = None,
+        destination: str | None = None,
+    ) -> None:
+        """Send an event whose parts are clean. Given a `span`, it is a log record alone."""
+        attributes[names.EVENT_NAME] = name
+        if span is None:
+            error = body if severity >= ERROR else None
+            span = self.tracer.note(SpanEvent(time_ns, name, attributes), error)
+        self.send_log(Log(time_ns, severity, body, attributes, name, span), destination)
+
+    def send_log(self, item: Log | Lines, destination: str | None = None) -> None:
+        for target in self._default if destination is None else (self._route(destination),):
+            target.send_log(item)
+
+    def send_spans(self, spans: Sequence[Span]) -> None:
+        for target in self._default if spans else ():
+            target.send_spans(spans)
+
+    def congested(self) -> bool:
+        """Whether lines had better wait in their files."""
+        return any(target.congested() for target in self._default)
+
+    def _route(self, name: str) -> Destination:
+        if self._only:
+            return self._only
+        if name not in self._named:
+            with forks.importing:
+                opened = open_destination(name, self.settings, self.identity)
+            if self._named.setdefault(name, opened) is not opened:
+                opened.close()
+        return self._named[name]
+
+    # The background thread
+
+    def _hurry(self) -> None:
+        self._pace.hurried = True
+        self._wakeup.set()
+
+    def _run(self) -> None:
+        while not self._closed:
+            self._wakeup.wait(min(TICK_S, self._next_export - time.monotonic()))
+            requests = [self._requests.popleft() for _ in range(len(self._requests))]
+            if requests or not self._closed:
+                with Guard("collecting metrics"):
+                    self._collect(forced=bool(requests))
+            self._pace.hurried = bool(self._requests)
+            for request in requests:
+                request.done = True
+
+    def _collect(self, forced: bool) -> None:
+        exporting = forced or time.monotonic() >= self._next_export
+        if exporting:
+            self._next_export = time.monotonic() + self.settings.export_interval
+        self.masker.refresh()
+        self.tracer.release(forced, self._pace)
+        for prepare in self.before_collect:
+            prepare(self._pace)
+        self.registry.fold_all(self._pace)
+        self._count_drops()
+        keen = [target for target in self._default if exporting or target.wants_interim_metrics]
+        if keen and (exporting or self.registry.changed):
+            snapshot = self.registry.snapshot(self._pace, exporting)
+            if snapshot.points:
+                for target in keen:
+                    target.send_metrics(snapshot, not exporting, self._pace)
+        for target in self._default:
+            target.tick()
+
+    def _count_drops(self) -> None:
+        for signal, reason, count in take_dropped():
+            self._dropped[signal, reason] += count
+            self._lost += reason != INVALID_VALUE
+            labels = {names.SIGNAL: signal, names.REASON: reason}
+            self.registry.record(names.DROPPED, "counter", count, labels, "{item}")
+
+    # Flushing and ending
+
+    def deadline(self, timeout: float | None) -> Deadline:
+        """A given timeout is firm. The default one is extended while data keeps moving."""
+        if timeout is not None:
+            return Deadline(timeout)
+        return Deadline(
+            self.settings.shutdown_timeout,
+            lambda: (
+                sum(target.progress for target in list(self._named.values()))
+                + sum(source.progress for source in list(self._sources))
+            ),
+        )
+
+    def flush(self, deadline: Deadline) -> bool:
+        """True if all is delivered in time, and nothing was lost since the last flush."""
+        collected = self._last_request = Request()
+        self._requests.append(collected)
+        self._hurry()
+        drained = deadline.wait(collected, *(source.drain() for source in list(self._sources)))
+        targets = list(self._named.values())
+        drained &= deadline.wait(*(target.drain() for target in targets))
+        self._count_drops()
+        intact = self._lost == self._lost_at_last_flush
+        self._lost_at_last_flush = self._lost
+        return drained and intact and not any(target.stuck() for target in targets)
+
+    def wind_down(self, deadline: Deadline) -> bool:
+        """Flush as the process ends: files are read to their ends and open spans are closed."""
+        for source in list(self._sources):
+            source.finish()
+        self.tracer.end_all()
+        delivered = self.flush(deadline)
+        # Even with the deadline spent on the network, the journal should get the last totals.
+        Deadline(_LAST_COLLECTION_S).wait(self._last_request)
+        return delivered
+
+    def account(self) -> None:
+        """Give up on what is still undelivered, and say in one line what did not arrive."""
+        targets = list(self._named.values())
+        for target in targets:
+            target.abandon()
+        self._count_drops()
+        losses = [
+            f"{plural(count, _NOUNS[signal])} ({reason})"
+            for (signal, reason), count in self._dropped.items()
+        ]
+        self._dropped.clear()
+        parts = [f"dropped {', '.join(losses)}"] if losses else []
+        parts += [note for target in targets if (note := target.leftovers())]
+        parts += [] if self._last_request() else ["the last metrics were not collected in time"]
+        if parts:
+            say("; ".join(parts))
+
+    def close(self) -> None:
+        self.account()
+        self._closed = True
+        self._wakeup.set()
+        for target in list(self._named.values()):
+            target.close()
+
+    def release_after_fork(self) -> None:
+        self.tracer.open.clear()
+        for target in self._named.values():
+            target.release_after_fork()

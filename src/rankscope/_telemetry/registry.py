@@ -1,0 +1,172 @@
+"""Metric aggregation. Recording appends to a list; the arithmetic is done later, in bulk."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from rankscope._base.histogram import DEFAULT_BOUNDS, SECONDS_BOUNDS, Histogram
+from rankscope._base.records import Attributes, Distribution, Exemplar, Kind, Point, Snapshot
+from rankscope._base.settings import Settings
+from rankscope._base.values import INT64
+
+_MAX_EXEMPLARS = 4
+_folding = threading.local()
+
+
+def outside_fold(action: Callable[[], object]) -> None:
+    """For a signal handler that will wait for a flush: run now, or once the lock is let go."""
+    deferred = getattr(_folding, "deferred", None)
+    if deferred is None:
+        action()
+    else:
+        deferred.append(action)
+
+
+class Series:
+    """One instrument with one set of attributes."""
+
+    def __init__(
+        self,
+        name: str,
+        kind: Kind,
+        unit: str,
+        attributes: Attributes,
+        bounds: Sequence[float] | None,
+    ) -> None:
+        self.name, self.kind, self.unit, self.attributes = name, kind, unit, attributes
+        self._bounds = bounds
+        self._point: Point | None = None
+        # A histogram's totals over all intervals, whatever the temporality.
+        self.lifetime_count, self.lifetime_sum = 0, 0.0
+        self.restart(time.time_ns())
+
+    def restart(self, start_ns: int) -> None:
+        self._start_ns = start_ns
+        self.value: int | float = 0
+        self.histogram = Histogram(self._bounds)
+        self._exemplars: tuple[Exemplar, ...] = ()
+        self._point = None
+        self.changed = False
+
+    def add(self, run: Sequence[float]) -> None:
+        """Take in values. A histogram wants them sorted, the others in order of time."""
+        if self.kind == "histogram":
+            before = self.histogram.sum
+            self.histogram.add(run)
+            self.lifetime_count += len(run)
+            self.lifetime_sum += self.histogram.sum - before
+        else:
+            self.value = self.value + sum(run) if self.kind == "counter" else run[-1]
+        self.changed = True
+
+    def add_exemplar(self, exemplar: Exemplar) -> None:
+        """Keep the newest, and the slowest of the rest."""
+        slowest = sorted(self._exemplars, key=lambda kept: kept.value)[1 - _MAX_EXEMPLARS :]
+        self._exemplars = (*sorted(slowest), exemplar)
+
+    def last_distribution(self) -> Distribution | None:
+        """The histogram as it was last read. Safe without the registry's lock."""
+        point = self._point
+        return point.value if point and isinstance(point.value, Distribution) else None
+
+    def read(self) -> Point | None:
+        if self.changed:
+            self.changed = False
+            value: int | float | Distribution
+            if self.kind == "histogram":
+                value = self.histogram.read(self._exemplars)
+            else:
+                value = self.value if -INT64 <= self.value < INT64 else float(self.value)
+            self._point = Point(
+                self.name, self.kind, self.unit, self.attributes, self._start_ns, value
+            )
+        return self._point
+
+
+class Feed:
+    """Values on their way into series. `pending.append` is atomic, so recording takes no lock."""
+
+    def __init__(self, series: Sequence[Series], tally: Series | None) -> None:
+        self.pending: list[float] = []
+        self.series = series
+        self.tally = tally
+
+
+class Registry:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._series: dict[object, Series] = {}
+        self._feeds: list[Feed] = []
+        self._lock = threading.Lock()
+        self.changed = False
+        self.observers: list[Callable[[Series, Sequence[float]], None]] = []
+
+    def series(self, name: str, kind: Kind, unit: str, attributes: Attributes) -> Series:
+        key = (name, frozenset(attributes.items()))
+        if key not in self._series:
+            bounds = SECONDS_BOUNDS if unit == "s" else DEFAULT_BOUNDS
+            explicit = bounds if self._settings.explicit_buckets else None
+            self._series.setdefault(key, Series(name, kind, unit, attributes, explicit))
+        return self._series[key]
+
+    def feed(self, *series: Series, tally: Series | None = None) -> Feed:
+        """A feed into `series`. The counter `tally` counts its values."""
+        feed = Feed(series, tally)
+        self._feeds.append(feed)
+        return feed
+
+    def record(
+        self, name: str, kind: Kind, value: float, attributes: Attributes, unit: str = ""
+    ) -> None:
+        """Record one of rankscope's own counters or gauges. For values that come rarely."""
+        self._add(self.series(name, kind, unit, attributes), [value])
+
+    def fold(self, feed: Feed) -> None:
+        """Move a feed's pending values into its series, unless another thread is folding."""
+        if self._lock.locked() or getattr(_folding, "deferred", None) is not None:
+            return
+        try:
+            _folding.deferred = []
+            with self._lock:
+                self._fold(feed)
+        finally:
+            deferred, _folding.deferred = _folding.deferred, None
+            for action in deferred or ():
+                action()
+
+    def fold_all(self, pace: Callable[[], None]) -> None:
+        for feed in list(self._feeds):
+            if feed.pending:
+                with self._lock:
+                    self._fold(feed)
+                pace()
+
+    def snapshot(self, pace: Callable[[], None], exporting: bool) -> Snapshot:
+        """Every series' reading. Under delta temporality, `exporting` starts a new interval."""
+        points: list[Point] = []
+        now = time.time_ns()
+        self.changed = False
+        for series in list(self._series.values()):
+            with self._lock:
+                if point := series.read():
+                    points.append(point)
+                    if exporting and self._settings.delta and series.kind != "gauge":
+                        series.restart(now)
+            pace()
+        return Snapshot(now, points, self._settings.delta)
+
+    def _fold(self, feed: Feed) -> None:
+        run = feed.pending[:]
+        if not run:
+            return
+        del feed.pending[: len(run)]
+        for series in feed.series:
+            self._add(series, sorted(run) if series.kind == "histogram" else run)
+        if feed.tally:
+            self._add(feed.tally, [len(run)])
+
+    def _add(self, series: Series, run: Sequence[float]) -> None:
+        series.add(run)
+        self.changed = True
+        for observe in self.observers:
+            observe(series, run)
