@@ -29,7 +29,7 @@ GAUGES = (
 
 class Process:
     def __init__(self, folder: Path, resource: dict) -> None:
-        self.writer, self.registry = Writer(str(folder), 2**40), Registry(Settings())
+        self.writer, self.registry = Writer(str(folder), 2**40).open(), Registry(Settings())
         common = {names.SERVICE_NAME: "train", names.JOB_ID: "simulated", names.HOST: folder.name}
         self.encoder = Encoder(
             Identity(common | resource | {names.SERVICE_INSTANCE: self.writer.name})

@@ -8,9 +8,8 @@ import pytest
 from hypothesis import settings
 
 import rankscope
-from rankscope._base import errors
+from rankscope._base import errors, state
 from rankscope._instruments import handlers, sites
-from rankscope._telemetry import runtime as _runtime
 from rankscope.testing import capture
 from support import environment, is_foreign, loopback, source
 from support.collector import Collector, Rotel
@@ -27,10 +26,10 @@ def _fresh_process_state(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.0/8,localhost")
     yield
     rankscope.shutdown(0.2)
-    _runtime._options = _runtime.Options()
+    state.process.options, state.process.secrets = None, set()
     handlers._handlers.clear()
     sites._unbind_all()
-    errors._warned.clear()
+    state.process.warned.clear()
     errors.take_dropped()
 
 

@@ -120,7 +120,7 @@ def test_the_cap_takes_old_lines_first_and_counts_them(tmp_path):
 
 def test_a_week_of_snapshots_fits_and_still_spans_the_week(tmp_path):
     """The default cap and eight ranks' snapshots of 20 kB, both scaled down by a thousand."""
-    writer, week_ns = Writer(str(tmp_path), 2**20), 7 * 86_400 * 10**9
+    writer, week_ns = Writer(str(tmp_path), 2**20).open(), 7 * 86_400 * 10**9
     writer.append(Category.LIFECYCLE, b"start", 1)
     for time_ns in range(1, week_ns, 5 * 10**9):
         writer.append(Category.METRICS, bytes(8 * 20 - 24), 1, time_ns)
@@ -221,7 +221,11 @@ def test_an_unwritable_directory_gives_one_warning_and_direct_export(collector, 
 
 
 def test_old_metrics_are_never_batched_with_live_ones(tmp_path, collector):
-    writer, encoder, now = Writer(str(tmp_path), 2**30), Encoder(Identity({})), time.time_ns()
+    writer, encoder, now = (
+        Writer(str(tmp_path), 2**30).open(),
+        Encoder(Identity({})),
+        time.time_ns(),
+    )
     for age_s in (7200, 7195, 3600, 3595, 5, 0):
         snapshot = Snapshot(now - age_s * 10**9, [Point("age", "gauge", "s", {}, 0, age_s)])
         writer.append(Category.METRICS, *encoder.encode("metrics", [snapshot])[0], snapshot.time_ns)
@@ -235,7 +239,7 @@ def test_old_metrics_are_never_batched_with_live_ones(tmp_path, collector):
 def test_a_repeat_is_byte_identical_even_from_another_shipper_after_more_was_written(
     tmp_path, collector
 ):
-    writer, encoder = Writer(str(tmp_path), 2**30), Encoder(Identity({}))
+    writer, encoder = Writer(str(tmp_path), 2**30).open(), Encoder(Identity({}))
 
     def append(n):
         writer.append(Category.EVENTS, *encoder.encode("logs", [Log(1, 9, "e", {"n": n})])[0])
@@ -308,7 +312,7 @@ def test_a_fork_in_the_middle_of_a_send_does_not_keep_the_segment_locked(
 
 
 def test_a_process_ships_for_itself_and_the_dead_and_its_fork_for_itself_alone(journal, collector):
-    living = Writer(str(journal), 2**30)
+    living = Writer(str(journal), 2**30).open()
     living.append(
         Category.EVENTS, *Encoder(Identity({})).encode("logs", [Log(1, 9, "e", {"n": -1})])[0]
     )
@@ -331,4 +335,4 @@ def test_a_dead_writers_last_file_goes_with_its_last_segment(journal):
     [lock] = journal.glob("*.lock")
     enforce_cap(str(journal), 0)
     errors.take_dropped()
-    assert not lock.exists() and not [*journal.iterdir()]
+    assert not lock.exists() and not [*journal.glob("[!.]*")]

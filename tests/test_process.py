@@ -166,7 +166,7 @@ def test_a_handler_that_carries_on_is_not_killed(collector):
 
 @pytest.mark.parametrize(("switch", "caught"), [("1", True), ("0", False)])
 def test_the_switch_leaves_signals_alone(tmp_path, switch, caught):
-    script = "event('e'); print(signal.set_wakeup_fd(-1) != -1)"
+    script = "event('e'); import _signal; print(_signal.set_wakeup_fd(-1) != -1)"
     assert (
         python(script, RANKSCOPE_DIR=tmp_path, RANKSCOPE_HANDLE_SIGNALS=switch).stdout
         == f"{caught}\n"

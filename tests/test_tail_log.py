@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import rankscope
 from rankscope import TailLog
-from rankscope._export.destinations import base
+from rankscope._export import queued as base
 from rankscope._instruments.tail import lines, tailer
 from rankscope._instruments.tail.grouping import Grouper
 from rankscope.tail_log import tail_logfile

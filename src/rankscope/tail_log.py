@@ -11,6 +11,7 @@ from rankscope._base import names as _names
 from rankscope._base import streams
 from rankscope._base.errors import describe, warn_once
 from rankscope._base.records import Attributes
+from rankscope._base.state import process
 from rankscope._base.threads import Deadline
 from rankscope._instruments.tail.tailer import TailedFile, Tailer
 from rankscope._telemetry import runtime as _runtime
@@ -125,7 +126,7 @@ class TailLog:
 
     def stop(self) -> None:
         """Return once all of the files' text has reached `dst`. It waits for no collector."""
-        if self._tailer is not None and self._tailer in _runtime.sources:  # Not so in a fork.
+        if self._tailer is not None and self._tailer in process.sources:  # Not so in a fork.
             self._tailer.finish()
             Deadline(math.inf).wait(self._tailer.all_read)
         self._stopped = True

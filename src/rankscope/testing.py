@@ -90,7 +90,7 @@ class Captured:
                 log.event_name,
                 log.attributes,
                 log.time_ns,
-                *log.span,
+                *log.span[:2],
             )
             for log in records.each_log(list(self._read().logs))
         ]
@@ -109,7 +109,7 @@ class Captured:
                 span.error,
                 span.start_ns,
                 span.end_ns,
-                *span.ref,
+                *span.ref[:2],
                 span.parent_id,
             )
             for span in list(self._read().spans)

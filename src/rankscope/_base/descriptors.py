@@ -1,7 +1,24 @@
-"""File descriptors that several threads use."""
+"""File descriptors that we keep open inside somebody else's process."""
 
+import fcntl
 import os
+import resource
 from collections.abc import Callable
+
+
+def move_aside(descriptor: int) -> int:
+    """Renumber it far from the job's own.
+
+    A job that closes every descriptor then cannot be given ours for a file that we would write to.
+    """
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    floor = (limit if 0 < limit < 1024 else 1024) * 3 // 4
+    try:
+        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, floor)
+    except OSError:
+        return descriptor
+    os.close(descriptor)
+    return moved
 
 
 class SharedFile:
@@ -10,5 +27,7 @@ class SharedFile:
     descriptor = -1
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.descriptor >= 0:
+        try:
             close(self.descriptor)
+        except OSError:
+            pass  # Never opened, or the job has closed it.

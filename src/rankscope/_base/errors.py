@@ -3,27 +3,23 @@
 import logging
 import signal
 import threading
-from collections import deque
 from types import TracebackType
 
-from rankscope._base.records import Signal
+from rankscope._base.records import Signal, take
+from rankscope._base.state import process
 from rankscope._base.streams import say
 from rankscope._base.text import printable
 
 THREAD_PREFIX = "rankscope-"
 _MAX_WARNINGS = 200
 
-_warned: set[object] = set()
-# Appending is atomic, so any thread or signal handler can count without a lock.
-_drops: deque[tuple[Signal, str, int]] = deque()
-
 
 def warn_once(message: str, key: object = None) -> None:
     """Log `message`, unless a message with the same `key` (by default, itself) came before."""
     key = message if key is None else key
-    if key in _warned or len(_warned) >= _MAX_WARNINGS:
+    if key in process.warned or len(process.warned) >= _MAX_WARNINGS:
         return
-    _warned.add(key)
+    process.warned.add(key)
     warn(message)
 
 
@@ -100,11 +96,11 @@ class Guard:
 
 def count_dropped(signal: Signal, reason: str, count: int = 1) -> None:
     if count:
-        _drops.append((signal, reason, count))
+        process.drops.append((signal, reason, count))
 
 
 def take_dropped() -> list[tuple[Signal, str, int]]:
-    return [_drops.popleft() for _ in range(len(_drops))]
+    return take(process.drops, len(process.drops))
 
 
 def on_own_thread() -> bool:

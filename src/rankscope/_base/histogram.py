@@ -1,6 +1,7 @@
 """Histograms that take sorted runs of values, at one binary search per occupied bucket."""
 
 import math
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 
@@ -17,10 +18,22 @@ SECONDS_BOUNDS = tuple(
 DEFAULT_BOUNDS = (0, 5, 10, 25, 50, 75, 100, 250, 500, 750, 1000, 2500, 5000, 7500, 10000)
 
 
+def add_up(total: float, run: Sequence[float]) -> float:
+    """A sum that stops at the largest float, since an infinite one would never recover."""
+    try:
+        total += sum(run)
+    except OverflowError:  # Integers that no float can hold together.
+        total += sum(map(float, run))
+    if -sys.float_info.max <= total <= sys.float_info.max:
+        return total
+    return -sys.float_info.max if total < 0 else sys.float_info.max
+
+
 def _count_into(buckets: dict[int, int], run: Sequence[float], start: int) -> None:
     while start < len(run):
         index = math.ceil(math.log2(run[start]) * _PER_OCTAVE) - 1
-        end = bisect_right(run, 2 ** ((index + 1) / _PER_OCTAVE), start + 1)
+        power = (index + 1) / _PER_OCTAVE
+        end = bisect_right(run, 2**power if power < 1024 else math.inf, start + 1)
         buckets[index] = buckets.get(index, 0) + end - start
         start = end
 
@@ -60,7 +73,7 @@ class Histogram:
     def add(self, run: Sequence[float]) -> None:
         """Add finite values, given in ascending order."""
         self.count += len(run)
-        self.sum += sum(run)
+        self.sum = add_up(self.sum, run)
         self._min = min(self._min, run[0])
         self._max = max(self._max, run[-1])
         if self._bounds is not None:
@@ -137,7 +150,7 @@ def merge(first: Distribution, second: Distribution) -> Distribution:
         return max(first, second, key=lambda reading: reading.total)
     return Distribution(
         first.total + second.total,
-        first.sum + second.sum,
+        add_up(first.sum, [second.sum]),
         min(first.min, second.min),
         max(first.max, second.max),
         side("positive"),

@@ -3,12 +3,12 @@
 import os
 import socket
 import sys
-import uuid
 from typing import NamedTuple
 
 from rankscope._base import names
 from rankscope._base.errors import warn_once
 from rankscope._base.records import Attributes, SpanRef
+from rankscope._base.state import process
 
 # How an agent tells a worker about the job. Both ends are ours, so the format is free to change.
 ASSIGNMENT_VARIABLE = "_RANKSCOPE_ASSIGNMENT"
@@ -20,37 +20,32 @@ _NUMBERS = {
     names.WORLD_SIZE: ("WORLD_SIZE", "SLURM_NTASKS"),
     names.ATTEMPT: ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"),
 }
-# Made at import, so that forked children share it.
-_LONE_JOB_ID = uuid.uuid4().hex[:16]
-_FIRST_PID = os.getpid()
 
 
 class Assignment(NamedTuple):
     job_id: str
     attempt: int
     service_name: str
-    agent_ships: bool
+    directory: str
+    collector_id: str
+    """Identifies where the agent ships that journal. Empty if it does not."""
     span_quota: int
     exchange_path: str
     """Where this worker leaves files for its agent, less their suffix."""
 
 
-class _Role:
-    kind = "child"
-    pid = 0
-
-
 def become(kind: str) -> None:
     """Declare this process the job's `agent` or a `worker`. Its forks are neither."""
-    _Role.kind, _Role.pid = kind, os.getpid()
+    process.role = (kind, os.getpid())
 
 
 def process_kind() -> str:
-    return _Role.kind if _Role.pid == os.getpid() else "child"
+    kind, pid = process.role
+    return kind if pid == os.getpid() else "child"
 
 
 def is_fork() -> bool:
-    return os.getpid() != _FIRST_PID
+    return os.getpid() != process.first_pid
 
 
 def assignment() -> Assignment | None:
@@ -75,7 +70,7 @@ def outer_span() -> SpanRef | None:
     if not span.is_valid:
         warn_once(f"ignoring TRACEPARENT={header!r}: expected 00-<32 hex>-<16 hex>-<2 hex>")
         return None
-    return SpanRef(span.trace_id, span.span_id)
+    return SpanRef(span.trace_id, span.span_id, span.trace_flags.sampled)
 
 
 def service_named_in_environment() -> bool:
@@ -121,7 +116,7 @@ def _best_job_id() -> str:
         return f"{environ['SLURM_JOB_ID']}.{environ.get('SLURM_STEP_ID', 'batch')}"
     if "MASTER_ADDR" in environ and "RANK" in environ:
         return f"{environ['MASTER_ADDR']}:{environ.get('MASTER_PORT', '')}"
-    return _LONE_JOB_ID
+    return process.lone_job_id
 
 
 class Identity:
@@ -135,6 +130,8 @@ class Identity:
 
 
 def detect_resource(service_name: str | None) -> Attributes:
+    import uuid
+
     from opentelemetry.sdk.resources import OTELResourceDetector
     from opentelemetry.sdk.version import __version__ as sdk_version
 

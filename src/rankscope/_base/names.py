@@ -110,3 +110,15 @@ HANG_SUSPECTS = "hang.suspects"
 HANG_GROUPS = "hang.groups"
 LAG = "straggler.lag_s"
 LAG_SHARE = "straggler.share"
+
+# Values that we wrote ourselves, and that readers depend on. Masking leaves them alone.
+VERBATIM = frozenset(
+    [
+        *(SERVICE_INSTANCE, HOST, PROCESS_KIND, JOB_ID, TRACE_ID, IOSTREAM, SAMPLED_AS, OUTCOME),
+        *(STATUS, STOP_REASON, EXIT_SIGNAL, ENDING, VERDICT, CULPRIT_HOST, CULPRIT_CAUSE),
+    ]
+)
+OWN_WORDS = frozenset(
+    [value for name, value in globals().items() if name.isupper() and isinstance(value, str)]
+    + [*JOB_STATES, "ranks", "condition", "waiting", "last_collective", "stack"]
+)

@@ -1,11 +1,13 @@
-"""Hooking names that a later torch may lack. A missing one costs its feature, and one warning."""
+"""Wrapping other people's functions. A name that is missing costs its feature, and one warning."""
 
 import functools
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
-from rankscope._base.errors import warn_once
+from rankscope._base.errors import Guard, warn_once
+from rankscope._base.state import process
 
 
 def find(owner: object, name: str, feature: str) -> Any:
@@ -18,14 +20,43 @@ def find(owner: object, name: str, feature: str) -> Any:
 
 
 def wrap(owner: object, name: str, feature: str, around: Callable[..., Any]) -> bool:
-    """Route calls of `owner.name` through `around`, which is also given the original."""
-    original = find(owner, name, feature)
-    if original is None:
+    """Route calls of torch's `owner.name` through `around`, which is given the bound original."""
+    import wrapt
+
+    if find(owner, name, feature) is None:
         return False
+    wrapt.wrap_function_wrapper(
+        owner, name, lambda original, _, args, kwargs: around(original, *args, **kwargs)
+    )
+    return True
+
+
+def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Call back once the job has imported a module, which we must not import first."""
+    import wrapt
+
+    def guarded(module: ModuleType) -> None:
+        with Guard(f"observing {name}"):
+            callback(module)
+
+    wrapt.register_post_import_hook(guarded, name)
+
+
+def wrap_builtin(module: ModuleType, name: str, around: Callable[..., Any]) -> None:
+    """Once for the process. Not with wrapt, whose wrappers, unlike the original, do not pickle."""
+    if not first_time(module.__name__, name):
+        return
+    original = getattr(module, name)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    setattr(owner, name, wrapper)
-    return True
+    wrapper.__module__ = module.__name__
+    setattr(module, name, wrapper)
+
+
+def first_time(owner: str, name: str) -> bool:
+    is_new = (owner, name) not in process.patched
+    process.patched.add((owner, name))
+    return is_new

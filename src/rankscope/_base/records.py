@@ -1,5 +1,6 @@
 """Telemetry as it travels from an instrument to a destination: plain, clean and immutable."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +18,7 @@ SEVERITY_TEXT = {0: "", DEBUG: "DEBUG", INFO: "INFO", WARN: "WARN", ERROR: "ERRO
 class SpanRef(NamedTuple):
     trace_id: int
     span_id: int
+    sampled: bool = True
 
 
 NO_SPAN = SpanRef(0, 0)
@@ -135,3 +137,14 @@ def count_items(item: Log | Lines | Span | Snapshot | Encoded) -> int:
     if isinstance(item, Lines):
         return len(item.bodies)
     return len(item.points) if isinstance(item, Snapshot) else 1
+
+
+def take(queue: deque[Any], most: int) -> list[Any]:
+    """Take from a queue that other threads may be filling or emptying too."""
+    taken = []
+    try:
+        for _ in range(most):
+            taken.append(queue.popleft())
+    except IndexError:
+        pass
+    return taken

@@ -1,77 +1,85 @@
-"""Masking secrets in text that is about to leave the process."""
+"""Which values are secrets, judged by the names of the variables and options that hold them."""
 
 import os
 import re
-from collections.abc import Sequence
-from urllib.parse import unquote
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 
-MASK = "***"
+from rankscope._base import names
+from rankscope._base.state import process
 
 # Shorter values ("1", "true") would mask innocent text.
-_MIN_LENGTH = 6
-_SECRET_NAME = re.compile(
-    r"(?:^|_)(?:KEY|APIKEY|AUTH|PASS|PAT|CREDENTIALS?)$|(?:TOKEN|SECRET|PASSWORD|PASSWD)(?:$|_)",
-    re.IGNORECASE,
+MIN_LENGTH = 6
+
+_PASSWORD_NAME = re.compile(r"(?:SECRET|PASSWORD|PASSWD|PASSPHRASE)(?:$|_)|WEBHOOK(?:_URL)?$")
+_TOKEN_NAME = re.compile(r"TOKEN(?:$|_)|(?:API|ACCESS|PRIVATE|LICENSE|AUTH|WANDB)_?KEY$")
+# These also name things that are no secret: SORT_KEY, FIRST_PASS.
+_AMBIGUOUS_NAME = re.compile(r"(?:^|_)(?:KEY|AUTH|PASS|PAT|CREDENTIALS?)$")
+_HARMLESS_NAME = re.compile(
+    r"(?<!WEBHOOK)_(?:FILE|PATH|DIR|URL|ID|NAME)$|(?:^|_)(?:PAD|EOS|BOS|UNK|SEP|CLS|MASK|STOP)_"
 )
-_HARMLESS_NAME = re.compile(r"_(?:FILE|PATH|DIR|URL|ID|NAME)$|(?:^|_)(?:PAD|EOS|BOS|UNK)_")
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^\s/?#]{1,512}(?=@)")
-_URL_PARAMETER = re.compile(
-    r"([?&][\w.-]{0,40}(?:token|key|secret|password|signature|sig|credential)=)[^\s&#'\"]+",
-    re.IGNORECASE,
+_WORD = r"[A-Z]?[a-z]{1,14}|[A-Z]{1,12}"
+_NUMBER = r"[-+]?\d[\d_,]{0,14}(?:\.\d*)?(?:[eE][-+]?\d+)?"
+_PLAIN = re.compile(rf"{_WORD}|{_NUMBER}|<[^ ]+>|\[\w+\]")
+_IDENTIFIER = re.compile(rf"(?:{_WORD})\d?(?:[-_./ ](?:{_WORD}|\d)\d?)*")
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])([\w.-]{1,80})["']?(?:=|: ?)["']?([^\s"',;&}]+)"""
+    r"""|(?<!\S)(-[\w.-]{1,80}) +["']?([^\s"'-][^\s"';]*)"""
 )
 
 
-def _looks_secret(name: str, value: str) -> bool:
-    if not _SECRET_NAME.search(name) or _HARMLESS_NAME.search(name):
+def is_plain(value: str) -> bool:
+    """A word or a number, which can also stand in innocent text."""
+    return _PLAIN.fullmatch(value) is not None
+
+
+def _is_secret(name: str, value: str) -> bool:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).upper()
+    if not value or _HARMLESS_NAME.search(name) or value in names.OWN_WORDS:
         return False
-    return not (value.startswith("/") and os.path.exists(value))
+    if _PASSWORD_NAME.search(name):
+        secret = True
+    elif _TOKEN_NAME.search(name):
+        secret = not is_plain(value)
+    else:
+        ordinary = is_plain(value) or _IDENTIFIER.fullmatch(value)
+        secret = bool(_AMBIGUOUS_NAME.search(name)) and not ordinary
+    return secret and not (value.startswith("/") and os.path.exists(value))
 
 
-def _secret_values() -> list[str]:
-    found: set[str] = set()
-    for name, value in list(os.environ.items()):
-        if name.startswith("OTEL_") and name.endswith("_HEADERS"):
-            for header in value.split(","):
-                secret = header.partition("=")[2].strip()
-                # "Bearer abc" is also quoted as plain "abc".
-                found.update((secret, unquote(secret).rpartition(" ")[2]))
-        elif _looks_secret(name, value):
-            # Output is masked line by line, so a key of several lines is as many secrets.
-            found.update(line.strip() for line in value.splitlines())
-    return [value for value in found if len(value) >= _MIN_LENGTH]
+def in_variable(name: str, value: str) -> Iterator[str]:
+    if name.startswith("OTEL_") and name.endswith("_HEADERS"):
+        from urllib.parse import unquote
+
+        for header in value.split(","):
+            given = header.partition("=")[2].strip()
+            # "Bearer abc" is also quoted as plain "abc".
+            found = (given, unquote(given).rpartition(" ")[2])
+            yield from (each for each in found if not is_plain(each))
+    elif _is_secret(name, value):
+        # Output is masked line by line, so a key of several lines is as many secrets.
+        yield from (line.strip() for line in value.splitlines())
 
 
-class Masker:
-    def __init__(self, patterns: Sequence[re.Pattern[str]] = (), enabled: bool = True) -> None:
-        self._patterns = patterns
-        self._enabled = enabled
-        self._values: list[str] = []
-        self._environment: list[str] = []
-        self.refresh()
+def in_arguments(arguments: Sequence[str]) -> Iterator[str]:
+    """Values given as `--name VALUE` or `name=VALUE`, also inside a shell command or JSON."""
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        pairs = [(a or c, b or d) for a, b, c, d in _ASSIGNMENT.findall(argument)]
+        if whole := re.fullmatch(r"(-[\w.-]+)=(.+)", argument):
+            pairs.append((whole[1], whole[2]))
+        if re.fullmatch(r"-[\w.-]+", before) and not argument.startswith("-"):
+            pairs.append((before, argument))
+        yield from (value for name, value in pairs if _is_secret(name, value))
 
-    def refresh(self) -> None:
-        """Take in variables that were set or changed after start-up, as by a `.env` loader."""
-        if self._enabled and (environment := list(os.environ.values())) != self._environment:
-            self._environment = environment
-            self._values = sorted({*self._values, *_secret_values()}, key=len, reverse=True)
 
-    def mask(self, text: str) -> str:
-        if not self._enabled or (len(text) < _MIN_LENGTH and not self._patterns):
-            return text
-        if len(os.environ) != len(self._environment):
-            self.refresh()
-        for value in self._values:
-            if value in text:
-                text = text.replace(value, MASK)
-        if "://" in text:
-            text = _URL_PARAMETER.sub(rf"\1{MASK}", _URL_CREDENTIALS.sub(MASK, text))
-        for pattern in self._patterns:
-            text = pattern.sub(MASK, text)
-        return text
+def learn(values: Iterable[str]) -> None:
+    """Mask these from now on. They are kept in memory alone."""
+    if new := {value for value in values if len(value) >= MIN_LENGTH} - process.secrets:
+        process.secrets = process.secrets | new
+        for notify in process.on_secrets:
+            notify()
 
-    def mask_lines(self, lines: list[str]) -> list[str]:
-        if self._patterns:  # A user's pattern may be anchored, or match across line ends.
-            return [self.mask(line) for line in lines]
-        text = "\n".join(lines)
-        masked = self.mask(text)
-        return lines if masked is text else masked.split("\n")
+
+def learn_from_process() -> None:
+    found = [value for item in list(os.environ.items()) for value in in_variable(*item)]
+    learn([*found, *in_arguments(getattr(sys, "argv", ()))])

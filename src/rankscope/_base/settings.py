@@ -3,13 +3,20 @@
 import math
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from rankscope._base.errors import warn_once
 from rankscope._base.records import SIGNALS, Signal
 
 PROTOCOLS = ("http/protobuf", "grpc")
+# What grpcio resolves besides HOST:PORT.
+_GRPC_SCHEMES = ("dns:", "unix:", "unix-abstract:", "ipv4:", "ipv6:")
+_SAMPLERS = [
+    prefix + name
+    for prefix in ("", "parentbased_")
+    for name in ("always_on", "always_off", "traceidratio")
+]
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
@@ -43,6 +50,8 @@ class Target(NamedTuple):
 
 class Settings(NamedTuple):
     destinations: tuple[str, ...] = ()
+    signals: Mapping[str, tuple[Signal, ...]] = {}
+    """Of the destinations that `OTEL_*_EXPORTER` chose, the signals that each gets."""
     directory: str | None = None
     directory_max_bytes: int = 1024 * 2**20
     service_name: str | None = None
@@ -52,6 +61,8 @@ class Settings(NamedTuple):
     shutdown_timeout: float = 2.0
     delta: bool = False
     explicit_buckets: bool = False
+    sampler: str | None = None
+    sample_ratio: float = 1.0
     handle_signals: bool = True
     mask_secrets: bool = True
     secret_patterns: tuple[re.Pattern[str], ...] = ()
@@ -104,16 +115,34 @@ def unknown_destination(name: object, known: Collection[str]) -> str:
     return f"unknown destination {name!r}; choose from {', '.join(sorted(known))}"
 
 
-def _destinations(options: Options, known: Collection[str]) -> tuple[str, ...]:
-    chosen: Sequence[str] | None = options.destinations
-    if chosen is None and (text := os.environ.get("RANKSCOPE_DESTINATION", "").strip()):
-        chosen = [name.strip() for name in text.split(",") if name.strip()]
-        for name in chosen:
-            if name not in known:
-                warn_once(f"RANKSCOPE_DESTINATION: {unknown_destination(name, known)}")
+def _listed(variable: str, known: Collection[str]) -> tuple[str, ...] | None:
+    """The known names in a variable. None if it is not set."""
+    listed = [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
+    found = []
+    for name in listed:
+        if variable.startswith("OTEL_") and name.lower() in ("none", "otlp", "console"):
+            name = "null" if name.lower() == "none" else name.lower()
+        if name in known:
+            found.append(name)
+        else:
+            warn_once(f"{variable}: {unknown_destination(name, known)}")
+    return tuple(found) if listed else None
+
+
+def _destinations(
+    options: Options, known: Collection[str]
+) -> tuple[tuple[str, ...], dict[str, tuple[Signal, ...]]]:
+    chosen = options.destinations
     if chosen is None:
-        chosen = ["otlp"] if options.endpoint or endpoint_in_environment() else []
-    return tuple(name for name in dict.fromkeys(chosen) if name in known and name != "null")
+        chosen = _listed("RANKSCOPE_DESTINATION", known)
+    signals: dict[str, tuple[Signal, ...]] = {}
+    if chosen is None:
+        default = ("otlp",) if options.endpoint or endpoint_in_environment() else ()
+        for signal in SIGNALS:
+            for name in _listed(f"OTEL_{signal.upper()}_EXPORTER", known) or default:
+                signals[name] = (*signals.get(name, ()), signal)
+        chosen = tuple(signals)
+    return tuple(name for name in dict.fromkeys(chosen) if name != "null"), signals
 
 
 def _secret_patterns(options: Options) -> tuple[re.Pattern[str], ...]:
@@ -139,8 +168,16 @@ def resolve(options: Options, known_destinations: Collection[str]) -> Settings:
         ("base2_exponential_bucket_histogram", "explicit_bucket_histogram"),
         "base2_exponential_bucket_histogram",
     )
+    destinations, signals = _destinations(options, known_destinations)
+    sampler = None
+    if os.environ.get("OTEL_TRACES_SAMPLER", "").strip():
+        sampler = _env_choice("OTEL_TRACES_SAMPLER", _SAMPLERS, "parentbased_always_on")
+    by_ratio = sampler and sampler.endswith("ratio")
     return Settings(
-        destinations=_destinations(options, known_destinations),
+        destinations=destinations,
+        signals=signals,
+        sampler=sampler,
+        sample_ratio=min(env_number("OTEL_TRACES_SAMPLER_ARG", 1.0), 1.0) if by_ratio else 1.0,
         directory=os.path.abspath(os.path.expanduser(directory)) if directory else None,
         directory_max_bytes=int(env_number("RANKSCOPE_DIR_MAX_MB", 1024, minimum=1) * 2**20),
         service_name=options.service_name,
@@ -159,8 +196,10 @@ def resolve(options: Options, known_destinations: Collection[str]) -> Settings:
 def check_endpoint(endpoint: str, protocol: str) -> None:
     from urllib.parse import urlsplit
 
-    from rankscope._base.secrets import Masker
+    from rankscope._base.masking import Masker
 
+    if protocol == "grpc" and endpoint.startswith(_GRPC_SCHEMES):
+        return
     bare = "://" not in endpoint
     try:
         url = urlsplit(f"//{endpoint}" if bare else endpoint)
@@ -197,7 +236,8 @@ def otlp_target(signal: Signal, endpoint: str | None, protocol: str | None) -> T
     port = 4317 if protocol == "grpc" else 4318
     endpoint = endpoint or value("ENDPOINT") or f"http://localhost:{port}"
     check_endpoint(endpoint, protocol)
-    insecure = endpoint.startswith("http://")
+    is_local = endpoint.startswith("unix") and not value("CERTIFICATE")
+    insecure = endpoint.startswith("http://") or (protocol == "grpc" and is_local)
     if protocol == "grpc":
         if (stated := value("INSECURE")) and not endpoint.startswith("https://"):
             insecure = stated.lower() == "true"
@@ -221,10 +261,18 @@ def otlp_target(signal: Signal, endpoint: str | None, protocol: str | None) -> T
 def otlp_targets(settings: Settings) -> dict[Signal, Target]:
     """The signals that can be sent. A malformed endpoint gives a warning and no target."""
     targets: dict[Signal, Target] = {}
-    for signal in SIGNALS:
+    for signal in settings.signals.get("otlp", SIGNALS):
         try:
             if target := otlp_target(signal, settings.endpoint, settings.protocol):
                 targets[signal] = target
         except ValueError as error:
             warn_once(f"{error}. Nothing is sent there.")
     return targets
+
+
+def collector_id(settings: Settings) -> str:
+    """Equal in two processes that send to the same place in the same way. Empty for nowhere."""
+    import hashlib
+
+    targets = otlp_targets(settings) if "otlp" in settings.destinations else {}
+    return hashlib.sha256(repr(targets).encode()).hexdigest()[:8] if targets else ""

@@ -34,7 +34,8 @@ def say(message: str) -> None:
     """One line on standard error. It is given up if nobody reads, so that exit cannot hang."""
     line = f"rankscope: {printable(message)}\n".encode("utf-8", "backslashreplace")
     try:
-        if select.select([], [2], [], _SAY_TIMEOUT_S)[1]:
+        # In a process that started with it closed, descriptor 2 may be any file.
+        if sys.__stderr__ and select.select([], [2], [], _SAY_TIMEOUT_S)[1]:
             os.write(
                 2, line if len(line) <= select.PIPE_BUF else line[: select.PIPE_BUF - 1] + b"\n"
             )

@@ -1,13 +1,14 @@
 """Turning whatever the job hands us into values that OTLP can carry. Nothing here raises."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from enum import Enum
 from itertools import islice
 from typing import Any
 
 from rankscope._base import names
 from rankscope._base.errors import reraise_signal
+from rankscope._base.masking import QUICK_S, Masker
 from rankscope._base.records import Attributes
 
 MAX_TEXT = 65_536
@@ -60,26 +61,57 @@ def _as_text(value: object) -> str:
         return f"<unprintable {type(value).__name__}>"
 
 
+def _encodable(text: str, limit: int) -> str:
+    return shorten(text.encode("utf-8", "backslashreplace").decode(), limit)
+
+
 class Cleaner:
-    def __init__(self, mask: Callable[[str], str] = str) -> None:
-        self._mask = mask
+    def __init__(self, masker: Masker | None = None) -> None:
+        self.masker = masker or Masker(enabled=False)
+        self._mask = self.masker.mask
         self._names: dict[str, str] = {}
+        self._labels: dict[str, str] = {}
+        self._masked_labels: dict[str, str] = {}
+
+    def forget(self) -> None:
+        """There are new secrets, which what was cleaned before may hold."""
+        self._names, self._labels = {}, {}
 
     def text(self, value: object, limit: int = MAX_TEXT) -> str:
         text = self._mask(value if type(value) is str else _as_text(value))
-        if not text.isascii():
-            text = text.encode("utf-8", "backslashreplace").decode()
-        return text if len(text) <= limit else shorten(text, limit)
+        return text if text.isascii() and len(text) <= limit else _encodable(text, limit)
 
     def name(self, value: object) -> str:
         """Like `text`, for strings that come again and again."""
         if type(value) is not str:
             return self.text(value, MAX_NAME)
-        if value not in self._names:
-            if len(value) > MAX_NAME or len(self._names) >= _CACHED_NAMES:
-                return self.text(value, MAX_NAME)
-            self._names[value] = self.text(value, MAX_NAME)
-        return self._names[value]
+        if (name := self._names.get(value)) is None:
+            name = self.text(value, MAX_NAME)
+            if len(value) <= MAX_NAME and len(self._names) < _CACHED_NAMES:
+                self._names[value] = name
+        return name
+
+    def label(self, value: object, limit: int = MAX_NAME) -> str:
+        """Text that identifies a series. Two that differ only in a masked part stay two."""
+        text = value if type(value) is str else _as_text(value)
+        if (label := self._labels.get(text) or self._masked_labels.get(text)) is None:
+            label = self.masker.mask_now(text, QUICK_S)
+            if label != text and len(self._masked_labels) < _CACHED_NAMES:
+                # A number and not a checksum, from which a weak password could be guessed.
+                stems = [each.partition("~")[0] for each in self._masked_labels.values()]
+                twins = stems.count(label.partition("~")[0])
+                label = self._masked_labels[text] = f"{label}~{twins + 1}" if twins else label
+            elif len(text) <= MAX_NAME and len(self._labels) < _CACHED_NAMES:
+                self._labels[text] = label
+        return _encodable(label, limit)
+
+    def labels(self, source: Mapping[str, Any], most: int) -> Attributes:
+        """The attributes of a series, whose values must be simple."""
+        labels: Attributes = {}
+        for key, value in list(_UNMASKED.attributes(source).items())[:most]:
+            simple = isinstance(value, int) or (isinstance(value, float) and value == value)
+            labels[self.label(key)] = value if simple else self.label(value)
+        return labels
 
     def field(self, value: object) -> Any:
         """One value, most often a word that has come before."""
@@ -98,7 +130,9 @@ class Cleaner:
         # A copy, as another thread may be changing the dictionary.
         for key, value in list(source.items())[:MAX_ATTRIBUTES]:
             kind = type(value)
-            if kind is str and len(value) <= _MIN_TEXT:
+            if kind is str and key in names.VERBATIM:
+                value = _encodable(value, MAX_TEXT)
+            elif kind is str and len(value) <= _MIN_TEXT:
                 value = self.text(value)
             elif not (kind is float or kind is bool or (kind is int and -INT64 <= value < INT64)):
                 value = self._value(value, budget, (id(source),))
@@ -162,3 +196,6 @@ class Cleaner:
         if len(value) > len(kept):
             kept["..."] = f"<{len(value) - len(kept)} more>"
         return kept if is_mapping else list(kept.values())
+
+
+_UNMASKED = Cleaner()

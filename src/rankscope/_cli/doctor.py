@@ -10,14 +10,16 @@ from importlib import metadata
 from urllib.parse import urlsplit
 
 from rankscope import __version__
+from rankscope._base import secrets
 from rankscope._base import settings as config
+from rankscope._base.masking import Masker
 from rankscope._base.records import SIGNALS, Signal
-from rankscope._base.secrets import Masker
 from rankscope._base.settings import Options, Settings, Target
 from rankscope._base.text import printable
-from rankscope._export.destinations import known_destinations
+from rankscope._export.destinations import KNOWN
 from rankscope._export.otlp.messages import SCHEMAS
-from rankscope._export.otlp.transport import Outcome, Reply, connect
+from rankscope._export.otlp.sender import connect
+from rankscope._export.otlp.transport import Outcome, Reply
 
 _MAX_WAIT_S = 5.0
 _PREFIX = "OTEL_EXPORTER_OTLP_"
@@ -143,7 +145,7 @@ class _Complaints(logging.Handler):
 def main(arguments: Namespace) -> int:
     complaints = _Complaints()
     logging.getLogger("rankscope").addHandler(complaints)
-    settings = config.resolve(Options(), known_destinations())
+    settings = config.resolve(Options(), KNOWN)
     for label, value in _overview(settings).items():
         print(f"{label:<14}{printable(value)}")
     checks: list[tuple[str, tuple[bool, str]]] = []
@@ -155,6 +157,7 @@ def main(arguments: Namespace) -> int:
     else:
         print(f"\nNo endpoint is set ({_PREFIX}ENDPOINT), so nothing is sent.")
     checks += [("setting", (False, message)) for message in complaints.messages]
+    secrets.learn_from_process()
     mask = Masker().mask
     for position, (label, (passed, text)) in enumerate(checks):
         gap = "" if position else "\n"

@@ -32,9 +32,7 @@ def _targets() -> dict[Signal, Target]:
 
 
 def _prepare(directory: str, again: bool) -> int:
-    """Check that the directory can be replayed. Returns how many bytes are unsent."""
-    if not os.access(directory, os.W_OK):
-        raise CommandError(f"cannot note in {directory} what was sent; replay a writable copy")
+    """Returns how many bytes are unsent."""
     unsent = 0
     for (_, category), segments in layout.streams(directory).items():
         for segment in segments:

@@ -1,8 +1,8 @@
-"""One readable line per item, on standard error."""
+"""One readable line per item."""
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rankscope._base import names, streams
@@ -20,7 +20,7 @@ from rankscope._base.records import (
     each_log,
 )
 from rankscope._base.text import printable, seconds
-from rankscope._export.destination import Queued
+from rankscope._export.queued import Queued
 
 # Said elsewhere on the line, or the same on every line.
 _UNSAID = (names.EVENT_NAME, names.EVENT_SOURCE, names.FILE_PATH, names.SAMPLED_AS)
@@ -70,10 +70,11 @@ def _describe_point(point: Point) -> str:
 
 
 class Console(Queued):
-    def __init__(self, identity: Identity) -> None:
+    def __init__(self, identity: Identity, signals: Sequence[Signal], stream: str) -> None:
+        self._stream = stream
         self._identity = identity
         self._shown: dict[tuple[str, int], Point] = {}
-        super().__init__("console")
+        super().__init__("console", signals)
 
     def deliver(self, signal: Signal, batch: list[Any]) -> None:
         rank = self._identity.attributes.get(names.RANK)
@@ -82,7 +83,8 @@ class Console(Queued):
             clock = time.strftime("%H:%M:%S", time.localtime(time_ns // 10**9))
             # A write per line, so that ranks which share a pipe do not cut into each other.
             streams.write(
-                sys.stderr, f"{clock}.{time_ns // 10**6 % 1000:03} {who}{printable(text)}\n"
+                getattr(sys, self._stream),
+                f"{clock}.{time_ns // 10**6 % 1000:03} {who}{printable(text)}\n",
             )
 
     def _describe(self, signal: Signal, batch: list[Any]) -> Iterator[tuple[int, str]]:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import sys
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from rankscope._base.errors import Guard
+from rankscope._base.records import SIGNALS
 from rankscope._base.settings import unknown_destination
+from rankscope._base.state import process
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.logs.export import LogRecordExporter
@@ -19,7 +23,6 @@ if TYPE_CHECKING:
     from rankscope._export.destination import Destination
 
 _BUILT_IN = ("null", "console", "otlp", "global")
-_registered: dict[str, dict[Signal, Callable[[], Any]]] = {}
 
 
 def register_destination(
@@ -48,23 +51,64 @@ def register_destination(
                 f"expected a factory of exporters, such as `lambda: {type(factory).__name__}()`, "
                 f"not {factory!r}"
             )
-    _registered[name] = factories
+    process.destinations[name] = factories
 
 
-def known_destinations() -> tuple[str, ...]:
-    return (*_BUILT_IN, *_registered)
+def _make_installed(entry_point: Any) -> Any:
+    import random
+
+    exporter = entry_point.load()()
+    if not hasattr(exporter, "export"):
+        raise TypeError(f"{entry_point.value} is not an exporter that telemetry is pushed to")
+    # The stock exporters draw their jitter from `random`, which would change a seeded job.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("opentelemetry.exporter.") and vars(module).get("random") is random:
+            vars(module)["random"] = random.Random()
+    return exporter
+
+
+def _installed() -> dict[str, dict[Signal, Callable[[], Any]]]:
+    """Factories for the exporters under OpenTelemetry's entry points."""
+    from importlib.metadata import entry_points
+
+    found: dict[str, dict[Signal, Callable[[], Any]]] = {}
+    everything = entry_points()
+    for signal in SIGNALS:
+        for entry in everything.select(group=f"opentelemetry_{signal}_exporter"):
+            found.setdefault(entry.name, {})[signal] = functools.partial(_make_installed, entry)
+    return found
+
+
+class KnownDestinations:
+    """Their names. Installed packages are searched only for a name that is not ours."""
+
+    def __contains__(self, name: object) -> bool:
+        if not isinstance(name, str):
+            return False
+        return name in _BUILT_IN or name in process.destinations or name in _installed()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({*_BUILT_IN, *process.destinations, *_installed()})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+KNOWN = KnownDestinations()
 
 
 def check_destination(name: object) -> None:
-    if name not in known_destinations():
-        raise ValueError(unknown_destination(name, known_destinations()))
+    if name not in KNOWN:
+        raise ValueError(unknown_destination(name, KNOWN))
 
 
 def open_destination(name: str, settings: Settings, identity: Identity) -> Destination:
+    signals = settings.signals.get(name, SIGNALS)
     if name == "console":
         from rankscope._export.console import Console
 
-        return Console(identity)
+        # The specification gives `OTEL_*_EXPORTER=console` standard output.
+        return Console(identity, signals, "stdout" if name in settings.signals else "stderr")
     if name == "otlp":
         from rankscope._export.otlp.destination import Otlp
 
@@ -75,16 +119,18 @@ def open_destination(name: str, settings: Settings, identity: Identity) -> Desti
         return GlobalProviders(identity)
     from rankscope._export.exporters import Exporters
 
-    return Exporters(name, _registered[name], identity)
+    factories = process.destinations.get(name) or _installed()[name]
+    return Exporters(name, {s: f for s, f in factories.items() if s in signals}, identity)
 
 
 def open_destinations(settings: Settings, identity: Identity) -> dict[str, Destination]:
     opened: dict[str, Destination] = {}
     if settings.directory:
-        from rankscope._export.journal.destination import open_journal
+        from rankscope._export.journal.destination import Journal
 
-        if journal := open_journal(settings, identity):
-            opened["otlp" if "otlp" in settings.destinations else "journal"] = journal
+        opened["otlp" if "otlp" in settings.destinations else "journal"] = Journal(
+            settings, identity
+        )
     for name in settings.destinations:
         if name not in opened:
             with Guard(f"opening destination {name!r}"):

@@ -15,6 +15,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from rankscope import __version__
 from rankscope._base import names
+from rankscope._base.context import span_context
 from rankscope._base.identity import Identity
 from rankscope._base.records import (
     SEVERITY_TEXT,
@@ -28,8 +29,7 @@ from rankscope._base.records import (
     SpanRef,
     each_log,
 )
-from rankscope._export.destination import Queued
-from rankscope._telemetry.tracing import span_context
+from rankscope._export.queued import Queued
 
 _SCOPE = InstrumentationScope(names.SCOPE, __version__)
 

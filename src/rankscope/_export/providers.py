@@ -9,13 +9,12 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from rankscope import __version__
 from rankscope._base import names
+from rankscope._base.context import span_context
 from rankscope._base.errors import Guard
 from rankscope._base.identity import Identity
-from rankscope._base.records import NO_SPAN, Attributes, Signal, Span, SpanRef, each_log
-from rankscope._export.destination import Queued
+from rankscope._base.records import NO_SPAN, Attributes, Point, Signal, Span, SpanRef, each_log
 from rankscope._export.exporters import context_of, log_record, status_of
-from rankscope._telemetry.registry import Registry, Series
-from rankscope._telemetry.tracing import span_context
+from rankscope._export.queued import Queued
 
 
 class _GivenIds(IdGenerator):
@@ -33,6 +32,8 @@ class _GivenIds(IdGenerator):
 class GlobalProviders(Queued):
     """The providers are looked up at each use, as the application may set them late."""
 
+    wants_values = True
+
     def __init__(self, identity: Identity) -> None:
         self._identity = identity
         self._ids = _GivenIds()
@@ -45,10 +46,7 @@ class GlobalProviders(Queued):
         found = self._identity.attributes
         return {key: value for key, value in found.items() if key.startswith("job.")}
 
-    def attach(self, registry: Registry) -> None:
-        registry.observers.append(self._observe)
-
-    def _observe(self, series: Series, run: Sequence[float]) -> None:
+    def observe_values(self, series: Point, values: Sequence[float]) -> None:
         with Guard("recording through the global meter provider"):
             if series.name not in self._recorders:
                 meter = metrics.get_meter(names.SCOPE, __version__)
@@ -56,9 +54,9 @@ class GlobalProviders(Queued):
                 method = {"counter": "add", "gauge": "set", "histogram": "record"}[series.kind]
                 self._recorders[series.name] = getattr(instrument, method)
             if series.kind != "histogram":
-                run = [sum(run) if series.kind == "counter" else run[-1]]
+                values = [sum(values) if series.kind == "counter" else values[-1]]
             record, attributes = self._recorders[series.name], self._place() | series.attributes
-            for value in run:
+            for value in values:
                 record(value, attributes)
 
     def deliver(self, signal: Signal, batch: list[Any]) -> None:

@@ -5,7 +5,7 @@ import time
 from typing import Any, NamedTuple
 
 from rankscope._base.errors import Guard
-from rankscope._telemetry import runtime
+from rankscope._base.state import process
 
 
 class MetricData(NamedTuple):
@@ -22,7 +22,7 @@ class MetricHandler(abc.ABC):
 
 
 # By group. The key None stands for every group that has no handler of its own.
-_handlers: dict[str | None, MetricHandler] = {}
+_handlers: dict[str | None, MetricHandler] = process.metric_handlers
 
 
 def set_handler(group: str | None, handler: MetricHandler | None) -> None:
@@ -30,7 +30,7 @@ def set_handler(group: str | None, handler: MetricHandler | None) -> None:
         _handlers.pop(group, None)
     else:
         _handlers[group] = handler
-    for notify in runtime.on_change:
+    for notify in process.on_change:
         notify()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 import time
 import zlib
 from collections import Counter
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from rankscope._base import names
 from rankscope._base.errors import contain, count_dropped, warn_once
 from rankscope._base.records import WARN, Attributes, Kind
+from rankscope._base.state import process
 from rankscope._base.values import as_number
 from rankscope._telemetry import runtime
 
@@ -27,8 +29,7 @@ MAX_SERIES = 10_000
 MAX_LABELS = 32
 # Pending values are folded by whoever records the last of this many, so memory stays flat.
 FOLD_AT = 2048
-# Larger values would overflow a sum.
-LARGEST = 1e300
+LARGEST = sys.float_info.max
 
 _LEGAL_NAME = re.compile(r"[A-Za-z][-_./A-Za-z0-9]{0,229}")
 _COUNTER_ENDINGS = (".success", ".failure", ".count", "_total")
@@ -36,7 +37,7 @@ _RESERVED = (names.PROF_CALLS, names.PROF_DURATION, names.DROPPED, names.NONFINI
 
 # For calls with no attributes: the pending list, and the least value that may go straight into it.
 # By group, and then by name, or by name and kind if a kind is given.
-_shortcuts: dict[Any, dict[Any, tuple[list[float], float]]] = {}
+_shortcuts = process.metric_shortcuts
 
 
 def legal_name(name: str) -> str:
@@ -71,16 +72,16 @@ class Meter:
         unit: str,
         attributes: Mapping[str, Any] | None,
     ) -> None:
-        name = self.pipeline.cleaner.text(given_name, 1024)
+        name = self.pipeline.cleaner.label(given_name, 1024)
         number = as_number(value)
         counts = (kind or infer_kind(name)) == "counter"
-        if number is None or (counts and -LARGEST < number < 0):
+        if number is None or (counts and -LARGEST <= number < 0):
             wanted = "a counter cannot go down" if number else "it takes one number"
             shown = number or f"a {type(value).__name__}"
             warn_once(f"dropped {shown} given for metric {name!r}: {wanted}", key=("value", name))
             count_dropped("metrics", "invalid_value")
             return
-        if not -LARGEST < number < LARGEST:
+        if not -LARGEST <= number <= LARGEST:
             self._note_nonfinite(name, number, group)
             return
         labels = self._labels(group, attributes)
@@ -90,19 +91,15 @@ class Meter:
         if len(feed.pending) >= FOLD_AT:
             self.pipeline.registry.fold(feed)
         plain = not attributes and type(given_name) is type(group) is str
-        if plain and key in self._feeds and _meter is self:
+        if plain and key in self._feeds and process.active is self.pipeline:
             by_name = _shortcuts.setdefault(group, {})
             least = 0 if counts else -LARGEST
             by_name[(given_name, kind) if kind else given_name] = (feed.pending, least)
 
     def _labels(self, group: Any, attributes: Mapping[str, Any] | None) -> Attributes:
         clean = self.pipeline.cleaner
-        labels: Attributes = {}
-        if attributes is not None:
-            for key, value in list(clean.attributes(attributes).items())[:MAX_LABELS]:
-                simple = isinstance(value, int) or (isinstance(value, float) and value == value)
-                labels[key] = value if simple else clean.name(value)
-        labels[names.GROUP] = clean.name(group or names.DEFAULT_GROUP)
+        labels = {} if attributes is None else clean.labels(attributes, MAX_LABELS)
+        labels[names.GROUP] = clean.label(group or names.DEFAULT_GROUP)
         return labels
 
     def _new_feed(
@@ -138,7 +135,9 @@ class Meter:
         if legal != name:
             labels = labels | {names.METRIC_NAME: name}
         kind = kind or infer_kind(name)
-        unit = self.pipeline.cleaner.text(unit or "")[:63] or ("ms" if name.endswith(".ms") else "")
+        unit = self.pipeline.cleaner.label(unit or "")[:63] or (
+            "ms" if name.endswith(".ms") else ""
+        )
         wanted: list[tuple[str, Kind]] = [(legal, kind or "gauge")]
         if kind is None:
             wanted.append((legal + names.DISTRIBUTION_SUFFIX, "histogram"))
@@ -169,9 +168,6 @@ class Meter:
             self.pipeline.send_event(names.NONFINITE, time.time_ns(), WARN, body, attributes)
 
 
-_meter: Meter | None = None
-
-
 def took_shortcut(group: Any, key: Any, value: Any) -> bool:
     """Record an ordinary value of a metric that has come before. False if it needs the long way."""
     if type(value) is float or type(value) is int:
@@ -197,23 +193,10 @@ def record_value(
         return
     try:
         if pipeline := runtime.current():
-            _meter_of(pipeline).record(name, value, group, kind, unit, attributes)
+            pipeline.attachment(Meter).record(name, value, group, kind, unit, attributes)
     except Exception as error:
         contain("recording a metric", error)
         count_dropped("metrics", "invalid_value")
 
 
-def _meter_of(pipeline: Pipeline) -> Meter:
-    global _meter
-    if _meter is None or _meter.pipeline is not pipeline:
-        _meter = pipeline.attachment(Meter)
-    return _meter
-
-
-def _forget() -> None:
-    global _meter
-    _meter = None
-    _shortcuts.clear()
-
-
-runtime.on_change.append(_forget)
+process.on_change.append(_shortcuts.clear)

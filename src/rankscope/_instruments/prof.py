@@ -7,7 +7,7 @@ import types
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import ContextDecorator
 from time import perf_counter
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 from rankscope._base import names
 from rankscope._instruments.meter import FOLD_AT
@@ -34,13 +34,13 @@ def _ask_torch_once_loaded() -> bool:
 compiling: Callable[[], bool] = _ask_torch_once_loaded
 
 
-def _wrap_function(fn: Function, site: Site) -> Function:
+def _wrap_function(fn: Function, site: Site, attributes: Any) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         # Passing `kwargs` on copies it, even if it is empty.
         if compiling() or site.idle:
             return fn(*args, **kwargs) if kwargs else fn(*args)
         if site.watched or _current_sample().allowance:
-            with Call(site):
+            with Call(site, attributes):
                 return fn(*args, **kwargs)
         start = perf_counter()
         try:
@@ -58,22 +58,22 @@ def _wrap_function(fn: Function, site: Site) -> Function:
     return wrapper
 
 
-def _wrap_coroutine(fn: Function, site: Site) -> Function:
+def _wrap_coroutine(fn: Function, site: Site, attributes: Any) -> Function:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         if site.idle:
             return await fn(*args, **kwargs)
-        with Call(site):
+        with Call(site, attributes):
             return await fn(*args, **kwargs)
 
     return wrapper
 
 
-def _wrap_generator(fn: Function, site: Site) -> Function:
+def _wrap_generator(fn: Function, site: Site, attributes: Any) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         if compiling() or site.idle:
             return (yield from fn(*args, **kwargs))
         inner = fn(*args, **kwargs)
-        call = Call(site)
+        call = Call(site, attributes)
         # Values pass through a list, so that none stays referenced while the caller has it.
         advance, box = inner.send, [None]
         while True:
@@ -108,10 +108,10 @@ def _first_step(inner: AsyncGenerator[Any, Any]) -> Any:
         sys.set_asyncgen_hooks(*hooks)
 
 
-def _wrap_async_generator(fn: Function, site: Site) -> Function:
+def _wrap_async_generator(fn: Function, site: Site, attributes: Any) -> Function:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         inner = fn(*args, **kwargs)
-        call = Call(site)
+        call = Call(site, attributes)
         box = [_first_step(inner)]
         while True:
             call.resume()
@@ -145,27 +145,31 @@ def default_key(fn: Any) -> str:
 
 
 def instrument(
-    fn: Any, key_of: Callable[[Any], str], group: str | None, spans: bool | None = None
+    fn: Any,
+    key_of: Callable[[Any], str],
+    group: str | None,
+    spans: bool | None = None,
+    attributes: Any = None,
 ) -> Any:
     if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(instrument(fn.__func__, key_of, group, spans))
+        return type(fn)(instrument(fn.__func__, key_of, group, spans, attributes))
     if isinstance(fn, property):
-        return fn.getter(instrument(fn.fget, key_of, group, spans))
+        return fn.getter(instrument(fn.fget, key_of, group, spans, attributes))
     if isinstance(fn, functools.cached_property):
-        return functools.cached_property(instrument(fn.func, key_of, group, spans))
+        return functools.cached_property(instrument(fn.func, key_of, group, spans, attributes))
     if not callable(fn):
         raise TypeError(f"@prof decorates a function, not {fn!r}; give a name as @prof(name=...)")
     site = site_for(key_of(fn), group, spans)
     if inspect.isasyncgenfunction(fn):
-        wrapper = _wrap_async_generator(fn, site)
+        wrapper = _wrap_async_generator(fn, site, attributes)
     elif inspect.isgeneratorfunction(fn):
-        wrapper = _wrap_generator(fn, site)
+        wrapper = _wrap_generator(fn, site, attributes)
         if getattr(getattr(fn, "__code__", None), "co_flags", 0) & inspect.CO_ITERABLE_COROUTINE:
             wrapper = types.coroutine(wrapper)
     elif inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__):
-        wrapper = _wrap_coroutine(fn, site)
+        wrapper = _wrap_coroutine(fn, site, attributes)
     else:
-        wrapper = _wrap_function(fn, site)
+        wrapper = _wrap_function(fn, site, attributes)
     # `torch.compile` allows each code object only a few variants, so wrappers must not share one.
     wrapper.__code__ = wrapper.__code__.replace()
     for extra in ("cache_info", "cache_clear"):
@@ -215,8 +219,9 @@ class span(ContextDecorator):
         self._attributes = attributes
         self._calls: list[Call] = []
 
-    def _recreate_cm(self) -> "span":
-        return span(self._name, **self._attributes)
+    def __call__(self, func: F) -> F:
+        name, group = str(self._name), names.DEFAULT_GROUP
+        return cast(F, instrument(func, lambda _: name, group, True, self._attributes))
 
     def __enter__(self) -> None:
         if not compiling():

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rankscope._base import names
 from rankscope._base.errors import Guard, warn_once
 from rankscope._base.records import Attributes, Exemplar
+from rankscope._base.state import process
 from rankscope._instruments import handlers
 from rankscope._instruments.meter import FOLD_AT
 from rankscope._telemetry import runtime
@@ -112,8 +113,8 @@ class Recorder:
 
     def __init__(self, site: Site, pipeline: Pipeline) -> None:
         self.site, self._pipeline = site, pipeline
-        self.name = pipeline.cleaner.name(site.key)
-        group = pipeline.cleaner.name(site.group or names.DEFAULT_GROUP)
+        self.name = pipeline.cleaner.label(site.key)
+        group = pipeline.cleaner.label(site.group or names.DEFAULT_GROUP)
         self._labels = {names.FUNCTION: self.name, names.GROUP: group}
         self.duration = pipeline.registry.series(
             names.PROF_DURATION, "histogram", "s", self._labels
@@ -214,7 +215,8 @@ class Recorder:
         if failure is not None:
             span.fail(failure)
         span.end()
-        self.duration.add_exemplar(Exemplar(time.time_ns(), elapsed, span.ref))
+        if span.ref.sampled:
+            self.duration.add_exemplar(Exemplar(time.time_ns(), elapsed, span.ref))
 
     def _failure_feed(self, failure: BaseException) -> Feed:
         kind = type(failure).__qualname__
@@ -222,7 +224,7 @@ class Recorder:
             if len(self._failures) >= MAX_ERROR_TYPES:
                 kind = "_OTHER"
             if kind not in self._failures:
-                label = self._pipeline.cleaner.name(kind)
+                label = self._pipeline.cleaner.label(kind)
                 feed = self._new_feed({names.OUTCOME: "failure", names.ERROR_TYPE: label})
                 self._failures.setdefault(kind, feed)
         return self._failures[kind]
@@ -316,7 +318,7 @@ class Call:
         self.finish(error)
 
 
-_sites: dict[tuple[str, str | None, bool | None], Site] = {}
+_sites: dict[tuple[str, str | None, bool | None], Site] = process.sites
 
 
 def site_for(key: str, group: str | None, spans: bool | None) -> Site:
@@ -337,4 +339,4 @@ def _unbind_all() -> None:
         site.unbind()
 
 
-runtime.on_change.append(_unbind_all)
+process.on_change.append(_unbind_all)

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar, cast
 
 from rankscope._base import forks, identity, names
 from rankscope._base.errors import Guard, take_dropped
+from rankscope._base.masking import QUICK_S, Masker
 from rankscope._base.records import (
     ERROR,
     Attributes,
@@ -17,7 +18,6 @@ from rankscope._base.records import (
     SpanEvent,
     SpanRef,
 )
-from rankscope._base.secrets import Masker
 from rankscope._base.settings import Settings
 from rankscope._base.streams import say
 from rankscope._base.text import plural
@@ -26,6 +26,8 @@ from rankscope._base.values import Cleaner
 from rankscope._export.destination import Destination
 from rankscope._export.destinations import open_destination, open_destinations
 from rankscope._telemetry.registry import Registry
+from rankscope._telemetry.sampling import sampler_for
+from rankscope._telemetry.slow_patterns import SlowPatterns, mask_log
 from rankscope._telemetry.tracing import MAX_TRACE_SPANS, Tracer
 
 T = TypeVar("T")
@@ -51,13 +53,17 @@ class Source(Protocol):
 
 class Pipeline:
     def __init__(
-        self, settings: Settings, sources: list[Source], only: Destination | None = None
+        self,
+        settings: Settings,
+        sources: list[Source],
+        only: Destination | None = None,
+        resource: Attributes | None = None,
     ) -> None:
         self.settings = settings
         self.masker = Masker(settings.secret_patterns, settings.mask_secrets)
-        self.cleaner = Cleaner(self.masker.mask)
-        resource = identity.detect_resource(settings.service_name)
-        self.identity = identity.Identity(self.cleaner.attributes(resource))
+        self.cleaner = Cleaner(self.masker)
+        self.identity = identity.Identity({})
+        self.describe_process(resource or identity.detect_resource(settings.service_name))
         self.registry = Registry(settings)
         self.tracer = self._make_tracer()
         self.before_collect: list[Callable[[Callable[[], None]], None]] = []
@@ -66,8 +72,7 @@ class Pipeline:
         self._only = only
         self._named = {"": only} if only else open_destinations(settings, self.identity)
         self._default = tuple(self._named.values())
-        for destination in self._default:
-            destination.attach(self.registry)
+        self.registry.observers += [d.observe_values for d in self._default if d.wants_values]
         self._dropped: Counter[tuple[Signal, str]] = Counter()
         self._lost = self._lost_at_last_flush = 0
         self._requests: deque[Request] = deque()
@@ -76,7 +81,15 @@ class Pipeline:
         self._pace = Pacer()
         self._closed = False
         self._next_export = time.monotonic() + settings.export_interval
+        self._slow_patterns: list[SlowPatterns] = []
         start_thread("pipeline", self._run)
+
+    def describe_process(self, attributes: Attributes) -> None:
+        """Add to the resource."""
+        cleaned = self.cleaner.attributes(attributes)
+        if self.masker.deferring:
+            cleaned = self.masker.apply_patterns(cleaned, QUICK_S)
+        self.identity.update(cleaned)
 
     def _make_tracer(self) -> Tracer:
         assigned = identity.assignment()
@@ -85,7 +98,13 @@ class Pipeline:
             quota = assigned.span_quota if identity.process_kind() == "worker" else 0
         outer = identity.outer_span()
         return Tracer(
-            self.send_spans, self._hurry, self.cleaner, outer, quota, assigned is not None
+            self.send_spans,
+            self._hurry,
+            self.cleaner,
+            outer,
+            quota,
+            assigned is not None,
+            sampler_for(self.settings),
         )
 
     # What the instruments call
@@ -114,16 +133,40 @@ class Pipeline:
         self.send_log(Log(time_ns, severity, body, attributes, name, span), destination)
 
     def send_log(self, item: Log | Lines, destination: str | None = None) -> None:
-        for target in self._default if destination is None else (self._route(destination),):
-            target.send_log(item)
+        if destination is not None:
+            masked = mask_log(self.masker, item, QUICK_S) if self.masker.deferring else item
+            self._route(destination).send_log(masked)
+        elif self.masker.deferring:
+            self._masking_stage().send_log(item)
+        else:
+            self._export_log(item)
 
     def send_spans(self, spans: Sequence[Span]) -> None:
+        if self.masker.deferring:
+            self._masking_stage().send_spans(spans)
+        else:
+            self._export_spans(spans)
+
+    def _export_log(self, item: Log | Lines) -> None:
+        for target in self._default:
+            target.send_log(item)
+
+    def _export_spans(self, spans: Sequence[Span]) -> None:
         for target in self._default if spans else ():
             target.send_spans(spans)
 
+    def _masking_stage(self) -> SlowPatterns:
+        if not self._slow_patterns:  # Two threads may each add one, and both are drained.
+            stage = SlowPatterns(self.masker, self._export_log, self._export_spans)
+            self._slow_patterns.append(stage)
+        return self._slow_patterns[0]
+
     def congested(self) -> bool:
         """Whether lines had better wait in their files."""
-        return any(target.congested() for target in self._default)
+        return any(target.congested() for target in (*self._slow_patterns, *self._default))
+
+    def _stages(self) -> list[Destination]:
+        return [*self._slow_patterns, *list(self._named.values())]
 
     def _route(self, name: str) -> Destination:
         if self._only:
@@ -156,20 +199,22 @@ class Pipeline:
         exporting = forced or time.monotonic() >= self._next_export
         if exporting:
             self._next_export = time.monotonic() + self.settings.export_interval
-        self.masker.refresh()
-        self.tracer.release(forced, self._pace)
+        with Guard("sending spans"):
+            self.tracer.release(forced, self._pace)
         for prepare in self.before_collect:
-            prepare(self._pace)
+            with Guard("reading a metric"):
+                prepare(self._pace)
         self.registry.fold_all(self._pace)
         self._count_drops()
         keen = [target for target in self._default if exporting or target.wants_interim_metrics]
         if keen and (exporting or self.registry.changed):
             snapshot = self.registry.snapshot(self._pace, exporting)
-            if snapshot.points:
-                for target in keen:
+            for target in keen if snapshot.points else ():
+                with Guard("sending metrics"):
                     target.send_metrics(snapshot, not exporting, self._pace)
         for target in self._default:
-            target.tick()
+            with Guard("maintaining a destination"):
+                target.tick()
 
     def _count_drops(self) -> None:
         for signal, reason, count in take_dropped():
@@ -187,7 +232,7 @@ class Pipeline:
         return Deadline(
             self.settings.shutdown_timeout,
             lambda: (
-                sum(target.progress for target in list(self._named.values()))
+                sum(target.progress for target in self._stages())
                 + sum(source.progress for source in list(self._sources))
             ),
         )
@@ -198,6 +243,7 @@ class Pipeline:
         self._requests.append(collected)
         self._hurry()
         drained = deadline.wait(collected, *(source.drain() for source in list(self._sources)))
+        drained &= deadline.wait(*(stage.drain() for stage in self._slow_patterns))
         targets = list(self._named.values())
         drained &= deadline.wait(*(target.drain() for target in targets))
         self._count_drops()
@@ -217,7 +263,7 @@ class Pipeline:
 
     def account(self) -> None:
         """Give up on what is still undelivered, and say in one line what did not arrive."""
-        targets = list(self._named.values())
+        targets = self._stages()
         for target in targets:
             target.abandon()
         self._count_drops()
@@ -236,7 +282,7 @@ class Pipeline:
         self.account()
         self._closed = True
         self._wakeup.set()
-        for target in list(self._named.values()):
+        for target in self._stages():
             target.close()
 
     def release_after_fork(self) -> None:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from rankscope._base.histogram import DEFAULT_BOUNDS, SECONDS_BOUNDS, Histogram
+from rankscope._base.histogram import DEFAULT_BOUNDS, SECONDS_BOUNDS, Histogram, add_up
 from rankscope._base.records import Attributes, Distribution, Exemplar, Kind, Point, Snapshot
 from rankscope._base.settings import Settings
 from rankscope._base.values import INT64
@@ -56,7 +56,7 @@ class Series:
             self.lifetime_count += len(run)
             self.lifetime_sum += self.histogram.sum - before
         else:
-            self.value = self.value + sum(run) if self.kind == "counter" else run[-1]
+            self.value = add_up(self.value, run) if self.kind == "counter" else run[-1]
         self.changed = True
 
     def add_exemplar(self, exemplar: Exemplar) -> None:
@@ -99,7 +99,8 @@ class Registry:
         self._feeds: list[Feed] = []
         self._lock = threading.Lock()
         self.changed = False
-        self.observers: list[Callable[[Series, Sequence[float]], None]] = []
+        self.observers: list[Callable[[Point, Sequence[float]], None]] = []
+        self._stamp_ns, self._stamped_at = time.time_ns(), time.monotonic_ns()
 
     def series(self, name: str, kind: Kind, unit: str, attributes: Attributes) -> Series:
         key = (name, frozenset(attributes.items()))
@@ -144,7 +145,7 @@ class Registry:
     def snapshot(self, pace: Callable[[], None], exporting: bool) -> Snapshot:
         """Every series' reading. Under delta temporality, `exporting` starts a new interval."""
         points: list[Point] = []
-        now = time.time_ns()
+        now = self._stamp()
         self.changed = False
         for series in list(self._series.values()):
             with self._lock:
@@ -154,6 +155,15 @@ class Registry:
                         series.restart(now)
             pace()
         return Snapshot(now, points, self._settings.delta)
+
+    def _stamp(self) -> int:
+        """The time, but never an earlier one than before: a backend refuses such a sample.
+
+        After the clock has stepped back, stamps advance at half speed until it catches up.
+        """
+        before, self._stamped_at = self._stamped_at, time.monotonic_ns()
+        self._stamp_ns = max(time.time_ns(), self._stamp_ns + (self._stamped_at - before) // 2)
+        return self._stamp_ns
 
     def _fold(self, feed: Feed) -> None:
         run = feed.pending[:]
@@ -169,4 +179,4 @@ class Registry:
         series.add(run)
         self.changed = True
         for observe in self.observers:
-            observe(series, run)
+            observe(Point(series.name, series.kind, series.unit, series.attributes, 0, 0), run)

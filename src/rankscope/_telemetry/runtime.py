@@ -8,80 +8,82 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any
 
+from rankscope._base import patching, secrets
 from rankscope._base import settings as config
 from rankscope._base.errors import Guard, take_dropped
 from rankscope._base.forks import ForkLock
 from rankscope._base.settings import Options, Settings
-from rankscope._export.destinations import check_destination, known_destinations
+from rankscope._base.state import process
+from rankscope._export.destinations import KNOWN, check_destination
 
 if TYPE_CHECKING:
-    from rankscope._base.threads import Deadline
     from rankscope._export.destination import Destination
-    from rankscope._telemetry.pipeline import Pipeline, Source
-
-# Told whenever the pipeline is replaced, so that they drop what they cached from the old one.
-on_change: list[Callable[[], None]] = []
-# Run once when the process ends, before the last flush. They are told whether SIGTERM ends it.
-on_exit: list[Callable[[bool], None]] = []
-sources: list[Source] = []
+    from rankscope._telemetry.pipeline import Pipeline
 
 _lock = ForkLock()  # Starting a pipeline imports modules.
-_starting = threading.local()
-_options = Options()
-_settings: Settings | None = None
-_pipeline: Pipeline | None = None
-_active: Pipeline | None = None
-_exit_deadline: Deadline | None = None
-_forked = False
-_sigterm_unwatched = False
-_exit_hooked = False
 
 
 def current() -> Pipeline | None:
-    """The pipeline, or None if telemetry has nowhere to go."""
-    if _settings is None:
+    """The pipeline for a call that the job makes, or None if telemetry has nowhere to go."""
+    if process.settings is None:
         _start()
-    elif _sigterm_unwatched:
-        _watch_sigterm()
-    return _active
+    elif process.needs_attention:
+        _attend()
+    return process.active  # type: ignore[no-any-return]
 
 
 def started() -> Pipeline | None:
-    """Like `current`, for background threads, which must not be the ones to start it."""
-    return _active
+    """Like `current`, for our own threads and probes, which must not be the ones to start it."""
+    return process.active  # type: ignore[no-any-return]
 
 
 def settled() -> bool:
     """False while the settings are still being read."""
-    return _settings is not None
+    return process.settings is not None
 
 
 def routing() -> Pipeline | None:
     """The pipeline for a call that names its own destination. None if the SDK is disabled."""
-    if current() is None and _pipeline is None and not config.sdk_disabled():
+    if current() is None and process.pipeline is None and not config.sdk_disabled():
         with _lock:
-            if _pipeline is None and _settings is not None:
-                _install(_settings, _build(_settings))
-    return _pipeline
+            if process.pipeline is None and process.settings is not None:
+                _install(process.settings, _build(process.settings))
+    return process.pipeline  # type: ignore[no-any-return]
 
 
 def options() -> Options:
-    return _options
+    return process.options or Options()
+
+
+def start_for_job() -> None:
+    """Start ahead of the job's first call. Until that call, the job can still set our variables."""
+    apply(Options())
+    _patch_process()
+    process.provisional = process.needs_attention = True
 
 
 def _start() -> None:
-    global _settings
     with _lock:
-        if _settings is not None or getattr(_starting, "now", False):
+        # A log handler may record while we warn about a setting.
+        if process.settings is not None or process.starting_thread == threading.get_ident():
             return
-        _starting.now = True  # A log handler may record while we warn about a setting.
+        process.starting_thread = threading.get_ident()
         try:
-            settings = config.resolve(_options, known_destinations())
+            settings = config.resolve(options(), KNOWN)
             _install(settings, _build(settings) if settings.active else None)
         finally:
-            _starting.now = False
+            process.starting_thread = None
+
+
+def _attend() -> None:
+    stale = process.provisional and process.settings_stale
+    process.provisional = process.needs_attention = False
+    if stale:
+        apply(options())
+    else:
+        watch_signals()
 
 
 def _build(settings: Settings) -> Pipeline | None:
@@ -89,43 +91,43 @@ def _build(settings: Settings) -> Pipeline | None:
         from rankscope._telemetry import termination
         from rankscope._telemetry.pipeline import Pipeline
 
-        pipeline = Pipeline(settings, sources)
-        _hook_exit()
+        _patch_process()
+        secrets.learn_from_process()
+        pipeline = Pipeline(settings, process.sources)
         if settings.handle_signals:
-            _watch_sigterm()
-            pipeline.before_collect.append(_check_sigterm)
+            _watch_signals(settings)
+            pipeline.before_collect.append(_check_signals)
         else:
             termination.unwatch()
         return pipeline
     return None
 
 
-def _watch_sigterm() -> None:
+def watch_signals() -> None:
+    if process.pipeline and process.settings.handle_signals:
+        _watch_signals(process.settings)
+
+
+def _watch_signals(settings: Settings) -> None:
     """Only the main thread can, so on any other this is left for the main thread's next call."""
     from rankscope._telemetry import termination
 
-    def flush_in_time() -> bool:
-        return flush(_settings.shutdown_timeout if _settings else None)
-
     with Guard("watching for SIGTERM"):
-        termination.watch(lambda: _end(terminated=True), flush_in_time, _forked)
-    _check_sigterm()
+        termination.watch(_end, lambda: flush((process.settings or settings).shutdown_timeout))
+    _check_signals()
 
 
-def _check_sigterm(pace: object = None) -> None:
-    global _sigterm_unwatched
+def _check_signals(pace: object = None) -> None:
     from rankscope._telemetry import termination
 
-    _sigterm_unwatched = termination.needs_watching()
+    process.needs_attention |= termination.needs_watching() and os.getpid() != 1
 
 
 def _install(settings: Settings | None, pipeline: Pipeline | None) -> None:
-    global _settings, _pipeline, _active, _sigterm_unwatched
-    _sigterm_unwatched &= pipeline is not None
-    _pipeline = pipeline
-    _active = pipeline if settings and settings.active else None
-    _settings = settings
-    for notify in on_change:
+    process.pipeline = pipeline
+    process.active = pipeline if settings and settings.active else None
+    process.settings = settings
+    for notify in process.on_change:
         notify()
 
 
@@ -184,10 +186,9 @@ def configure(
 
 
 def apply(new_options: Options) -> Pipeline | None:
-    global _options
     with _lock:
         _retire(None, finish_sources=False)
-        _options = new_options
+        process.options, process.provisional = new_options, False
         return current()
 
 
@@ -197,8 +198,8 @@ def flush(timeout: float | None = None) -> bool:
     With no timeout, it waits as exit does: until `RANKSCOPE_SHUTDOWN_TIMEOUT` passes without
     progress. Returns True only if all was delivered and nothing was lost since the last flush.
     """
-    pipeline = _pipeline
-    return pipeline is None or pipeline.flush(pipeline.deadline(timeout))
+    pipeline = process.pipeline
+    return pipeline is None or bool(pipeline.flush(pipeline.deadline(timeout)))
 
 
 def shutdown(timeout: float | None = None) -> bool:
@@ -208,7 +209,7 @@ def shutdown(timeout: float | None = None) -> bool:
 
 
 def _retire(timeout: float | None, finish_sources: bool) -> bool:
-    pipeline, delivered = _pipeline, True
+    pipeline, delivered = process.pipeline, True
     if pipeline:
         deadline = pipeline.deadline(timeout)
         if finish_sources:
@@ -227,81 +228,106 @@ def diverted(destination: Destination) -> Iterator[Pipeline]:
     """Send everything to `destination` alone for a while, and then carry on as before."""
     from rankscope._telemetry.pipeline import Pipeline
 
-    settings = Settings(destinations=("capture",), secret_patterns=_options.secret_patterns)
+    settings = Settings(destinations=("capture",), secret_patterns=options().secret_patterns)
     with _lock:
-        before = (_settings, _pipeline)
-        pipeline = Pipeline(settings, sources, only=destination)
+        patching.wrap_builtin(os, "putenv", _putenv)
+        secrets.learn_from_process()
+        before = (process.settings, process.pipeline)
+        pipeline = Pipeline(settings, process.sources, only=destination)
         _install(settings, pipeline)
     try:
         yield pipeline
     finally:
         with _lock:
-            if _pipeline is pipeline:
+            if process.pipeline is pipeline:
                 pipeline.flush(pipeline.deadline(None))
                 _install(*before)
             pipeline.close()
 
 
-def _hook_exit() -> None:
-    global _exit_hooked
-    if _exit_hooked:
-        return
-    _exit_hooked = True
-    # Exit handlers run last-in first-out. This one runs while providers that the application
-    # made before now are still open; `_end`, registered at import, catches what came after.
-    atexit.register(_wind_down)
-    leave = os._exit
-
-    def end_then_leave(status: int) -> NoReturn:
-        try:
-            _end()
-        finally:
-            leave(status)
-
-    # It is how every forked `multiprocessing` worker ends, and it skips exit handlers.
-    os._exit = end_then_leave
+def _patch_process() -> None:
+    if patching.first_time("atexit", "wind down"):
+        # Exit handlers run last-in first-out. This one runs while providers that the application
+        # made before now are still open; `_end`, registered at import, catches what came after.
+        atexit.register(_wind_down)
+    # These skip exit handlers, and `_exit` is how every forked `multiprocessing` worker ends.
+    patching.wrap_builtin(os, "_exit", _exit)
+    patching.wrap_builtin(os, "execv", _exec)
+    patching.wrap_builtin(os, "execve", _exec)
+    patching.wrap_builtin(os, "putenv", _putenv)  # Every write to `os.environ` goes through it.
 
 
-def _wind_down(terminated: bool = False) -> None:
-    global _exit_deadline
-    while on_exit:
+def _exit(leave: Callable[[int], None], status: int) -> None:
+    try:
+        _end()
+    finally:
+        leave(status)
+
+
+def _exec(execute: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+    with Guard("flushing before exec"):
+        # `execvp` tries every folder on the PATH.
+        if (pipeline := process.pipeline) and (isinstance(path, int) or os.access(path, os.X_OK)):
+            pipeline.wind_down(pipeline.deadline(None))
+            pipeline.account()
+    execute(path, *args, **kwargs)
+
+
+def _putenv(putenv: Callable[[Any, Any], None], name: Any, value: Any) -> None:
+    putenv(name, value)
+    with Guard("looking for a secret in a new variable"):
+        name, value = os.fsdecode(name), os.fsdecode(value)
+        if name.startswith(("OTEL_", "RANKSCOPE_")) and os.environ.get(name) != value:
+            process.settings_stale = True
+        secrets.learn(secrets.in_variable(name, value))
+
+
+def _forget_cleaned_text() -> None:
+    if pipeline := process.pipeline:
+        pipeline.cleaner.forget()
+
+
+def _wind_down(fatal_signal: int | None = None) -> None:
+    while process.on_exit:
         with Guard("recording the end of the process"):
-            on_exit.pop()(terminated)
-    if pipeline := _pipeline:
-        if _exit_deadline is None:
-            firm = pipeline.settings.shutdown_timeout if terminated else None
-            _exit_deadline = pipeline.deadline(firm)
-        pipeline.wind_down(_exit_deadline)
+            process.on_exit.pop()(fatal_signal)
+    if pipeline := process.pipeline:
+        if process.exit_deadline is None:
+            firm = pipeline.settings.shutdown_timeout if fatal_signal else None
+            process.exit_deadline = pipeline.deadline(firm)
+        pipeline.wind_down(process.exit_deadline)
 
 
-def _end(terminated: bool = False) -> None:
+def _end(fatal_signal: int | None = None) -> None:
+    sources = process.sources
     with Guard("flushing at exit"):
-        _wind_down(terminated)
-        if _pipeline:
+        _wind_down(fatal_signal)
+        if process.pipeline:
             for source in list(sources):
                 source.abandon()
-            _pipeline.account()
+            process.pipeline.account()
         elif sources:
             from rankscope._base.threads import Deadline
 
             for source in list(sources):
                 source.finish()
-            timeout = (_settings or Settings()).shutdown_timeout
+            timeout = (process.settings or Settings()).shutdown_timeout
             deadline = Deadline(timeout, lambda: sum(each.progress for each in list(sources)))
             deadline.wait(lambda: not sources)
 
 
 def _in_child() -> None:
     """Forget the parent's threads, totals and sockets. The child starts afresh if it records."""
-    global _forked, _exit_deadline
-    _forked, _exit_deadline = True, None
-    if _pipeline:
-        _pipeline.release_after_fork()
-    sources.clear()
-    on_exit.clear()
+    process.exit_deadline = process.starting_thread = None
+    process.provisional = False
+    if process.pipeline:
+        process.pipeline.release_after_fork()
+    process.sources.clear()
+    process.on_exit.clear()
     take_dropped()
     _install(None, None)
 
 
+process.on_secrets.append(_forget_cleaned_text)
 atexit.register(_end)
 os.register_at_fork(after_in_child=_in_child)

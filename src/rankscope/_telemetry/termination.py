@@ -1,14 +1,20 @@
-"""Running one last action on SIGTERM, without changing how the process ends."""
+"""Running one last action on a fatal signal, without changing how the process ends."""
 
 import _signal
 import ctypes
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
+from posix import _exit as exit_at_once
 from types import FrameType
+from typing import Any
 
+from rankscope._base import identity, patching
+from rankscope._base.descriptors import move_aside
 from rankscope._base.errors import Guard
+from rankscope._base.state import process
 from rankscope._base.threads import start_thread
 from rankscope._telemetry.registry import outside_fold
 
@@ -17,6 +23,9 @@ _get_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig"
 _set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
     ("PyOS_setsig", ctypes.pythonapi)
 )
+# What a scheduler sends to warn a job, and torchrun leaves to kill its agent.
+_AGENT_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGXCPU)
+_forking = threading.local()
 
 
 class _LikeDefault(int):
@@ -26,114 +35,168 @@ class _LikeDefault(int):
     """
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _watch:
-            outside_fold(_watch.die)
+        if watch := process.signal_watch:
+            outside_fold(lambda: watch.die(number))
+
+
+def stands_in_for_default(number: int = signal.SIGTERM) -> bool:
+    return isinstance(_signal.getsignal(number), _LikeDefault)
+
+
+def _is_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return getattr(data, "get_worker_info", lambda: None)() is not None
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 class _Watch:
-    def __init__(self, before_death: Callable[[], None], flush: Callable[[], object]) -> None:
-        self._before_death = before_death
-        self._flush = flush
+    """A Python handler cannot run while the main thread is inside a collective.
+
+    The wake-up descriptor is written at once, so a thread of ours can act in its place. There is
+    only one such descriptor, and event loops want it too: we keep it, and pass its bytes on.
+    """
+
+    def __init__(self, before_death: Callable[[int], None], flush: Callable[[], object]) -> None:
+        self._before_death, self._flush = before_death, flush
         self._dying = threading.RLock()
-        self._has_acted = self.stood_in = False
-        self.pipe: tuple[int, ...] = ()
+        self._has_acted = False
+        self._python_handler: int | None = None
+        self.numbers = {signal.SIGTERM}
+        self.jobs_descriptor = -1
+        self.reader, self.writer = map(move_aside, os.pipe())
+        os.set_blocking(self.writer, False)
+        start_thread("signals", self._listen)
+        patching.wrap_builtin(signal, "set_wakeup_fd", _set_wakeup_fd)
 
-    def replace_default(self) -> None:
-        # A Python handler cannot run while the main thread is inside a collective. The wake-up
-        # descriptor is written at once, so a thread of ours can act in its place.
-        self.pipe = os.pipe()
-        os.set_blocking(self.pipe[1], False)
-        taken = signal.set_wakeup_fd(self.pipe[1], warn_on_full_buffer=False)
-        if taken != -1:
-            signal.set_wakeup_fd(taken)
+    def arm(self) -> None:
+        taken = _signal.set_wakeup_fd(self.writer, warn_on_full_buffer=False)
+        if taken != self.writer:
+            self.jobs_descriptor = taken
+        if identity.process_kind() == "agent":
+            self.numbers.update(_AGENT_SIGNALS)
+        for number in self.numbers:
+            if _get_c_handler(number) is None:
+                self._stand_in(number)
+
+    def _stand_in(self, number: int) -> Any:
+        previous = _signal.signal(number, _LikeDefault(signal.SIG_DFL))
+        self._python_handler = _get_c_handler(number)
+        return previous
+
+    def precede_handler(self) -> None:
+        """Flush ahead of a SIGTERM handler that was there before us."""
+        c_handler, handler = _get_c_handler(signal.SIGTERM), signal.getsignal(signal.SIGTERM)
+        if c_handler in (None, signal.SIG_IGN):
             return
-        self.stood_in = True
-        start_thread("sigterm", self._listen)
-        _signal.signal(signal.SIGTERM, _LikeDefault(signal.SIG_DFL))
+        if _is_loader_worker():  # torch's handler, set from C, leaves with no chance to flush.
+            previous = self._stand_in(signal.SIGTERM)
+            if c_handler == self._python_handler:  # It was the job's own after all.
+                _signal.signal(signal.SIGTERM, previous)
+        elif callable(handler) and not identity.is_fork():
 
-    def precede(self, handler: Callable[[int, FrameType | None], object]) -> None:
-        def flush_first(number: int, frame: FrameType | None) -> object:
-            with Guard("flushing on SIGTERM"):
-                self._flush()
-            return handler(number, frame)
+            def flush_first(number: int, frame: FrameType | None) -> object:
+                self._flush_guarded()
+                return handler(number, frame)
 
-        signal.signal(signal.SIGTERM, flush_first)
+            signal.signal(signal.SIGTERM, flush_first)
+
+    def needs_arming(self) -> bool:
+        """True if the job has put the real default back after a handler of its own."""
+        c_handler = _get_c_handler(signal.SIGTERM)
+        if c_handler != self._python_handler and stands_in_for_default() and _is_loader_worker():
+            _set_c_handler(signal.SIGTERM, self._python_handler)  # torch set its own after ours.
+            return False
+        return c_handler is None
+
+    def _flush_guarded(self) -> None:
+        with Guard("flushing on SIGTERM"):
+            self._flush()
 
     def _listen(self) -> None:
-        while numbers := os.read(self.pipe[0], 256):
-            if signal.SIGTERM in numbers:
-                if stands_in_for_default():
-                    self.die()
-                with Guard("flushing on SIGTERM"):
-                    self._flush()
+        with Guard("listening for signals"):
+            while numbers := os.read(self.reader, 256):
+                self._act_on(numbers)
 
-    def die(self) -> None:
+    def _act_on(self, numbers: bytes) -> None:
+        try:
+            os.write(self.jobs_descriptor, numbers)
+        except OSError:
+            pass  # The job has none, or it is full and so will wake the job anyway.
+        for number in self.numbers.intersection(numbers):
+            if stands_in_for_default(number) and _get_c_handler(number) == self._python_handler:
+                self.die(number)
+            elif number == signal.SIGTERM:
+                with Guard("flushing on SIGTERM"):
+                    start_thread("flush", self._flush_guarded)
+
+    def die(self, number: int) -> None:
         with self._dying:
             if self._has_acted:  # A second signal, while the first is being handled.
                 return
             self._has_acted = True
             try:
-                self._before_death()
+                self._before_death(number)
             finally:
-                _set_c_handler(signal.SIGTERM, None)
-                os.kill(os.getpid(), signal.SIGTERM)
+                if _is_loader_worker():  # As torch's handler does when the parent ends a worker.
+                    exit_at_once(0)
+                _set_c_handler(number, None)
+                os.kill(os.getpid(), number)
 
 
-_watch: _Watch | None = None
-_forking = threading.local()
-
-
-def stands_in_for_default() -> bool:
-    return isinstance(_signal.getsignal(signal.SIGTERM), _LikeDefault)
+def _set_wakeup_fd(original: Callable[..., int], descriptor: int, /, **options: Any) -> int:
+    previous = original(descriptor, **options)
+    if watch := process.signal_watch:
+        original(watch.writer, warn_on_full_buffer=False)
+        if previous == watch.writer:
+            previous = watch.jobs_descriptor
+        watch.jobs_descriptor = descriptor
+    return previous
 
 
 def needs_watching() -> bool:
-    """True at first, and again if the job has put the real default back after a handler."""
-    return _watch is None or (_watch.stood_in and _get_c_handler(signal.SIGTERM) is None)
+    return process.signal_watch is None or bool(process.signal_watch.needs_arming())
 
 
-def watch(before_death: Callable[[], None], flush: Callable[[], object], forked: bool) -> None:
+def watch(before_death: Callable[[int], None], flush: Callable[[], object]) -> None:
     """Call `before_death` if SIGTERM is about to end the process, or `flush` if it is handled."""
-    global _watch
-    if threading.current_thread() is not threading.main_thread() or not needs_watching():
+    if not _on_main_thread() or os.getpid() == 1:  # The kernel spares a container's first process.
         return
-    unwatch()
-    handler = signal.getsignal(signal.SIGTERM)
-    _watch = _Watch(before_death, flush)
-    if _get_c_handler(signal.SIGTERM) is None:
-        if os.getpid() != 1:  # The kernel spares a container's first process.
-            _watch.replace_default()
-    elif callable(handler) and not forked:  # A DataLoader's fork has a C handler over Python's.
-        _watch.precede(handler)
+    if process.signal_watch is None:
+        process.signal_watch = _Watch(before_death, flush)
+        process.signal_watch.precede_handler()
+    process.signal_watch.arm()
 
 
-def unwatch() -> None:
-    """Put the default back, if it is ours that is in place."""
-    global _watch
-    if not _watch or threading.current_thread() is not threading.main_thread():
+def unwatch(in_child: bool = False) -> None:
+    """Put the defaults back, where ours are in place."""
+    if not (watch := process.signal_watch) or not _on_main_thread():
         return
-    if stands_in_for_default():
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if _watch.pipe:
-        current = signal.set_wakeup_fd(-1)
-        if current != _watch.pipe[1]:
-            signal.set_wakeup_fd(current)
-        os.close(_watch.pipe[1])
-    _watch = None
+    process.signal_watch = None
+    for number in filter(stands_in_for_default, watch.numbers):
+        signal.signal(number, signal.SIG_DFL)
+    with Guard("letting go of signals"):
+        taken = _signal.set_wakeup_fd(-1)
+        os.close(watch.writer)
+        if in_child:  # Elsewhere, the listener is still reading it.
+            os.close(watch.reader)
+        _signal.set_wakeup_fd(watch.jobs_descriptor if taken == watch.writer else taken)
 
 
 def _before_fork() -> None:
     # Until the child has let go of the pipe, a signal for it would wake the parent's thread.
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    numbers = process.signal_watch.numbers if process.signal_watch else set()
+    _forking.blocked = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
 
 def _after_fork() -> None:
-    if signal.SIGTERM not in getattr(_forking, "mask", ()):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, getattr(_forking, "blocked", ()))
 
 
 def _in_child() -> None:
-    unwatch()
+    unwatch(in_child=True)
     _after_fork()
 
 

@@ -10,13 +10,16 @@ from typing import Any
 from opentelemetry import context, trace
 
 from rankscope._base import names
+from rankscope._base.context import span_context
 from rankscope._base.errors import count_dropped, describe
-from rankscope._base.records import NO_SPAN, Attributes, Span, SpanEvent, SpanRef
+from rankscope._base.masking import QUICK_S
+from rankscope._base.records import NO_SPAN, Attributes, Span, SpanEvent, SpanRef, take
 from rankscope._base.values import MAX_ATTRIBUTES, Cleaner
+from rankscope._telemetry.sampling import Sampler
 
 MAX_TRACE_SPANS = 10_000
 MAX_SPAN_EVENTS = 128
-_ANNOUNCE_AFTER_NS = 5 * 10**9
+_ANNOUNCE_AFTER_S = 5
 _BATCH = 32
 _CROWDED = 2_000
 _MAX_BACKLOG = 100_000
@@ -29,10 +32,6 @@ class Room:
         self.left = left
 
 
-def span_context(ref: SpanRef) -> trace.SpanContext:
-    return trace.SpanContext(*ref, False, trace.TraceFlags(trace.TraceFlags.SAMPLED))
-
-
 class LiveSpan(trace.Span):
     """An open span. It is an OpenTelemetry span, so the application's own spans nest under it."""
 
@@ -40,7 +39,7 @@ class LiveSpan(trace.Span):
         self.tracer = tracer
         self.name = name
         self.attributes = attributes
-        self.start_ns = start_ns
+        self.start_ns, self.opened_at = start_ns, time.monotonic()
         self.ref, self.parent_id, self.links, self.parent, self.room = tracer.place(
             trace.get_current_span()
         )
@@ -126,9 +125,11 @@ class Tracer:
         outer: SpanRef | None,
         quota: int,
         parents_first: bool,
+        sampler: Sampler | None,
     ) -> None:
         self.cleaner = cleaner
-        self.outer = outer
+        self._sampler = sampler
+        self.outer = outer and self.decide(outer, outer.sampled)
         self.open: dict[LiveSpan, None] = {}
         self._send = send
         self._hurry = hurry
@@ -141,6 +142,11 @@ class Tracer:
     def new_span_id(self) -> int:
         return self._random_bits(64) or 1
 
+    def decide(self, ref: SpanRef, parent_sampled: bool | None) -> SpanRef:
+        """`ref`, saying whether the spans that we add to its trace are exported."""
+        sampled = self._sampler is None or self._sampler(ref.trace_id, parent_sampled)
+        return ref if ref.sampled == sampled else ref._replace(sampled=sampled)
+
     def place(
         self, current: trace.Span
     ) -> tuple[SpanRef, int, tuple[SpanRef, ...], LiveSpan | None, Room]:
@@ -152,13 +158,17 @@ class Tracer:
                 parent, room = None, Room(0) if self._parents_first else room
         elif current is not trace.INVALID_SPAN:
             theirs = current.get_span_context()
-            if theirs.is_valid and theirs.trace_flags.sampled:
-                above, room = SpanRef(theirs.trace_id, theirs.span_id), Room(MAX_TRACE_SPANS)
+            if theirs.is_valid and (theirs.trace_flags.sampled or self._sampler):
+                ref = SpanRef(theirs.trace_id, theirs.span_id)
+                above, room = self.decide(ref, theirs.trace_flags.sampled), Room(MAX_TRACE_SPANS)
         if above and room.left > 0:
             room.left -= 1
-            return SpanRef(above.trace_id, self.new_span_id()), above.span_id, (), parent, room
+            ref = SpanRef(above.trace_id, self.new_span_id(), above.sampled)
+            return ref, above.span_id, (), parent, room
         links = tuple(ref for ref in dict.fromkeys((self.outer, above)) if ref) if above else ()
         fresh = SpanRef(self._random_bits(128) or 1, self.new_span_id())
+        if self._sampler:
+            fresh = self.decide(fresh, above.sampled if above else None)
         return fresh, 0, links, None, Room(MAX_TRACE_SPANS - 1)
 
     def start(self, name: str, attributes: Attributes, start_ns: int | None = None) -> LiveSpan:
@@ -171,7 +181,7 @@ class Tracer:
             return
         ref, parent_id = live.ref, live.parent_id
         if not _claim(live):  # Its id has gone to its announcement.
-            ref, parent_id = SpanRef(ref.trace_id, self.new_span_id()), ref.span_id
+            ref, parent_id = ref._replace(span_id=self.new_span_id()), ref.span_id
         span = Span(
             live.name,
             ref,
@@ -193,7 +203,10 @@ class Tracer:
             if type(current) is LiveSpan:
                 current.note(event)
                 return current.ref
-            current.add_event(event.name, event.attributes, event.time_ns)
+            parts: Any = [event.name, event.attributes]
+            if self.cleaner.masker.deferring:
+                parts = self.cleaner.masker.apply_patterns(parts, QUICK_S)
+            current.add_event(parts[0], parts[1], event.time_ns)
             return self.current()
         ref, parent_id, links, parent, _ = self.place(current)
         when = event.time_ns
@@ -201,12 +214,14 @@ class Tracer:
             Span(event.name, ref, parent_id, when, when, {}, (event,), links, error), parent
         )
         if len(self._ended) >= _BATCH:  # Unlike a timed call, an event may write to the journal.
-            self._send(_take(self._ended, _BATCH))
+            self._send(take(self._ended, _BATCH))
         return ref
 
     def current(self) -> SpanRef:
         found = trace.get_current_span().get_span_context()
-        return SpanRef(found.trace_id, found.span_id) if found.is_valid else self.outer or NO_SPAN
+        if found.is_valid:
+            return SpanRef(found.trace_id, found.span_id, found.trace_flags.sampled)
+        return self.outer or NO_SPAN
 
     def end_all(self) -> None:
         for live in reversed(list(self.open)):
@@ -216,15 +231,15 @@ class Tracer:
     def release(self, everything: bool, pace: Callable[[], None]) -> None:
         """Send the ended spans. One whose ancestor is still open waits a while for it to end."""
         everything |= len(self._held) >= _CROWDED
-        cutoff = time.time_ns() - (0 if everything else _ANNOUNCE_AFTER_NS)
-        for span, parent in _take(self._held, len(self._held)):
+        cutoff = time.monotonic() - (0 if everything else _ANNOUNCE_AFTER_S)
+        for span, parent in take(self._held, len(self._held)):
             ancestors: list[LiveSpan] = []
             ancestor: LiveSpan | None = parent
             while ancestor:
                 if ancestor.unclaimed:
                     ancestors.append(ancestor)
                 ancestor = ancestor.parent
-            if any(live.start_ns > cutoff for live in ancestors):
+            if any(live.opened_at > cutoff for live in ancestors):
                 self._held.append((span, parent))
                 continue
             self._ended.extend(_announcement(live) for live in ancestors[::-1] if _claim(live))
@@ -232,6 +247,8 @@ class Tracer:
         self._send_ended(pace)
 
     def _queue(self, span: Span, parent: LiveSpan | None) -> None:
+        if not span.ref.sampled:
+            return
         backlog = len(self._held) + len(self._ended)
         if backlog >= _MAX_BACKLOG:
             count_dropped("traces", "queue_full")
@@ -245,7 +262,7 @@ class Tracer:
 
     def _send_ended(self, pace: Callable[[], None]) -> None:
         for _ in range(0, len(self._ended), _BATCH):
-            if batch := _take(self._ended, _BATCH):
+            if batch := take(self._ended, _BATCH):
                 self._send(batch)
                 pace()
 
@@ -260,14 +277,3 @@ def _claim(live: LiveSpan) -> bool:
 def _announcement(live: LiveSpan) -> Span:
     name, start = f"{live.name} (started)", live.start_ns
     return Span(name, live.ref, live.parent_id, start, start, dict(live.attributes), (), live.links)
-
-
-def _take(queue: deque[Any], most: int) -> list[Any]:
-    """Take from a queue that other threads may be filling or emptying too."""
-    taken = []
-    try:
-        for _ in range(most):
-            taken.append(queue.popleft())
-    except IndexError:
-        pass
-    return taken

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from rankscope._base import names as _names
 from rankscope._base.errors import Guard
-from rankscope._export.destinations import known_destinations
+from rankscope._export.destinations import KNOWN
 from rankscope._instruments import eventlog
 
 __all__ = [
@@ -134,7 +134,7 @@ def get_logging_handler(destination: str | None = None) -> _Handler:
         return _handlers[destination]
     if destination in (None, _RENDEZVOUS):
         return _BuiltInHandler(None)
-    return _BuiltInHandler(destination if destination in known_destinations() else "null")
+    return _BuiltInHandler(destination if destination in KNOWN else "null")
 
 
 def record(event: Event | RdzvEvent, destination: str | None = None) -> None:

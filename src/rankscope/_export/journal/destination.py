@@ -2,8 +2,10 @@
 
 import os
 import shlex
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankscope._base import forks, names
 from rankscope._base import identity as who
@@ -15,8 +17,8 @@ from rankscope._base.errors import (
     reraise_signal,
     warn_once,
 )
-from rankscope._base.records import ERROR, Encoded, Lines, Log, Snapshot, Span, count_items
-from rankscope._base.settings import Settings, otlp_targets
+from rankscope._base.records import ERROR, Encoded, Lines, Log, Snapshot, Span, count_items, take
+from rankscope._base.settings import Settings, collector_id, otlp_targets
 from rankscope._base.threads import Condition
 from rankscope._export.destination import Destination
 from rankscope._export.journal.layout import Category, writer_alive
@@ -26,27 +28,28 @@ from rankscope._export.otlp.encoding import Encoder, no_pause
 if TYPE_CHECKING:
     from rankscope._export.otlp.destination import Otlp
 
-
-def _warn_unusable(settings: Settings, error: OSError) -> None:
-    instead = "exporting directly" if settings.destinations else "telemetry is being dropped"
-    problem = f"cannot write the journal in {settings.directory} ({describe(error)}); {instead}"
-    warn_once(problem, key="journal")
+_MAX_UNWRITTEN_BYTES = 16 * 2**20
+_MAX_UNWRITTEN_LIFECYCLE = 1_000
 
 
-def open_journal(settings: Settings, identity: who.Identity) -> "Journal | None":
-    assert settings.directory
-    try:
-        writer = Writer(settings.directory, settings.directory_max_bytes)
-    except OSError as error:
-        _warn_unusable(settings, error)
-        return None
-    return Journal(writer, settings, identity)
+class _Unwritten(NamedTuple):
+    category: Category
+    payload: bytes
+    items: int
+    time_ns: int | None
+    exported: bool = False
 
 
-def _shipped_by_agent(settings: Settings) -> bool:
-    assigned = who.assignment()
-    same_place = settings.directory == os.environ.get("RANKSCOPE_DIR")
-    return bool(assigned and assigned.agent_ships and same_place)
+def _place(settings: Settings) -> tuple[str, bool]:
+    """The directory to write in, and whether this process ships it."""
+    directory, collector, assigned = settings.directory, collector_id(settings), who.assignment()
+    assert directory
+    if not (assigned and collector and directory == assigned.directory):
+        return directory, bool(collector)
+    if collector == assigned.collector_id:
+        return directory, False
+    # The worker chose a collector of its own, and the agent would send this to the job's.
+    return os.path.join(directory, f"collector-{collector}"), True
 
 
 def _pick(lines: Lines, errors: bool) -> Lines:
@@ -56,28 +59,39 @@ def _pick(lines: Lines, errors: bool) -> Lines:
 
 
 class Journal(Destination):
+    """What cannot be written waits in memory for the next try, and then is exported directly."""
+
     wants_interim_metrics = True
 
-    def __init__(self, writer: Writer, settings: Settings, identity: who.Identity) -> None:
-        self._writer = writer
-        self._settings = settings
-        self._identity = identity
+    def __init__(self, settings: Settings, identity: who.Identity) -> None:
+        directory, ships = _place(settings)
+        writer = self._writer = Writer(directory, settings.directory_max_bytes)
+        self._settings, self._identity = settings, identity
         self._encoder = Encoder(identity)
-        self._instead: Otlp | None = None
-        self._broken = False
+        self._direct: Otlp | None = None
+        self._failing = self._has_gaps = self._released = False
+        self._unwritten: deque[_Unwritten] = deque()
+        self._unwritten_bytes = 0
+        # These hold the verdict, so they wait until exit, when there is a reserve to write into.
+        self._lifecycle: deque[_Unwritten] = deque()
+        self._retrying = threading.Lock()
         self._shipper = None
-        if "otlp" in settings.destinations and not _shipped_by_agent(settings):
+        try:
+            writer.open(with_reserve=who.process_kind() == "agent")
+        except OSError as error:
+            self._note_failure(error)
+        if ships:
             from rankscope._export.journal.shipper import Shipper, ShipperThread
 
-            if targets := otlp_targets(settings):
-                shipper = Shipper(writer.directory, targets, serves=self._ships_for)
-                self._shipper = ShipperThread(shipper)
+            # Exit waits for the shipper, so a short-lived fork does not even list the directory.
+            own = writer.streams if who.is_fork() else None
+            shipper = Shipper(directory, otlp_targets(settings), None, self._ships_for, own)
+            self._shipper = ShipperThread(shipper)
 
     def _ships_for(self, writer: str) -> bool:
-        """Exit waits for all of this, so a short-lived fork takes on nobody else's backlog."""
         if writer == self._writer.name or who.process_kind() == "agent":
             return True
-        return not who.is_fork() and not writer_alive(self._writer.directory, writer)
+        return not writer_alive(self._writer.directory, writer)
 
     def send_log(self, item: Log | Lines) -> None:
         if isinstance(item, Lines):
@@ -87,13 +101,7 @@ class Journal(Destination):
             category = Category.LIFECYCLE
         else:
             category = Category.ERRORS if item.severity >= ERROR else Category.EVENTS
-        if not self._broken:
-            try:
-                self._writer.append(category, self._encoder.encode_log(item), 1)
-                return
-            except Exception as error:
-                self._note_failure(error)
-        self._divert(category, [item])
+        self._append(category, self._encoder.encode_log(item), 1, None)
 
     def _write_lines(self, lines: Lines) -> None:
         if max(lines.severities) >= ERROR:
@@ -110,86 +118,140 @@ class Journal(Destination):
     def _write(
         self, category: Category, batch: Sequence[Any], pace: Callable[[], None] = no_pause
     ) -> None:
-        if not self._broken:
-            try:
-                # The frames of one snapshot share its time, which is how a reader joins them.
-                time_ns = batch[0].time_ns if category.signal == "metrics" else None
-                for payload, count in self._encoder.encode(category.signal, batch, pace):
-                    self._writer.append(category, payload, count, time_ns)
-                return
-            except Exception as error:
-                self._note_failure(error)
-        self._divert(category, batch)
-
-    def _note_failure(self, error: Exception) -> None:
-        if isinstance(error, OSError):
-            reraise_signal(error)
-            self._break(error)
-        else:
-            contain("writing the journal", error)
-
-    def _divert(self, category: Category, batch: Sequence[Any]) -> None:
-        if category is Category.INTERIM:
-            return
-        if self._instead is None:
+        try:
+            requests = self._encoder.encode(category.signal, batch, pace)
+        except Exception as error:
+            contain("encoding for the journal", error)
             count_dropped(category.signal, "journal_failed", sum(map(count_items, batch)))
-        elif category.signal == "logs":
-            self._instead.send_log(batch[0])
-        elif category.signal == "traces":
-            self._instead.send_spans(batch)
-        else:
-            self._instead.send_metrics(batch[0], False, no_pause)
+            return
+        # The frames of one snapshot share its time, which is how a reader joins them.
+        time_ns = batch[0].time_ns if category.signal == "metrics" else None
+        for payload, items in requests:
+            self._append(category, payload, items, time_ns)
 
-    def _break(self, error: OSError) -> None:
-        _warn_unusable(self._settings, error)
-        if "otlp" in self._settings.destinations and self._instead is None:
+    def _append(self, category: Category, payload: bytes, items: int, time_ns: int | None) -> None:
+        if not self._failing:
+            try:
+                self._writer.append(category, payload, items, time_ns)
+                return
+            except OSError as error:
+                reraise_signal(error)
+                self._note_failure(error)
+        self._keep(_Unwritten(category, payload, items, time_ns))
+
+    # When writing fails
+
+    def _note_failure(self, error: OSError) -> None:
+        self._failing = True
+        self._writer.mark_incomplete(True)
+        exports = "otlp" in self._settings.destinations
+        meanwhile = ", and exporting directly meanwhile" if exports else ""
+        problem = f"cannot write the journal in {self._writer.directory} ({describe(error)})"
+        warn_once(f"{problem}; retrying{meanwhile}", key="journal")
+
+    def _keep(self, frame: _Unwritten) -> None:
+        if frame.category is Category.LIFECYCLE:
+            self._lifecycle.append(frame)
+            self._give_up(take(self._lifecycle, len(self._lifecycle) - _MAX_UNWRITTEN_LIFECYCLE))
+        elif frame.category is not Category.INTERIM:
+            self._unwritten.append(frame)
+            self._unwritten_bytes += len(frame.payload)
+            while self._unwritten_bytes > _MAX_UNWRITTEN_BYTES and (oldest := self._take(1)):
+                self._give_up(oldest)
+
+    def _take(self, most: int) -> list[_Unwritten]:
+        frames: list[_Unwritten] = take(self._unwritten, most)
+        self._unwritten_bytes -= sum(len(frame.payload) for frame in frames)
+        return frames
+
+    def _give_up(self, frames: Sequence[_Unwritten]) -> None:
+        for frame in frames:
+            self._has_gaps = True
+            if not (frame.exported or self._export_directly(frame)):
+                count_dropped(frame.category.signal, "journal_failed", frame.items)
+
+    def _export_directly(self, frame: _Unwritten) -> bool:
+        if self._direct is None and "otlp" in self._settings.destinations:
             with Guard("exporting directly"), forks.importing:
                 from rankscope._export.otlp.destination import Otlp
 
-                self._instead = Otlp(self._settings, self._identity)
-        was_broken, self._broken = self._broken, True
-        if not was_broken:
-            with Guard("reading back a deleted journal"):
-                self._resend_deleted()
+                self._direct = Otlp(self._settings, self._identity)
+        if self._direct:
+            self._direct.send_encoded(frame.category.signal, Encoded(frame.payload, frame.items))
+        return self._direct is not None
 
-    def tick(self) -> None:
-        if self._broken:
+    def _retry(self) -> None:
+        if self._released or not self._retrying.acquire(blocking=False):
             return
         try:
-            self._writer.maintain()
+            self._write_unwritten()
+            self._failing = False
+            self._write_unwritten()  # What another thread added just then.
+            self._writer.mark_incomplete(self._has_gaps)
         except OSError as error:
-            self._break(error)
+            reraise_signal(error)
+            self._note_failure(error)
+            if "otlp" in self._settings.destinations:
+                self._give_up(self._take(len(self._unwritten)))
+                for frame in take(self._lifecycle, len(self._lifecycle)):
+                    exported = frame.exported or self._export_directly(frame)
+                    self._lifecycle.append(frame._replace(exported=exported))
+        finally:
+            self._retrying.release()
 
-    def _resend_deleted(self) -> None:
-        """A deleted directory takes unsent frames with it, but the open files still have them."""
-        self._writer.count_deleted(self._shipped_to)
-        for signal, payload, count in self._writer.orphaned_frames(self._shipped_to):
-            if self._instead:
-                self._instead.send_encoded(signal, Encoded(payload, count))
-            else:
-                count_dropped(signal, "journal_failed", count)
+    def _write_unwritten(self) -> None:
+        for category, payload, items in self._writer.reopen(self._shipped_to):
+            self._keep(_Unwritten(category, payload, items, None))
+        while self._lifecycle:
+            self._writer.append(*self._lifecycle[0][:4])
+            self._lifecycle.popleft()
+        while frames := self._take(1):
+            try:
+                self._writer.append(*frames[0][:4])
+            except OSError:
+                self._unwritten.appendleft(frames[0])
+                self._unwritten_bytes += len(frames[0].payload)
+                raise
 
     def _shipped_to(self, path: str) -> int:
         return self._shipper.shipper.acknowledged.get(path, 0) if self._shipper else 0
 
+    def tick(self) -> None:
+        try:
+            self._writer.maintain()
+        except OSError as error:
+            self._note_failure(error)
+        if self._failing or self._unwritten or self._lifecycle:
+            self._retry()
+
+    # Flushing and ending
+
     @property
     def progress(self) -> int:
         shipped = self._shipper.shipper.sent if self._shipper else 0
-        return shipped + (self._instead.progress if self._instead else 0)
+        return shipped + (self._direct.progress if self._direct else 0)
 
     def congested(self) -> bool:
-        return self._instead is not None and self._instead.congested()
+        return self._direct is not None and self._direct.congested()
 
     def drain(self) -> Condition:
-        waits = [part.drain() for part in (self._shipper, self._instead) if part]
+        if self._failing:
+            self._retry()
+        waits = [part.drain() for part in (self._shipper, self._direct) if part]
         return lambda: all(done() for done in waits)
 
     def stuck(self) -> bool:
-        return self._shipper is not None and self._shipper.stuck
+        return bool(self._unwritten) or (self._shipper is not None and self._shipper.stuck)
 
     def abandon(self) -> None:
-        if self._instead:
-            self._instead.abandon()
+        self._writer.release_reserve()
+        if self._failing:
+            self._retry()
+        self._give_up(
+            self._take(len(self._unwritten)) + take(self._lifecycle, len(self._lifecycle))
+        )
+        if self._direct:
+            self._direct.abandon()
 
     def leftovers(self) -> str | None:
         if not (self._shipper and self._shipper.behind and os.path.isdir(self._writer.directory)):
@@ -198,12 +260,13 @@ class Journal(Destination):
         return f"some telemetry is still unsent; send it with: rankscope replay {folder}"
 
     def close(self) -> None:
-        for part in (self._shipper, self._instead, self._writer):
+        self._released = True
+        for part in (self._shipper, self._direct, self._writer):
             if part:
                 part.close()
 
     def release_after_fork(self) -> None:
-        self._broken = True
+        self._failing = self._released = True
         self._writer.release_after_fork()
         if self._shipper:
             self._shipper.shipper.close_cursor()

@@ -7,6 +7,7 @@ import socket
 import struct
 import time
 import zlib
+from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
 
@@ -64,19 +65,32 @@ def unique_label() -> str:
     return f"{host_label()}_{os.getpid()}_{os.urandom(4).hex()}"
 
 
-def streams(directory: str, foreign: list[str] | None = None) -> dict[Stream, list[Segment]]:
-    """A directory's segments by writer and category, oldest first. Other files go to `foreign`."""
+def by_stream(segments: Iterable[Segment]) -> dict[Stream, list[Segment]]:
     found: dict[Stream, list[Segment]] = {}
-    for name in os.listdir(directory):
-        match = _SEGMENT_NAME.fullmatch(name)
-        if match and match[2] in _CATEGORIES:
-            segment = Segment(directory, match[1], _CATEGORIES[match[2]], int(match[3]))
-            found.setdefault((segment.writer, segment.category), []).append(segment)
-        elif foreign is not None and not name.endswith((CURSOR_SUFFIX, LOCK_SUFFIX)):
-            foreign.append(os.path.join(directory, name))
-    for segments in found.values():
-        segments.sort(key=lambda segment: segment.number)
+    for segment in sorted(segments, key=lambda segment: segment.number):
+        found.setdefault((segment.writer, segment.category), []).append(segment)
     return found
+
+
+def streams(
+    directory: str, foreign: list[str] | None = None, skipped: set[str] | None = None
+) -> dict[Stream, list[Segment]]:
+    """A directory's segments by writer and category, oldest first. Other files go to `foreign`.
+
+    The writers in `skipped` are left out, and those that have no files left are taken from it.
+    """
+    segments, present = [], set()
+    with os.scandir(directory) as entries:
+        for name in (entry.name for entry in entries):
+            if skipped and (writer := name.partition(".")[0]) in skipped:
+                present.add(writer)
+            elif (match := _SEGMENT_NAME.fullmatch(name)) and match[2] in _CATEGORIES:
+                segments.append(Segment(directory, match[1], _CATEGORIES[match[2]], int(match[3])))
+            elif foreign is not None and not name.endswith((CURSOR_SUFFIX, LOCK_SUFFIX)):
+                foreign.append(os.path.join(directory, name))
+    if skipped:
+        skipped &= present
+    return by_stream(segments)
 
 
 def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
@@ -101,16 +115,28 @@ def lock_path(directory: str, writer: str) -> str:
 def writer_alive(directory: str, writer: str) -> bool:
     try:
         descriptor = os.open(lock_path(directory, writer), os.O_RDONLY)
-    except OSError:
-        return False
+    except OSError as error:  # For want of descriptors, say, we cannot tell.
+        return not isinstance(error, FileNotFoundError | PermissionError)
     try:
-        if not try_lock(descriptor, fcntl.LOCK_SH):
+        # Not every shared file system shows one host the locks of another, or has locks at all.
+        locks_tell = writer.startswith(f"{host_label()}_")
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
             return True
-        # Not every shared file system shows one host the locks of another.
-        age = time.time() - os.fstat(descriptor).st_mtime
-        return not writer.startswith(f"{host_label()}_") and age < 6 * HEARTBEAT_S
+        except OSError:
+            locks_tell = False
+        return not locks_tell and time.time() - os.fstat(descriptor).st_mtime < 6 * HEARTBEAT_S
     finally:
         os.close(descriptor)
+
+
+def is_incomplete(directory: str, writer: str) -> bool:
+    """Whether the writer had records that it could not write."""
+    try:
+        return os.stat(lock_path(directory, writer)).st_size > 0
+    except OSError:
+        return False
 
 
 class Cursor(NamedTuple):

@@ -1,5 +1,6 @@
 """Finding journals and reading them. Damage costs only itself, with a message."""
 
+import errno
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from rankscope._export.journal.layout import Category, Segment
 from rankscope._export.otlp.messages import SCHEMAS
 
 _MAX_DEPTH = 3
+_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class NoJournal(Exception):
@@ -28,7 +30,7 @@ def report_damage(segment: Segment, damage: Damage) -> None:
 
 
 def open_segment(segment: Segment) -> int | None:
-    """A descriptor for a sound segment. Raises `NewerFormat`, and warns of any other trouble."""
+    """A descriptor for a sound segment. Raises `NewerFormat` or a passing error, or warns."""
     try:
         descriptor = os.open(segment.path, os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -41,6 +43,8 @@ def open_segment(segment: Segment) -> int | None:
     except NewerFormat:
         raise
     except (OSError, UnreadableSegment) as error:
+        if getattr(error, "errno", None) in _PASSING:
+            raise
         warn_once(f"skipping {segment.path}: {describe(error)}")
         return None
     return descriptor
@@ -127,5 +131,5 @@ def _walk(directory: str, depth: int) -> Iterator[str]:
         if os.path.isdir(path):
             if depth:
                 yield from _walk(path, depth - 1)
-        elif found:
+        elif found and not os.path.basename(path).startswith("."):
             warn_once(f"ignoring {path}, which is not part of a journal")

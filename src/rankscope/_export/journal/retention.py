@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Container
 
 from rankscope._base.errors import count_dropped
@@ -9,6 +10,7 @@ from rankscope._export.journal import frames, layout
 from rankscope._export.journal.layout import Category, Segment
 
 _BLOCK_BYTES = 4096
+_CHECK_EVERY_S = 60.0
 # One metrics segment in this many outlasts its neighbours, so a long job keeps its curves.
 _LANDMARK_EVERY = 16
 
@@ -22,6 +24,19 @@ def remove(segment: Segment) -> bool:
         except FileNotFoundError:
             pass
     return removed
+
+
+def claim_check(directory: str) -> bool:
+    """True for one of a directory's writers each minute, so that a new one need not list it."""
+    stamp = os.path.join(directory, ".checked")
+    try:
+        if abs(time.time() - os.stat(stamp).st_mtime) < _CHECK_EVERY_S:
+            return False
+        os.utime(stamp)
+    except FileNotFoundError:
+        with contextlib.suppress(OSError):
+            os.close(os.open(stamp, os.O_CREAT, 0o600))
+    return True
 
 
 def _worth(segment: Segment, is_newest: bool) -> float:
@@ -63,8 +78,7 @@ def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
     for segment in sorted(sizes, key=precedence):
         if excess <= 0:
             break
-        if not (segment in newest and segment.writer in alive):
-            _evict(segment)
+        if not (segment in newest and segment.writer in alive) and _evict(segment):
             excess -= sizes.pop(segment)[0]
     for gone in {name for name, _ in found} - alive - {segment.writer for segment in sizes}:
         with contextlib.suppress(FileNotFoundError):
@@ -72,13 +86,17 @@ def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
     return sizes
 
 
-def _evict(segment: Segment) -> None:
-    sent = layout.read_cursor(segment).acknowledged
-    try:
-        with open(segment.path, "rb") as file:
+def _evict(segment: Segment) -> bool:
+    """False if it is being sent right now, and so would count as both sent and lost."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(FileNotFoundError):
+            cursor = stack.enter_context(open(segment.path + layout.CURSOR_SUFFIX, "r+b"))
+            if not layout.try_lock(cursor.fileno()):
+                return False
+        sent = layout.read_cursor(segment).acknowledged
+        with contextlib.suppress(FileNotFoundError), open(segment.path, "rb") as file:
             # Whichever process deletes the file counts its loss.
             if remove(segment) and segment.category is not Category.INTERIM:
                 unsent = sum(frame.items for frame in frames.scan(file.fileno(), sent))
                 count_dropped(segment.category.signal, "journal_full", unsent)
-    except FileNotFoundError:
-        pass
+    return True

@@ -1,5 +1,6 @@
 """Sending a journal directory to a collector, and remembering what was acknowledged."""
 
+import contextlib
 import functools
 import os
 import time
@@ -10,7 +11,7 @@ from rankscope._base.errors import Guard, count_dropped, warn_once
 from rankscope._base.records import Signal
 from rankscope._base.settings import Target
 from rankscope._base.threads import Condition, Request, Wakeup, start_thread
-from rankscope._export.journal import frames, layout, reader
+from rankscope._export.journal import frames, layout, reader, retention
 from rankscope._export.journal.frames import Frame, NewerFormat
 from rankscope._export.journal.layout import Category, Cursor, Segment
 from rankscope._export.otlp.encoding import MAX_REQUEST_BYTES
@@ -44,6 +45,7 @@ class Shipper:
         targets: Mapping[Signal, Target],
         on_sent: Callable[[int, int], None] | None = None,
         serves: Callable[[str], bool] = lambda writer: True,
+        streams: Callable[[], dict[layout.Stream, list[Segment]]] | None = None,
     ) -> None:
         """`on_sent` is told the bytes and the items of each request that is done with."""
         self.directory = directory
@@ -52,15 +54,17 @@ class Shipper:
         self.acknowledged: dict[str, int] = {}
         self._on_sent = on_sent
         self._serves = serves
+        self._streams = streams
         self._finished: set[Segment] = set()
+        self._finished_writers: set[str] = set()
         self._pending: dict[Signal, tuple[str, int, PendingRequest]] = {}
         self._cursor_file: int | None = None
 
     def ship(self) -> set[Signal]:
         """Give every stream a turn. Returns the signals that still have something unsent."""
         try:
-            found = layout.streams(self.directory)
-        except FileNotFoundError:
+            found = self._list()
+        except (FileNotFoundError, NotADirectoryError):
             return set()
         behind: set[Signal] = set()
         serves = functools.cache(self._serves)
@@ -75,8 +79,13 @@ class Shipper:
                 done = all(self._ship_segment(s, s is segments[-1]) for s in segments)
             if not done:
                 behind.add(category.signal)
-        self._forget_deleted(found)
+        self._forget_finished(found)
         return behind
+
+    def _list(self) -> dict[layout.Stream, list[Segment]]:
+        if self._streams:
+            return self._streams()
+        return layout.streams(self.directory, skipped=self._finished_writers)
 
     def pause(self, behind: set[Signal]) -> float:
         """Seconds until it is worth calling `ship` again."""
@@ -85,9 +94,18 @@ class Shipper:
     def locked_out(self, behind: set[Signal]) -> bool:
         return all(self.senders[signal].locked_out for signal in behind)
 
-    def _forget_deleted(self, found: dict[layout.Stream, list[Segment]]) -> None:
+    def _forget_finished(self, found: dict[layout.Stream, list[Segment]]) -> None:
+        """Of a dead writer that is all sent, keep only the name, however long the job runs."""
+        unfinished = {
+            writer
+            for (writer, category), segments in found.items()
+            if category.signal in self.senders and not self._finished.issuperset(segments)
+        }
+        for writer in {writer for writer, _ in found} - unfinished:
+            if not layout.writer_alive(self.directory, writer):
+                self._finished_writers.add(writer)
         present = {segment for segments in found.values() for segment in segments}
-        if len(self.acknowledged) > len(present) + 1000:
+        if len(self.acknowledged) > len(present) + 100:
             paths = {segment.path for segment in present}
             self.acknowledged = {p: at for p, at in self.acknowledged.items() if p in paths}
             self._finished &= present
@@ -115,7 +133,7 @@ class Shipper:
         except FileNotFoundError:
             return True
         if status.st_size <= self.acknowledged.get(path, len(frames.FILE_HEADER)):
-            quiet = time.time() - status.st_mtime > _SETTLE_S
+            quiet = abs(time.time() - status.st_mtime) > _SETTLE_S
             if quiet and not (is_newest and layout.writer_alive(self.directory, segment.writer)):
                 self._finished.add(segment)
             return True
@@ -128,21 +146,26 @@ class Shipper:
             self._finished.add(segment)
             return True
         try:
-            flags = os.O_RDWR | os.O_CREAT
-            marks = self._cursor_file = os.open(path + layout.CURSOR_SUFFIX, flags, 0o600)
-            return layout.try_lock(marks) and self._send_from(segment, source, marks, start)
-        except FileNotFoundError:
-            return True
+            # On a full or read-only disk, it is sent all the same and only this process knows.
+            with contextlib.suppress(OSError):
+                flags = os.O_RDWR | os.O_CREAT
+                self._cursor_file = os.open(path + layout.CURSOR_SUFFIX, flags, 0o600)
+            if self._cursor_file is not None and not layout.try_lock(self._cursor_file):
+                return False
+            if os.fstat(source).st_nlink == 0 and os.path.exists(path + layout.CURSOR_SUFFIX):
+                retention.remove(segment)  # Evicted just now, and counted as lost.
+                return True
+            return self._send_from(segment, source, start)
         finally:
             os.close(source)
             if self._cursor_file is not None:
                 layout.unlock(self._cursor_file)
             self.close_cursor()
 
-    def _send_from(self, segment: Segment, source: int, marks: int, start: int) -> bool:
+    def _send_from(self, segment: Segment, source: int, start: int) -> bool:
         signal, sender = segment.category.signal, self.senders[segment.category.signal]
-        cursor = Cursor.unpack(os.pread(marks, 64, 0))
-        cursor = cursor._replace(acknowledged=max(cursor.acknowledged, start))
+        cursor, known = layout.read_cursor(segment), self.acknowledged.get(segment.path, 0)
+        cursor = cursor._replace(acknowledged=max(cursor.acknowledged, start, known))
         self.acknowledged[segment.path] = cursor.acknowledged
         if sender.pause():
             return cursor.acknowledged >= os.fstat(source).st_size
@@ -151,7 +174,7 @@ class Shipper:
                 return False
             done_to = self.acknowledged[segment.path]
             if batch:
-                os.pwrite(marks, Cursor(done_to, end).pack(), 0)
+                self._save(Cursor(done_to, end))
                 request = self._request(segment, batch)
                 if not sender.deliver(request):
                     return False
@@ -159,9 +182,17 @@ class Shipper:
                 self.sent += 1
                 if self._on_sent:
                     self._on_sent(end - done_to, sum(frame.items for frame in batch))
-            os.pwrite(marks, Cursor(end, end).pack(), 0)
+            self._save(Cursor(end, end))
             self.acknowledged[segment.path] = end
         return True
+
+    def _save(self, cursor: Cursor) -> None:
+        try:
+            os.pwrite(-1 if self._cursor_file is None else self._cursor_file, cursor.pack(), 0)
+        except OSError:
+            warn_once(
+                f"cannot note in {self.directory} what was sent, so a replay would send it again"
+            )
 
     def _request(self, segment: Segment, batch: Sequence[Frame]) -> PendingRequest:
         """The same request as last time for a retry, since it knows which of its pieces arrived."""

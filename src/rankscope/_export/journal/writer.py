@@ -4,30 +4,47 @@ import errno
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 
-from rankscope._base.descriptors import SharedFile
+from rankscope._base.descriptors import SharedFile, move_aside
 from rankscope._base.errors import count_dropped
-from rankscope._base.records import Signal
-from rankscope._export.journal import frames, layout
+from rankscope._export.journal import frames, layout, retention
 from rankscope._export.journal.layout import Category, Segment
-from rankscope._export.journal.retention import enforce_cap, remove
 
 _MAX_SEGMENT_BYTES = 4 * 2**20
-_CAP_CHECK_S = 60.0
+_RESERVE_BYTES = 2**19
 _CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND
 
 
-class _OpenSegment(SharedFile):
+class _PrivateFile(SharedFile):
+    def __init__(self, path: str) -> None:
+        self.descriptor = move_aside(os.open(path, _CREATE, 0o600))
+
+    def is_deleted(self) -> bool:
+        return os.fstat(self.descriptor).st_nlink == 0
+
+
+class _OpenSegment(_PrivateFile):
     def __init__(self, segment: Segment) -> None:
+        super().__init__(segment.path)
         self.segment = segment
         self.size = self.items = 0
-        self.descriptor = os.open(segment.path, _CREATE, 0o600)
+        self.failed = False
         self.write(frames.FILE_HEADER)
 
     def write(self, data: bytes) -> None:
-        if os.write(self.descriptor, data) != len(data):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        try:
+            written = os.write(self.descriptor, data)
+            if written != len(data):
+                # The frame will be written again, so its stump must not count as damage.
+                os.ftruncate(self.descriptor, os.fstat(self.descriptor).st_size - written)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        except OSError:
+            self.failed = True
+            if not self.items:
+                retention.remove(self.segment)
+            raise
         self.size += len(data)
 
 
@@ -35,7 +52,6 @@ class Writer:
     """Takes no lock: one `write` in append mode is atomic, and a signal handler may record."""
 
     def __init__(self, directory: str, max_bytes: int) -> None:
-        os.makedirs(directory, mode=0o700, exist_ok=True)
         self.directory = directory
         self.name = layout.unique_label()
         self._max_bytes = max_bytes
@@ -44,78 +60,109 @@ class Writer:
         self._filled: dict[Segment, tuple[int, int]] = {}
         self._numbers = {category: itertools.count() for category in Category}
         self._unchecked_bytes = 0
-        self._check_due = self._heartbeat_due = 0.0
+        self._heartbeat_due = 0.0
         self._lock_path = layout.lock_path(directory, self.name)
-        self._lock = os.open(self._lock_path, _CREATE, 0o600)
-        layout.try_lock(self._lock)
+        self._lock: _PrivateFile | None = None
+        self._reserve: _PrivateFile | None = None
+        self._incomplete = False
+
+    def open(self, with_reserve: bool = False) -> "Writer":
+        os.makedirs(self.directory, mode=0o700, exist_ok=True)
+        with suppress(FileNotFoundError):
+            os.unlink(self._lock_path)
+        self._lock = _PrivateFile(self._lock_path)
+        layout.try_lock(self._lock.descriptor)
+        if with_reserve:
+            with suppress(OSError):
+                self._reserve = _PrivateFile(path := f"{self.directory}/.{self.name}.reserve")
+                os.unlink(path)
+                os.write(self._reserve.descriptor, os.urandom(_RESERVE_BYTES))
+        return self
+
+    def release_reserve(self) -> None:
+        """Give back the disk that was set aside, so that a full one can still take the verdict."""
+        self._reserve = None
 
     def append(
         self, category: Category, payload: bytes, items: int, time_ns: int | None = None
     ) -> None:
         file = self._open.get(category)
-        if file is None or file.size >= self._segment_bytes:
+        if file is None or file.size >= self._segment_bytes or file.failed:
             file = self._roll(category)
         file.write(frames.pack(payload, items, time_ns or time.time_ns()))
         file.items += items
 
     def _roll(self, category: Category) -> _OpenSegment:
-        if full := self._open.get(category):
+        segment = Segment(self.directory, self.name, category, next(self._numbers[category]))
+        file = _OpenSegment(segment)
+        if (full := self._open.get(category)) and full.items:
             self._unchecked_bytes += full.size
             if category is not Category.INTERIM:
                 self._filled[full.segment] = (full.size, full.items)
-        segment = Segment(self.directory, self.name, category, next(self._numbers[category]))
-        file = _OpenSegment(segment)
         # Two threads may roll at once. Readers take the highest number for the open one.
         if self._open.setdefault(category, file).segment.number < segment.number:
             self._open[category] = file
         if category is Category.INTERIM:
-            remove(segment._replace(number=segment.number - 2))
+            retention.remove(segment._replace(number=segment.number - 2))
         if self._unchecked_bytes > self._max_bytes // 8:  # A burst has outrun `maintain`.
             self._enforce_cap()
         return file
 
+    def streams(self) -> dict[layout.Stream, list[Segment]]:
+        """This writer's own segments, as `layout.streams` gives a whole directory's."""
+        segments = {*list(self._filled), *(file.segment for file in list(self._open.values()))}
+        return layout.by_stream(segments)
+
     def maintain(self) -> None:
         """Show that the writer lives, and keep the directory under its cap."""
-        if os.fstat(self._lock).st_nlink == 0:
+        if self._lock is None:
+            return
+        if self._lock.is_deleted():
             raise FileNotFoundError(errno.ENOENT, "it was deleted")
-        now = time.monotonic()
-        if now >= self._heartbeat_due:
-            self._heartbeat_due = now + layout.HEARTBEAT_S
+        due = time.monotonic() >= self._heartbeat_due
+        if due:
+            self._heartbeat_due = time.monotonic() + layout.HEARTBEAT_S
             os.utime(self._lock_path)
-        if self._unchecked_bytes or now >= self._check_due:
-            self._check_due = now + _CAP_CHECK_S
+        if self._unchecked_bytes or (due and retention.claim_check(self.directory)):
             self._enforce_cap()
 
     def _enforce_cap(self) -> None:
         self._unchecked_bytes = 0
-        kept = enforce_cap(self.directory, self._max_bytes)
+        kept = retention.enforce_cap(self.directory, self._max_bytes)
         self._filled = {key: value for key, value in list(self._filled.items()) if key in kept}
 
-    def orphaned_frames(self, sent_to: Callable[[str], int]) -> Iterator[tuple[Signal, bytes, int]]:
-        """The unsent frames of open segments that have been deleted."""
-        for category, file in list(self._open.items()):
-            if category is not Category.INTERIM and os.fstat(file.descriptor).st_nlink == 0:
-                for frame in frames.scan(file.descriptor, sent_to(file.segment.path)):
-                    if isinstance(frame, frames.Frame):
-                        yield category.signal, frame.payload, frame.items
+    def mark_incomplete(self, incomplete: bool) -> None:
+        """Tell readers that something is missing, in a way that needs no room on the disk."""
+        self._incomplete = incomplete
+        with suppress(OSError):
+            os.truncate(self._lock_path, int(incomplete))
 
-    def count_deleted(self, sent_to: Callable[[str], int]) -> None:
-        """Count as dropped the filled segments that were deleted before they were all sent."""
-        still_open = {file.segment for file in list(self._open.values())}
+    def reopen(self, sent_to: Callable[[str], int]) -> list[tuple[Category, bytes, int]]:
+        """Make the directory again if need be. Returns the unsent frames that went with it."""
+        with suppress(OSError):  # The job has closed our descriptors.
+            if self._lock and not self._lock.is_deleted():
+                return []
+        self.open()
+        lost, self._open, orphans = self._open, {}, []
         for segment, (size, items) in list(self._filled.items()):
-            gone = segment not in still_open and not os.path.exists(segment.path)
-            if gone and sent_to(segment.path) < size:
-                count_dropped(segment.category.signal, "journal_failed", items)
+            if not os.path.exists(segment.path):
+                del self._filled[segment]
+                if sent_to(segment.path) < size:
+                    count_dropped(segment.category.signal, "journal_failed", items)
+        for category, file in lost.items():
+            with suppress(OSError):
+                if file.is_deleted():  # The open file still has them.
+                    found = frames.scan(file.descriptor, sent_to(file.segment.path))
+                    orphans += [
+                        (category, f.payload, f.items) for f in found if isinstance(f, frames.Frame)
+                    ]
+        return orphans
 
     def close(self) -> None:
-        try:
-            os.unlink(self._lock_path)
-        except OSError:
-            pass
+        if not self._incomplete:
+            with suppress(OSError):
+                os.unlink(self._lock_path)
         self.release_after_fork()
 
     def release_after_fork(self) -> None:
-        self._open = {}
-        lock, self._lock = self._lock, -1
-        if lock >= 0:
-            os.close(lock)
+        self._open, self._lock, self._reserve = {}, None, None

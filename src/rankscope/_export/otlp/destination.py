@@ -7,9 +7,9 @@ from rankscope._base.identity import Identity
 from rankscope._base.records import Encoded, Signal
 from rankscope._base.settings import Settings, otlp_targets
 from rankscope._base.threads import Condition, Wakeup
-from rankscope._export.destination import Queued
 from rankscope._export.otlp.encoding import Encoder
 from rankscope._export.otlp.sender import PendingRequest, Sender
+from rankscope._export.queued import Queued
 
 
 class Otlp(Queued):

@@ -45,7 +45,7 @@ def add_attributes(target: Any, attributes: Attributes) -> None:
 
 
 def set_ids(target: Any, ref: SpanRef) -> None:
-    trace_id, span_id = ref
+    trace_id, span_id, _ = ref
     target.trace_id = trace_id.to_bytes(16, "big")
     target.span_id = span_id.to_bytes(8, "big")
 
@@ -59,7 +59,7 @@ def set_log(record: Any, log: Log) -> None:
     add_attributes(record.attributes, log.attributes)
     if log.span.span_id:
         set_ids(record, log.span)
-        record.flags = _SAMPLED
+        record.flags = int(log.span.sampled)
 
 
 def set_span(message: Any, span: Span) -> None:

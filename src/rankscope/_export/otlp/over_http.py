@@ -1,8 +1,11 @@
 """OTLP/HTTP, on `requests` like the stock exporter, so that proxies and CA bundles act alike."""
 
+import encodings.idna  # noqa: F401 - Sockets import it on first use, which a fork must not catch.
+import gzip
 import logging
 import math
 import time
+import zlib
 from email.utils import mktime_tz, parsedate_tz
 
 import requests
@@ -16,14 +19,26 @@ from rankscope._export.otlp.transport import (
     Outcome,
     Reply,
     accepted,
-    compress,
-    http_outcome,
 )
 
 _PROTOBUF = "application/x-protobuf"
 
 # A root handler at DEBUG would otherwise turn each export into one more line to export.
 logging.getLogger("urllib3.connectionpool").addFilter(lambda record: not on_own_thread())
+
+
+def _outcome(status: int) -> Outcome:
+    if status in (408, 429, 502, 503, 504):
+        return Outcome.LATER
+    if status in (401, 403, 404, 405, 407, 415):
+        return Outcome.LOCKED_OUT
+    return Outcome.TOO_LARGE if status == 413 else Outcome.REFUSED
+
+
+def _compress(payload: bytes, compression: str) -> bytes:
+    if compression == "gzip":
+        return gzip.compress(payload, compresslevel=1, mtime=0)
+    return zlib.compress(payload, 1) if compression == "deflate" else payload
 
 
 def _retry_after(header: str) -> float | None:
@@ -74,7 +89,7 @@ class HttpTransport:
             request = requests.Request("POST", self._target.endpoint)
             self._blank = self._session.prepare_request(request)
         prepared = self._blank.copy()
-        prepared.prepare_body(compress(payload, self._target.compression), None)
+        prepared.prepare_body(_compress(payload, self._target.compression), None)
         if self._session.cookies:  # As from a load balancer.
             prepared.prepare_cookies(self._session.cookies)
         return prepared
@@ -102,7 +117,9 @@ class HttpTransport:
             return Reply(Outcome.LOCKED_OUT, "redirected, as to a login page")
         if status >= 400:
             wait = _retry_after(response.headers.get("retry-after", ""))
-            return Reply(http_outcome(status), _complaint(response), wait)
+            return Reply(_outcome(status), _complaint(response), wait)
+        if response.content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+            return Reply(Outcome.LOCKED_OUT, "it answered with a web page, as no collector does")
         return accepted(self._target.signal, response.content)
 
     def close(self) -> None:

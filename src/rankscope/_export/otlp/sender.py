@@ -4,17 +4,27 @@ import random
 import time
 
 from rankscope._base.errors import count_dropped, warn_once
+from rankscope._base.masking import Masker
 from rankscope._base.records import Encoded
-from rankscope._base.secrets import Masker
 from rankscope._base.settings import Target
 from rankscope._export.otlp.messages import halve
-from rankscope._export.otlp.transport import Outcome, connect
+from rankscope._export.otlp.transport import Outcome, Transport
 
 _FIRST_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 30.0
 _MAX_RETRY_AFTER_S = 3600.0
 # A collector that restarts is back within this many tries, and nobody needs to hear of it.
 _QUIET_FAILURES = 3
+
+
+def connect(target: Target) -> Transport:
+    if target.protocol == "grpc":
+        from rankscope._export.otlp.over_grpc import GrpcTransport
+
+        return GrpcTransport(target)
+    from rankscope._export.otlp.over_http import HttpTransport
+
+    return HttpTransport(target)
 
 
 class PendingRequest:

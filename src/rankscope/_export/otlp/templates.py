@@ -67,7 +67,7 @@ class Templates:
 
     def _for_log(self, log: Log) -> tuple[Hashable, _Template]:
         time_ns, severity, body, attributes, name, span = log
-        shape = (severity, name, body == name, not span.span_id, *attributes)
+        shape = (severity, name, body == name, not span.span_id, span.sampled, *attributes)
         template = self._idle.pop(shape, None)
         if template is None:
             request = SCHEMAS["logs"].request.FromString(self._blank)

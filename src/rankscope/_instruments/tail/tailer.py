@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rankscope._base.errors import Guard, count_dropped
+from rankscope._base.errors import Guard, count_dropped, describe, warn_once
 from rankscope._base.records import Attributes, Lines, SpanRef
+from rankscope._base.state import process
 from rankscope._base.text import without_colour
 from rankscope._base.threads import Condition, Pacer, Request, Wakeup, start_thread
 from rankscope._instruments.tail.follower import Follower, OpenFile
@@ -204,7 +205,7 @@ class Tailer:
 
     def start(self, name: str) -> None:
         runtime.current()  # Here rather than on our thread, from which SIGTERM cannot be watched.
-        runtime.sources.append(self)
+        process.sources.append(self)
         start_thread(f"tail-{name}", self._run)
 
     def finish(self) -> None:
@@ -232,8 +233,8 @@ class Tailer:
                 self._wakeup.wait(0.01)
         finally:
             self._ended = self.all_read.done = True
-            if self in runtime.sources:
-                runtime.sources.remove(self)
+            if self in process.sources:
+                process.sources.remove(self)
 
     def _follow(self) -> None:
         limits: dict[TailedFile, int] | None = None
@@ -280,6 +281,9 @@ class Tailer:
         try:
             return bool(action(file))
         except Exception as error:
-            file.failed = True
-            file.report(error)
+            if isinstance(error, OSError) and not isinstance(error, IsADirectoryError):
+                warn_once(f"cannot read {file.follower.path} ({describe(error)}); retrying")
+            else:
+                file.failed = True
+                file.report(error)
             return False

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from rankscope._base import names, patching
 from rankscope._base.errors import Guard
 from rankscope._base.records import DEBUG, Kind, SpanRef
+from rankscope._base.state import process
 from rankscope._instruments import eventlog
 from rankscope._instruments.meter import record_value
 from rankscope._telemetry import runtime
@@ -41,9 +42,8 @@ class TorchEvent(NamedTuple):
         )
 
 
-# The launcher puts its own function here, to place each event in the job's trace.
-deliver: Callable[[TorchEvent], None] = TorchEvent.emit
-_installed = False
+def deliver(event: TorchEvent) -> None:
+    (process.torch_event_sink or TorchEvent.emit)(event)
 
 
 def instrument_torch() -> None:
@@ -54,12 +54,10 @@ def instrument_torch() -> None:
     Raises:
         ImportError: if torch is not installed.
     """
-    global _installed
     from torch.distributed.elastic import events, metrics
 
-    if _installed:
+    if not patching.first_time("torch", "events and metrics"):
         return
-    _installed = True
     patching.wrap(metrics.api.MetricStream, "add_value", "export of torch's metrics", _add_value)
     # Callers import `record` by name, but it looks this function up on every call.
     patching.wrap(events, "_get_or_create_logger", "export of torch's events", _get_logger)
@@ -128,8 +126,7 @@ def _kind(name: str) -> Kind | None:
     return None
 
 
-def _add_value(
-    original: Callable[..., None], stream: Any, metric_name: str, metric_value: Any
-) -> None:
+def _add_value(original: Any, metric_name: str, metric_value: Any) -> None:
+    stream = original.__self__
     record_value(metric_name, metric_value, stream.group_name, _kind(str(metric_name)))
-    original(stream, metric_name, metric_value)
+    original(metric_name, metric_value)

@@ -38,7 +38,8 @@ def observe_all_agents() -> None:
     observe_agents_with(LogsSpecs)
 
 
-def _run(run: Callable[..., Any], agent: Any, *args: Any, **kwargs: Any) -> Any:
+def _run(run: Any, *args: Any, **kwargs: Any) -> Any:
+    agent = run.__self__
     wanted = tuple(_observed_kinds)
     specs = next((value for value in vars(agent).values() if isinstance(value, wanted)), None)
     node, result, error = None, None, None
@@ -47,7 +48,7 @@ def _run(run: Callable[..., Any], agent: Any, *args: Any, **kwargs: Any) -> Any:
             with Guard("observing the job"):
                 node = _attach(agent, specs, undo)
         try:
-            result = run(agent, *args, **kwargs)
+            result = run(*args, **kwargs)
         except BaseException as raised:
             error = raised
             raise

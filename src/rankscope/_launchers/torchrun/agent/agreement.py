@@ -22,7 +22,10 @@ class JobKey(NamedTuple):
 
 
 def _propose() -> JobKey:
-    outer = outer_span() or (int.from_bytes(os.urandom(16), "big"), 0)
+    outer = (found[:2] if (found := outer_span()) else None) or (
+        int.from_bytes(os.urandom(16), "big"),
+        0,
+    )
     return JobKey(f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}", *outer)
 
 

@@ -14,6 +14,7 @@ from rankscope._base import names, patching
 from rankscope._base.errors import Guard, is_stop_request, warn, warn_once
 from rankscope._base.identity import ASSIGNMENT_VARIABLE, Assignment
 from rankscope._base.records import ERROR, INFO, WARN, Attributes, SpanRef
+from rankscope._base.settings import collector_id
 from rankscope._base.text import plural
 from rankscope._base.threads import Condition, Deadline
 from rankscope._diagnosis.exits import Exit
@@ -122,7 +123,8 @@ class Attempt:
             resource[names.JOB_ID],
             self.shape.attempt,
             resource[names.SERVICE_NAME],
-            "otlp" in pipeline.settings.destinations,
+            pipeline.settings.directory or "",
+            collector_id(pipeline.settings),
             self.shape.span_quota,
             worker.path,
         )

@@ -9,6 +9,7 @@ from typing import Any
 from rankscope._base import names
 from rankscope._base.errors import Guard, describe, is_stop_request
 from rankscope._base.records import ERROR, INFO, WARN, Attributes, SpanEvent, SpanRef
+from rankscope._base.state import process
 from rankscope._base.streams import say
 from rankscope._base.threads import Deadline
 from rankscope._diagnosis.verdict import Verdict
@@ -16,7 +17,6 @@ from rankscope._launchers.torchrun import bridge
 from rankscope._launchers.torchrun.agent.agreement import Agreement
 from rankscope._launchers.torchrun.agent.attempt import Attempt
 from rankscope._launchers.torchrun.agent.timeline import MAX_TRACED_NODES, Shape, Timeline
-from rankscope._telemetry import runtime
 
 # How long the job's end waits for the other nodes' accounts.
 _LAST_SETTLE_S = 2.0
@@ -39,8 +39,8 @@ class Node:
         self._attempts: list[Attempt] = []
         self._status: str | None = None
         self._error = ""
-        bridge.deliver = self._place_torch_event
-        runtime.on_exit.append(self._on_exit)
+        process.torch_event_sink = self._place_torch_event
+        process.on_exit.append(self._on_exit)
         self._agreement.before_rendezvous()
         self._start_job()
 
@@ -174,7 +174,7 @@ class Node:
                 events=(event,),
             )
 
-    def _on_exit(self, terminated: bool) -> None:
+    def _on_exit(self, fatal_signal: int | None) -> None:
         # torch has no handler for SIGTERM until it has started its first workers.
         self._end("cancelled", "")
         last = self._attempts[-1] if self._attempts else None

@@ -13,6 +13,7 @@ from rankscope._base import identity, names
 from rankscope._base.errors import Guard, describe
 from rankscope._base.records import ERROR
 from rankscope._base.settings import Options
+from rankscope._base.state import process
 from rankscope._base.values import shorten
 from rankscope._export.journal.layout import try_lock
 from rankscope._instruments import eventlog
@@ -36,7 +37,7 @@ class Worker:
         self._monitor = Monitor(pulse_file)
         self._print_exception = sys.excepthook
         sys.excepthook = self._on_uncaught
-        runtime.on_exit.append(self._on_exit)
+        process.on_exit.append(self._on_exit)
         if not faulthandler.is_enabled():
             faulthandler.enable(2)
         if exchange.STACK_SIGNAL:
@@ -49,7 +50,7 @@ class Worker:
         self.end(error)
         self._print_exception(kind, error, trace)
 
-    def _on_exit(self, terminated: bool) -> None:
+    def _on_exit(self, terminated: int | None) -> None:
         if not terminated:
             # Set by the interpreter, even if the script has replaced our hook with its own.
             self.end(getattr(sys, "last_value", None))

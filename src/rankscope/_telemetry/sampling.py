@@ -1,0 +1,27 @@
+"""`OTEL_TRACES_SAMPLER`: which traces are kept, of those that a function's span budget allows."""
+
+from collections.abc import Callable
+
+from rankscope._base.settings import Settings
+
+Sampler = Callable[[int, bool | None], bool]
+"""From a trace's id, and whether its parent span was sampled if there is one."""
+
+
+def sampler_for(settings: Settings) -> Sampler | None:
+    if settings.sampler is None:
+        return None
+    from opentelemetry.sdk.trace.sampling import Decision, TraceIdRatioBased
+
+    name = settings.sampler.removeprefix("parentbased_")
+    follows_parent = name != settings.sampler
+    stock = TraceIdRatioBased(
+        {"always_on": 1.0, "always_off": 0.0}.get(name, settings.sample_ratio)
+    )
+
+    def is_sampled(trace_id: int, parent_sampled: bool | None) -> bool:
+        if follows_parent and parent_sampled is not None:
+            return parent_sampled
+        return stock.should_sample(None, trace_id, "").decision is Decision.RECORD_AND_SAMPLE
+
+    return is_sampled
