@@ -12,7 +12,7 @@ import yaml
 from simulation import RANKS_PER_NODE, write_node
 
 from rankscope._export.otlp.messages import data_points, item_lists
-from rankscope._launchers.torchrun.agent.timeline import Shape
+from rankscope._supervisor.timeline import Placement
 from support import BIN, ROOT, run, until
 from support.collector import Collector, Rotel
 from support.telemetry import REQUESTS, attributes_of
@@ -53,7 +53,7 @@ def megabytes(folder: Path) -> float:
 
 
 def large_journal(folder: Path, seconds: int) -> None:
-    write_node(folder / "node", Shape(0, 0, 1, RANKS_PER_NODE), seconds, 200, culprit=3)
+    write_node(folder / "node", Placement(0, 0, 1, RANKS_PER_NODE), seconds, 200, culprit=3)
     output, report = timed("report", folder, "--json")
     assert json.loads(output)["attempts"][0]["culprit"]["rank"] == 3
     _, page = timed("report", folder, "--html", folder / "report.html")
@@ -92,7 +92,7 @@ class Census:
 def many_ranks(folder: Path) -> None:
     ranks = NODES * RANKS_PER_NODE
     for node in range(NODES):
-        write_node(folder / f"node{node}", Shape(0, node, NODES, ranks), SECONDS, 1, CULPRIT)
+        write_node(folder / f"node{node}", Placement(0, node, NODES, ranks), SECONDS, 1, CULPRIT)
     output, report = timed("report", folder, "--json")
     assert json.loads(output)["attempts"][0]["culprit"]["rank"] == CULPRIT
     _, page = timed("report", folder, "--html", folder / "report.html")

@@ -14,7 +14,7 @@ from rankscope._diagnosis.exits import Exit
 from rankscope._export.journal.layout import Category
 from rankscope._export.journal.writer import Writer
 from rankscope._export.otlp.encoding import Encoder, no_pause
-from rankscope._launchers.torchrun.agent.timeline import Shape
+from rankscope._supervisor.timeline import Placement
 from rankscope._telemetry.registry import Registry
 
 RANKS_PER_NODE, FUNCTIONS, METRICS, EXPORT_S = 8, 20, 10, 5
@@ -64,7 +64,7 @@ def train(worker: Process, draw: random.Random) -> None:
 
 
 def write_node(
-    folder: Path, shape: Shape, seconds: int, lines_per_second: int, culprit: int
+    folder: Path, shape: Placement, seconds: int, lines_per_second: int, culprit: int
 ) -> None:
     draw, start = random.Random(shape.node_rank), time.time_ns() - seconds * 10**9
     ranks = list(range(shape.node_rank * RANKS_PER_NODE, (shape.node_rank + 1) * RANKS_PER_NODE))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import rankscope
 from rankscope import TailLog
 from rankscope._export import queued as base
-from rankscope._instruments.tail import lines, tailer
+from rankscope._instruments.tail import lines, stream
 from rankscope._instruments.tail.grouping import Grouper
 from rankscope.tail_log import tail_logfile
 from support import python, until
@@ -42,7 +42,7 @@ class Tailed:
 
 @pytest.fixture
 def tailed(tmp_path, captured, monkeypatch):
-    monkeypatch.setattr(tailer, "QUIET_S", 3600)
+    monkeypatch.setattr(stream, "QUIET_S", 3600)
     return lambda **options: Tailed(tmp_path / "stdout.log", captured, **options)
 
 
@@ -78,7 +78,7 @@ def test_a_last_line_with_no_end_is_delivered_at_stop(tailed):
 
 def test_a_last_line_with_no_end_is_delivered_after_a_quiet_spell(tailed, monkeypatch):
     log = tailed().write(b"waiting \xe2")
-    monkeypatch.setattr(tailer, "QUIET_S", 0)
+    monkeypatch.setattr(stream, "QUIET_S", 0)
     until(lambda: log.bodies == ["waiting "])
     assert log.write(b"\x82\xac\n", b"next", b"\n").finish() == ["waiting ", "€", "next"]
 
@@ -113,7 +113,7 @@ def test_a_progress_bar_is_one_record_of_its_final_state(tailed):
 def test_a_long_running_bar_gives_throttled_updates_and_is_never_cut(tailed, monkeypatch):
     log = tailed().write(b"".join(b"\r%d" % n for n in range(50_000)))
     assert log.bodies == []
-    monkeypatch.setattr(tailer, "QUIET_S", 0)
+    monkeypatch.setattr(stream, "QUIET_S", 0)
     until(lambda: log.bodies == ["49999"])
     assert log.write(b"\rdone\n").finish() == ["49999", "done"]
 

@@ -1,8 +1,10 @@
 """Who this process is, and where it stands in the job."""
 
+import json
 import os
 import socket
 import sys
+import uuid
 from typing import NamedTuple
 
 from rankscope._base import names
@@ -30,8 +32,9 @@ class Assignment(NamedTuple):
     collector_id: str
     """Identifies where the agent ships that journal. Empty if it does not."""
     span_quota: int
-    exchange_path: str
-    """Where this worker leaves files for its agent, less their suffix."""
+    address: str
+    """The supervisor's socket, in the abstract namespace."""
+    local_rank: int
 
 
 def become(kind: str) -> None:
@@ -49,8 +52,6 @@ def is_fork() -> bool:
 
 
 def assignment() -> Assignment | None:
-    import json
-
     try:
         return Assignment(*json.loads(os.environ[ASSIGNMENT_VARIABLE]))
     except (KeyError, ValueError, TypeError):
@@ -130,8 +131,6 @@ class Identity:
 
 
 def detect_resource(service_name: str | None) -> Attributes:
-    import uuid
-
     from opentelemetry.sdk.resources import OTELResourceDetector
     from opentelemetry.sdk.version import __version__ as sdk_version
 

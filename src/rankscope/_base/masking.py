@@ -48,6 +48,10 @@ class Masker:
             new = {each: _compile(each) for each in patterns if each not in self._patterns}
             self._patterns = self._patterns | new
 
+    @property
+    def patterns(self) -> tuple[re.Pattern[str], ...]:
+        return tuple(self._patterns)
+
     def _catch_up(self) -> None:
         known = process.secrets
         words = [re.escape(value) for value in known if secrets.is_plain(value)]

@@ -37,6 +37,7 @@ JOB_STATE = "rankscope.job.state"
 JOB_ATTEMPT = "rankscope.job.attempt"
 JOB_HUNG = "rankscope.job.hung"
 WORKER_UP = "rankscope.worker.up"
+WORKER_MEMORY = "rankscope.worker.memory"
 WORKER_SILENCE = "rankscope.worker.silence"
 WORKER_HUNG = "rankscope.worker.hung"
 WORKER_STRAGGLING = "rankscope.worker.straggling"
@@ -54,6 +55,9 @@ ATTEMPT_START = "rankscope.attempt.start"
 ATTEMPT_END = "rankscope.attempt.end"
 WORKER_EXCEPTION = "rankscope.worker.exception"
 WORKER_EXIT = "rankscope.worker.exit"
+FINDING = "rankscope.finding"
+FINDING_END = "rankscope.finding.end"
+EVIDENCE = "rankscope.evidence"
 HANG = "rankscope.hang"
 HANG_END = "rankscope.hang.end"
 STRAGGLER = "rankscope.straggler"
@@ -105,6 +109,9 @@ CULPRIT_HOST = "culprit.host"
 CULPRIT_CAUSE = "culprit.cause"
 CULPRIT_DETAIL = "culprit.detail"
 CULPRIT_CERTAIN = "culprit.certain"
+FINDING_PREFIX = "finding."
+FINDING_FINAL = "finding.final"
+EVIDENCE_JSON = "evidence.json"
 HANG_IDLE = "hang.idle_s"
 HANG_SUSPECTS = "hang.suspects"
 HANG_GROUPS = "hang.groups"
@@ -116,9 +123,14 @@ VERBATIM = frozenset(
     [
         *(SERVICE_INSTANCE, HOST, PROCESS_KIND, JOB_ID, TRACE_ID, IOSTREAM, SAMPLED_AS, OUTCOME),
         *(STATUS, STOP_REASON, EXIT_SIGNAL, ENDING, VERDICT, CULPRIT_HOST, CULPRIT_CAUSE),
+        *(FINDING_PREFIX + name for name in ("kind", "severity", "category", "detector", "key")),
+        EVIDENCE_JSON,  # It is masked before it becomes JSON.
     ]
 )
 OWN_WORDS = frozenset(
     [value for name, value in globals().items() if name.isupper() and isinstance(value, str)]
     + [*JOB_STATES, "ranks", "condition", "waiting", "last_collective", "stack"]
+    + ["idle_s", "stacks", "cause", "detail", "lag_s", "share", "function"]
+    + [FINDING_PREFIX + name for name in ("summary", "advice", "ranks", "hosts", "certain", "at")]
+    + [FINDING_PREFIX + "evidence", *VERBATIM]
 )

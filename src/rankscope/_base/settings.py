@@ -106,6 +106,18 @@ def hang_timeout() -> float:
     return env_number("RANKSCOPE_HANG_TIMEOUT", 480.0)
 
 
+def fails_on_hang() -> bool:
+    return _env_choice("RANKSCOPE_ON_HANG", ("report", "fail"), "report") == "fail"
+
+
+def webhook_url() -> str | None:
+    url = os.environ.get("RANKSCOPE_WEBHOOK_URL", "").strip()
+    if url and not url.startswith(("http://", "https://")):
+        warn_once("ignoring RANKSCOPE_WEBHOOK_URL, which does not start with http:// or https://")
+        return None
+    return url or None
+
+
 def endpoint_in_environment() -> bool:
     scopes = ("", *(f"{signal.upper()}_" for signal in SIGNALS))
     return any(os.environ.get(f"OTEL_EXPORTER_OTLP_{scope}ENDPOINT") for scope in scopes)

@@ -43,3 +43,7 @@ def rank_list(ranks: list[int], most: int = 8) -> str:
     parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:most]]
     more = f", ... ({len(ranks)} in all)" if len(runs) > most else ""
     return f"rank{'' if len(ranks) == 1 else 's'} {', '.join(parts)}{more}"
+
+
+def size(value: float) -> str:
+    return f"{value / 2**20:,.0f} MiB" if value < 2**33 else f"{value / 2**30:,.1f} GiB"

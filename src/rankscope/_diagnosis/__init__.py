@@ -1,1 +1,1 @@
-"""From evidence to answers. Pure functions, used live by the agent and later by the report."""
+"""From evidence to findings. Pure: the live verdict and the report run the same code."""

@@ -1,34 +1,16 @@
 """How one worker ended, and whether that was its own doing."""
 
-import re
 import signal
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from rankscope._base import names
 from rankscope._base.records import Attributes
+from rankscope._diagnosis import errors, signatures
 
 Ending = Literal["finished", "failed", "lost_peer", "timed_out", "stopped"]
 
-_COMMUNICATION = re.compile(r"gloo|nccl|TCPStore|Dist(Network|Store|Backend)Error", re.IGNORECASE)
-_TIMEOUT = re.compile(
-    r"Timed out waiting|Timed out after|wait timeout after|collective operation timeout"
-    r"|failed to pass monitoredBarrier|ran for \d+ milliseconds before timing out"
-)
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset|refused|was likely closed)|Broken pipe|pair closure|connectFullMesh"
-    r"|Socket (unexpectedly )?closed|remote process exited|RemoteError|communicator was aborted"
-    r"|Failed to recv|timeout from another rank|dump signal due to a collective timeout",
-    re.IGNORECASE,
-)
-
-
-def communication_ending(text: str) -> Ending | None:
-    """What an error says about the other ranks, if it comes from the communication library."""
-    if not _COMMUNICATION.search(text):
-        return None
-    if _TIMEOUT.search(text):
-        return "timed_out"
-    return "lost_peer" if _LOST_PEER.search(text) else None
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 def signal_name(code: int | None) -> str | None:
@@ -51,6 +33,8 @@ class Exit(NamedTuple):
     message: str = ""
     location: str = ""
     out_of_memory: bool = False
+    handled: bool = False
+    """It caught the error, and then left."""
 
     @property
     def cause(self) -> str:
@@ -70,14 +54,17 @@ class Exit(NamedTuple):
     def act(self) -> str:
         """What it did, to follow the words `rank 1 on host a`."""
         where = f" at {self.location}" if self.location else ""
+        said = f": {errors.gist(self.message)}" if self.message else ""
         if self.ending == "stopped":
             return "was stopped by the launcher"
         if self.error_type:
-            first_line = self.message.partition("\n")[0][:300]
-            return f"raised {self.error_type}{where}{': ' if first_line else ''}{first_line}"
+            left = f", and then exited with code {self.code}" if self.handled else ""
+            return f"raised {self.error_type}{where}{said}{left}"
         if self.cause == "signal":
-            return f"was killed by {self.detail}{where}"
-        return "exited" if self.code is None or self.code < 0 else f"exited with code {self.code}"
+            return f"was killed by {self.detail}{where}{said}"
+        if self.code is None or self.code < 0:
+            return "exited"
+        return f"exited with code {self.code}{said}"
 
     def attributes(self) -> Attributes:
         found = {
@@ -107,3 +94,60 @@ class Exit(NamedTuple):
             found.get(names.LOCATION, ""),
             found.get(names.OUT_OF_MEMORY, False),
         )
+
+
+class Departure(NamedTuple):
+    """What the supervisor saw of a worker's end."""
+
+    code: int | None
+    last_seen: float
+    ended_at: float | None = None
+    """When its code returned or raised, unless that was only its answer to being stopped."""
+    alive_at_teardown: bool = False
+    stop_signal: int = signal.SIGTERM
+    cancelled: bool = False
+    killed: bool = False
+    """The launcher, or the supervisor, resorted to SIGKILL."""
+    out_of_memory: bool = False
+    crash_location: str = ""
+
+
+def classify(rank: int, host: str, seen: Departure, parts: Mapping[str, Any]) -> Exit:
+    code = seen.code
+    found = Exit(rank, host, "failed", code, seen.ended_at or seen.last_seen)
+    exited = code is not None and code >= 0
+    forced = code == -signal.SIGKILL and seen.killed
+    obeyed = code is None or forced or -code in (seen.stop_signal, *_STOP_SIGNALS)
+    was_stopped = seen.alive_at_teardown and (obeyed or exited)
+    if was_stopped and seen.ended_at is None:
+        return found._replace(ending="stopped")
+    if code == 0:  # Whatever was raised, something dealt with it.
+        return found._replace(ending="finished")
+    error = errors.fatal_error(parts)
+    signature = errors.signature_of(error) if error else None
+    victim_of = signature.role if signature and signatures.is_victim(signature) else None
+    if error and error["how"] != "uncaught" and not exited and not (was_stopped and victim_of):
+        error = None  # A signal ended it, and need have nothing to do with that error.
+    if error and not (seen.cancelled and error["type"] == "KeyboardInterrupt"):
+        return found._replace(
+            ending=victim_of or "failed",  # type: ignore[arg-type]
+            time=error["time"],
+            error_type=error["type"],
+            message=error["message"],
+            location=error.get("location", ""),
+            handled=error["how"] == "handled" and exited,
+        )
+    if was_stopped and obeyed and not error:
+        return found._replace(ending="finished")
+    if seen.cancelled and (obeyed or exited):  # A scheduler signals everyone.
+        return found._replace(ending="stopped")
+    starved = seen.out_of_memory and code == -signal.SIGKILL
+    found = found._replace(location=seen.crash_location, out_of_memory=starved)
+    printed = parts.get("printed") or {}
+    if not (signature := signatures.strongest(list(printed))):
+        return found
+    if not signatures.is_victim(signature):
+        return found._replace(message=printed[signature.name])
+    if exited or code == -signal.SIGABRT:  # How NCCL's watchdog, and gloo's threads, give up.
+        return found._replace(ending=signature.role, message=printed[signature.name])  # type: ignore[arg-type]
+    return found

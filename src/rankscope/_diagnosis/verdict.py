@@ -1,23 +1,27 @@
-"""An attempt's true status and culprit, from how each of its workers ended."""
+"""Running the detectors, and from their findings an attempt's true status and culprit."""
 
-import signal
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from rankscope._base import names
+from rankscope._base.errors import Guard
 from rankscope._base.records import Attributes
-from rankscope._base.text import rank_list
+from rankscope._diagnosis import detectors
+from rankscope._diagnosis.detectors.peer_lost import SHARED_STORE_HINT, has_restart_bug
+from rankscope._diagnosis.evidence import Evidence
 from rankscope._diagnosis.exits import Exit
+from rankscope._diagnosis.finding import Finding
 
-SHARED_STORE_HINT = (
-    "This looks like torch's shared-store restart bug. "
-    "Set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 and use the c10d rendezvous."
+_MAX_RANKS_NAMED = 256
+_SEVERITIES = ("error", "warning", "info")
+_CULPRIT_KEYS = (
+    names.CULPRIT_RANK,
+    names.CULPRIT_HOST,
+    names.CULPRIT_CAUSE,
+    names.CULPRIT_DETAIL,
+    names.CULPRIT_CERTAIN,
 )
-# Failures closer together than this may have happened in either order.
-_SAME_HOST_MARGIN_S = 0.02
-_OTHER_HOST_MARGIN_S = 10.0
-# A death by signal is dated by the last look that found the worker alive.
-_POLL_MARGIN_S = 0.6
 
 
 class Culprit(NamedTuple):
@@ -27,23 +31,24 @@ class Culprit(NamedTuple):
     detail: str
     certain: bool = True
 
+    @staticmethod
+    def of(finding: Finding) -> "Culprit | None":
+        if not finding.ranks:
+            return None
+        cause = finding.evidence.get("cause", finding.kind)
+        detail = finding.evidence.get("detail", finding.summary)
+        host = finding.hosts[0] if finding.hosts else ""
+        return Culprit(finding.ranks[0], host, cause, detail, finding.certain)
+
     def attributes(self) -> Attributes:
-        return {key: value for key, value in zip(_KEYS, self, strict=True) if value is not None}
+        pairs = zip(_CULPRIT_KEYS, self, strict=True)
+        return {key: value for key, value in pairs if value is not None}
 
     @staticmethod
     def from_attributes(found: Attributes) -> "Culprit | None":
         if names.CULPRIT_CAUSE not in found:
             return None
-        return Culprit(found.get(names.CULPRIT_RANK), *(found[key] for key in _KEYS[1:]))
-
-
-_KEYS = (
-    names.CULPRIT_RANK,
-    names.CULPRIT_HOST,
-    names.CULPRIT_CAUSE,
-    names.CULPRIT_DETAIL,
-    names.CULPRIT_CERTAIN,
-)
+        return Culprit(found.get(names.CULPRIT_RANK), *(found[key] for key in _CULPRIT_KEYS[1:]))
 
 
 class Verdict(NamedTuple):
@@ -51,118 +56,74 @@ class Verdict(NamedTuple):
     summary: str
     culprit: Culprit | None = None
     hint: str | None = None
+    findings: Sequence[Finding] = ()
+    """Those that still stand at the end, the root cause first."""
 
 
-class LostNode(NamedTuple):
-    node_rank: int | None
-    host: str
-    ranks: Sequence[int]
+def _name(detector: detectors.Detector) -> str:
+    return detector.__module__.rpartition(".")[2]
 
 
-class Evidence(NamedTuple):
-    attempt: int
-    exits: Sequence[Exit]
-    reasons: frozenset[str] = frozenset()
-    """Why launchers stopped their workers: `cancelled`, `rescaled` or `error`."""
-    hang: Verdict | None = None
-    lost: Sequence[LostNode] = ()
+def is_cause(finding: Finding) -> bool:
+    return finding.detector in map(_name, detectors.CAUSES)
 
 
-def _slack(each: Exit) -> float:
-    return _POLL_MARGIN_S if each.cause == "signal" else 0.0
+def precedence(finding: Finding) -> tuple[bool, int, bool]:
+    return finding.ended_at is not None, _SEVERITIES.index(finding.severity), not is_cause(finding)
 
 
-def _likeliest_time(each: Exit) -> float:
-    """A kill tends to be a cause, and an abort an effect."""
-    return each.time + (_slack(each) if each.code == -signal.SIGABRT else 0.0)
+def _run(detector: detectors.Detector, evidence: Evidence) -> list[Finding]:
+    name = _name(detector)
+    with Guard(f"the {name} detector"):
+        return [
+            each if each.detector else _completed(each, name, evidence)
+            for each in detector(evidence)
+        ]
+    return evidence.open(name)
+
+
+def _completed(finding: Finding, detector: str, evidence: Evidence) -> Finding:
+    ranks = list(finding.ranks[:_MAX_RANKS_NAMED])
+    lost = {rank: node.host for node in evidence.lost for rank in node.ranks}
+    hosts = (evidence.by_rank[r].host if r in evidence.by_rank else lost.get(r) for r in ranks)
+    place = {"ranks": ranks, "hosts": list(dict.fromkeys(filter(None, hosts)))}
+    return replace(finding, detector=detector, attempt=evidence.attempt, at=evidence.at, **place)  # type: ignore[arg-type]
+
+
+def diagnose(evidence: Evidence) -> list[Finding]:
+    """Every finding that the evidence supports, the root cause first."""
+    causes = (_run(detector, evidence) for detector in detectors.CAUSES)
+    found = [*next(filter(None, causes), [])]
+    found += [finding for detector in detectors.OTHERS for finding in _run(detector, evidence)]
+    return sorted(found, key=precedence)
 
 
 def decide(evidence: Evidence) -> Verdict:
-    verdict = _decide(evidence)
-    if evidence.attempt and any("connectFullMesh" in each.message for each in evidence.exits):
-        return verdict._replace(hint=SHARED_STORE_HINT)
-    return verdict
+    """The verdict on an attempt that is over."""
+    findings = diagnose(evidence)
+    cause = next((f for f in findings if f.severity == "error" and is_cause(f)), None)
+    status, summary = _status(evidence, cause)
+    culprit = Culprit.of(cause) if cause and status != "succeeded" else None
+    hint = SHARED_STORE_HINT if has_restart_bug(evidence) else None
+    return Verdict(status, summary, culprit, hint, findings)
 
 
-def _decide(evidence: Evidence) -> Verdict:
-    def ended(*endings: str) -> list[Exit]:
-        matching = (each for each in evidence.exits if each.ending in endings)
-        return sorted(matching, key=lambda each: (_likeliest_time(each), each.rank))
-
-    hang, victims = evidence.hang, ended("lost_peer", "timed_out")
-    failed, hung = ended("failed"), hang.culprit if hang else None
-    # Whatever a rank does after waiting in vain, the one that it waited for is the cause.
-    if hang and hung and hung.certain and failed and all(each.rank != hung.rank for each in failed):
-        return hang
-    if failed:
-        return _blame_first(failed, evidence)
-    if "cancelled" in evidence.reasons:
-        while_hung = f" while hung: {hang.summary}" if hang else ""
-        culprit = hang.culprit if hang else None
-        return Verdict("cancelled", f"the launcher was told to stop{while_hung}", culprit)
-    if hang and victims and ((hung and hung.certain) or not evidence.lost):
-        return hang
-    if evidence.lost:
-        return _blame_node(evidence.lost, heard_of_failure=bool(victims or evidence.reasons))
-    if "rescaled" in evidence.reasons and not ended("timed_out"):
-        # One launcher is always first to stop its workers, and the others' then lose their peers.
-        return Verdict("rescaled", "the workers were stopped for a new rendezvous")
-    if victims:
-        return _blame_absentee(victims, ended("finished"))
-    if "error" in evidence.reasons:
-        return Verdict("failed", "the launcher itself failed, and stopped its workers")
-    if ended("stopped"):
-        return Verdict("rescaled", "the workers were stopped for a new rendezvous")
-    return Verdict("succeeded", "every worker finished")
-
-
-def _blame_first(failed: list[Exit], evidence: Evidence) -> Verdict:
-    first, *others = failed
-    summary = f"rank {first.rank} on host {first.host} {first.act}"
-    rivals = [
-        other.rank
-        for other in others
-        if other.time - first.time - _slack(first)
-        < (_SAME_HOST_MARGIN_S if other.host == first.host else _OTHER_HOST_MARGIN_S)
-    ]
-    alike = [other.rank for other in others if other.act == first.act]
-    if alike:
-        everyone = len(alike) + 1 == len(evidence.exits)
-        summary += f" (so did {'every other rank' if everyone else rank_list(alike)}, "
-        summary += "so the evidence does not single out one rank)"
-    elif rivals:
-        summary += f" (but {rank_list(rivals)} failed too, and the order is not certain)"
-    culprit = Culprit(first.rank, first.host, first.cause, first.detail, not (alike or rivals))
-    return Verdict("failed", summary, culprit)
-
-
-def _blame_node(lost: Sequence[LostNode], heard_of_failure: bool) -> Verdict:
-    node = lost[0]
-    ranks = f" ({rank_list(list(node.ranks))})" if node.ranks else ""
-    name = f"host {node.host}" if node.host else f"node {node.node_rank}"
-    more = f", as did {len(lost) - 1} more" if len(lost) > 1 else ""
-    detail = f"the launcher on {name}{ranks} went silent without a last word{more}"
-    culprit = Culprit(min(node.ranks, default=None), node.host, "node_lost", detail, len(lost) == 1)
-    return Verdict("failed" if heard_of_failure else "lost", detail, culprit)
-
-
-def _blame_absentee(victims: list[Exit], finished: list[Exit]) -> Verdict:
-    first = victims[0]
-    if finished:
-        leaver = finished[0]
-        summary = (
-            f"rank {leaver.rank} on host {leaver.host} {leaver.act} "
-            f"while {rank_list([each.rank for each in victims])} still waited for it"
-        )
-        culprit = Culprit(leaver.rank, leaver.host, "exit", leaver.act, len(finished) == 1)
-        return Verdict("failed", summary, culprit)
-    trouble = "timed out waiting for" if first.ending == "timed_out" else "lost contact with"
-    return Verdict(
-        "failed",
-        f"the evidence does not settle the culprit: rank {first.rank} on host {first.host} "
-        f"{trouble} a peer, and no worker is known to have failed on its own "
-        f"({first.detail[:300]})",
-    )
+def _status(evidence: Evidence, cause: Finding | None) -> tuple[str, str]:
+    reasons, victims = evidence.stop_reasons, evidence.ended("lost_peer", "timed_out")
+    failed = evidence.ended("failed")
+    if "cancelled" in reasons and not failed:
+        while_hung = f" while hung: {cause.summary}" if cause else ""
+        return "cancelled", f"the launcher was told to stop{while_hung}"
+    if cause:
+        is_unseen = cause.kind == "node_lost" and not (victims or reasons)
+        return "lost" if is_unseen else "failed", cause.summary
+    if failed or (victims and not evidence.was_told_to_stop()):
+        return "failed", "a worker failed, and the evidence does not say why"
+    if "error" in reasons:
+        return "failed", "the launcher itself failed, and stopped its workers"
+    if victims or "rescaled" in reasons or evidence.ended("stopped"):
+        return "rescaled", "the workers were stopped for a new rendezvous"
+    return "succeeded", "every worker finished"
 
 
 def part_played(ending: Exit, verdict: Verdict) -> str:

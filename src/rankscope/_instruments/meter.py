@@ -8,19 +8,19 @@ import sys
 import time
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from rankscope._base import names
 from rankscope._base.errors import contain, count_dropped, warn_once
 from rankscope._base.records import WARN, Attributes, Kind
 from rankscope._base.state import process
-from rankscope._base.values import as_number
+from rankscope._base.values import Cleaner, as_number
 from rankscope._telemetry import runtime
 
 if TYPE_CHECKING:
     from rankscope._telemetry.pipeline import Pipeline
-    from rankscope._telemetry.registry import Feed
+    from rankscope._telemetry.registry import Feed, Registry
 
 KINDS = ("counter", "gauge", "histogram")
 MAX_NAMES = 2_000
@@ -56,8 +56,24 @@ def infer_kind(name: str) -> Kind | None:
 
 
 class Meter:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
+    @staticmethod
+    def of(pipeline: Pipeline) -> Meter:
+        return Meter(
+            pipeline.cleaner,
+            pipeline.registry,
+            pipeline.send_event,
+            lambda: process.active is pipeline,
+        )
+
+    def __init__(
+        self,
+        cleaner: Cleaner,
+        registry: Registry,
+        send_event: Callable[[str, int, int, str, Attributes], None],
+        is_current: Callable[[], bool],
+    ) -> None:
+        self._cleaner, self._registry = cleaner, registry
+        self._send_event, self._is_current = send_event, is_current
         self._feeds: dict[object, Feed] = {}
         self._instruments: dict[str, tuple[Kind, str]] = {}
         self._series_by_name: Counter[str] = Counter()
@@ -72,7 +88,7 @@ class Meter:
         unit: str,
         attributes: Mapping[str, Any] | None,
     ) -> None:
-        name = self.pipeline.cleaner.label(given_name, 1024)
+        name = self._cleaner.label(given_name, 1024)
         number = as_number(value)
         counts = (kind or infer_kind(name)) == "counter"
         if number is None or (counts and -LARGEST <= number < 0):
@@ -89,15 +105,15 @@ class Meter:
         feed = self._feeds.get(key) or self._new_feed(key, name, kind, unit, labels)
         feed.pending.append(number)
         if len(feed.pending) >= FOLD_AT:
-            self.pipeline.registry.fold(feed)
+            self._registry.fold(feed)
         plain = not attributes and type(given_name) is type(group) is str
-        if plain and key in self._feeds and process.active is self.pipeline:
+        if plain and key in self._feeds and self._is_current():
             by_name = _shortcuts.setdefault(group, {})
             least = 0 if counts else -LARGEST
             by_name[(given_name, kind) if kind else given_name] = (feed.pending, least)
 
     def _labels(self, group: Any, attributes: Mapping[str, Any] | None) -> Attributes:
-        clean = self.pipeline.cleaner
+        clean = self._cleaner
         labels = {} if attributes is None else clean.labels(attributes, MAX_LABELS)
         labels[names.GROUP] = clean.label(group or names.DEFAULT_GROUP)
         return labels
@@ -105,7 +121,7 @@ class Meter:
     def _new_feed(
         self, key: object, name: str, kind: Kind | None, unit: str, labels: Attributes
     ) -> Feed:
-        registry = self.pipeline.registry
+        registry = self._registry
         known = name in self._series_by_name
         full = len(self._feeds) >= MAX_SERIES
         if not known and (full or len(self._series_by_name) >= MAX_NAMES):
@@ -135,9 +151,7 @@ class Meter:
         if legal != name:
             labels = labels | {names.METRIC_NAME: name}
         kind = kind or infer_kind(name)
-        unit = self.pipeline.cleaner.label(unit or "")[:63] or (
-            "ms" if name.endswith(".ms") else ""
-        )
+        unit = self._cleaner.label(unit or "")[:63] or ("ms" if name.endswith(".ms") else "")
         wanted: list[tuple[str, Kind]] = [(legal, kind or "gauge")]
         if kind is None:
             wanted.append((legal + names.DISTRIBUTION_SUFFIX, "histogram"))
@@ -157,7 +171,7 @@ class Meter:
         if name not in self._nonfinite and len(self._nonfinite) >= MAX_NAMES:
             name = names.OVERFLOW
         labels = self._labels(group, {names.METRIC_NAME: name})
-        self.pipeline.registry.record(names.NONFINITE, "counter", 1, labels)
+        self._registry.record(names.NONFINITE, "counter", 1, labels)
         if name not in self._nonfinite:
             self._nonfinite.add(name)
             shown = str(
@@ -165,7 +179,7 @@ class Meter:
             )
             attributes = labels | {names.METRIC_VALUE: shown}
             body = f"metric {name} is {shown}"
-            self.pipeline.send_event(names.NONFINITE, time.time_ns(), WARN, body, attributes)
+            self._send_event(names.NONFINITE, time.time_ns(), WARN, body, attributes)
 
 
 def took_shortcut(group: Any, key: Any, value: Any) -> bool:
@@ -193,7 +207,7 @@ def record_value(
         return
     try:
         if pipeline := runtime.current():
-            pipeline.attachment(Meter).record(name, value, group, kind, unit, attributes)
+            pipeline.attachment(Meter.of).record(name, value, group, kind, unit, attributes)
     except Exception as error:
         contain("recording a metric", error)
         count_dropped("metrics", "invalid_value")

@@ -19,9 +19,10 @@ from rankscope._instruments.meter import FOLD_AT
 from rankscope._telemetry import runtime
 
 if TYPE_CHECKING:
+    from rankscope._base.values import Cleaner
     from rankscope._telemetry.pipeline import Pipeline
-    from rankscope._telemetry.registry import Feed
-    from rankscope._telemetry.tracing import LiveSpan
+    from rankscope._telemetry.registry import Feed, Registry
+    from rankscope._telemetry.tracing import LiveSpan, Tracer
 
 MAX_FUNCTIONS = 5_000
 MAX_ERROR_TYPES = 32
@@ -77,7 +78,7 @@ class Site:
     def bind(self) -> Recorder | None:
         if self.recorder is None and not self.idle and handlers.handler_for(self.group) is None:
             if pipeline := runtime.current():
-                self.recorder = pipeline.attachment(Profiler).recorder(self)
+                self.recorder = pipeline.attachment(Profiler.of).recorder(self)
                 self.pending = self.recorder.feed.pending
                 self.recorder.steer()
             else:
@@ -111,14 +112,12 @@ class Site:
 class Recorder:
     """A site's series and span budget in one pipeline."""
 
-    def __init__(self, site: Site, pipeline: Pipeline) -> None:
-        self.site, self._pipeline = site, pipeline
-        self.name = pipeline.cleaner.label(site.key)
-        group = pipeline.cleaner.label(site.group or names.DEFAULT_GROUP)
+    def __init__(self, site: Site, cleaner: Cleaner, registry: Registry, tracer: Tracer) -> None:
+        self.site, self._cleaner, self._registry, self._tracer = site, cleaner, registry, tracer
+        self.name = cleaner.label(site.key)
+        group = cleaner.label(site.group or names.DEFAULT_GROUP)
         self._labels = {names.FUNCTION: self.name, names.GROUP: group}
-        self.duration = pipeline.registry.series(
-            names.PROF_DURATION, "histogram", "s", self._labels
-        )
+        self.duration = registry.series(names.PROF_DURATION, "histogram", "s", self._labels)
         self.feed = self._new_feed({names.OUTCOME: "success"})
         self._failures: dict[str, Feed] = {}
         self._sampled = site.spans is None
@@ -130,7 +129,7 @@ class Recorder:
         self._slowest = 0.0
 
     def _new_feed(self, outcome: Attributes) -> Feed:
-        registry = self._pipeline.registry
+        registry = self._registry
         calls = registry.series(names.PROF_CALLS, "counter", "{call}", self._labels | outcome)
         return registry.feed(self.duration, tally=calls)
 
@@ -177,16 +176,16 @@ class Recorder:
         return span, Sample(min(NESTED_SPANS, span.room.left))
 
     def _start_span(self, reason: str, elapsed: float | None, attributes: Any = None) -> LiveSpan:
-        own = self._pipeline.cleaner.attributes(attributes) | self._labels
+        own = self._cleaner.attributes(attributes) | self._labels
         own[names.SAMPLED_AS] = reason
         start_ns = None if elapsed is None else time.time_ns() - int(elapsed * 1e9)
-        return self._pipeline.tracer.start(self.name, own, start_ns)
+        return self._tracer.start(self.name, own, start_ns)
 
     def record(self, elapsed: float, failure: BaseException | None, span: LiveSpan | None) -> None:
         feed = self.feed if failure is None else self._failure_feed(failure)
         feed.pending.append(elapsed)
         if len(feed.pending) >= FOLD_AT:
-            self._pipeline.registry.fold(feed)
+            self._registry.fold(feed)
         if len(self._first_times) < FIRST_CALLS:
             self._first_times.append(elapsed)
             self._set_typical(sorted(self._first_times)[(len(self._first_times) - 1) // 2])
@@ -201,7 +200,7 @@ class Recorder:
 
     def after_success(self, elapsed: float) -> None:
         if len(self.feed.pending) >= FOLD_AT:
-            self._pipeline.registry.fold(self.feed)
+            self._registry.fold(self.feed)
         self._sample_if_slow(elapsed)
 
     def _sample_if_slow(self, elapsed: float) -> None:
@@ -224,7 +223,7 @@ class Recorder:
             if len(self._failures) >= MAX_ERROR_TYPES:
                 kind = "_OTHER"
             if kind not in self._failures:
-                label = self._pipeline.cleaner.label(kind)
+                label = self._cleaner.label(kind)
                 feed = self._new_feed({names.OUTCOME: "failure", names.ERROR_TYPE: label})
                 self._failures.setdefault(kind, feed)
         return self._failures[kind]
@@ -233,15 +232,21 @@ class Recorder:
 class Profiler:
     """One pipeline's recorders."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    @staticmethod
+    def of(pipeline: Pipeline) -> Profiler:
+        parts = (pipeline.cleaner, pipeline.registry, pipeline.tracer)
+        profiler = Profiler(lambda site: Recorder(site, *parts))
+        pipeline.before_collect.append(profiler._refill)
+        return profiler
+
+    def __init__(self, make_recorder: Callable[[Site], Recorder]) -> None:
+        self._make_recorder = make_recorder
         self._recorders: dict[Site, Recorder] = {}
         self._refilled = time.monotonic()
-        pipeline.before_collect.append(self._refill)
 
     def recorder(self, site: Site) -> Recorder:
         return self._recorders.get(site) or self._recorders.setdefault(
-            site, Recorder(site, self._pipeline)
+            site, self._make_recorder(site)
         )
 
     def calls(self) -> int:

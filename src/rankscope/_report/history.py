@@ -11,8 +11,9 @@ from rankscope._base.records import Distribution
 from rankscope._base.values import shorten
 from rankscope._export.journal.frames import Frame
 from rankscope._export.journal.layout import Category
+from rankscope._report.attempts import AttemptSummary
 from rankscope._report.measurements import readings
-from rankscope._report.report import AttemptSummary, Report
+from rankscope._report.report import Report
 from rankscope._report.sources import Process, Record
 from rankscope._report.tables import MAX_RANKS_LISTED, series_label
 
@@ -22,6 +23,8 @@ _MAX_SNAPSHOTS_DECODED = 30_000
 _STEP_TIME = "step time (s)"
 _MEMORY = "memory (MiB)"
 
+# What the page shows in its own way, or other events say too.
+_REPEATS = (names.EVIDENCE, names.HANG, names.HANG_END, names.STRAGGLER, names.STRAGGLER_END)
 MAX_LOG_LINES = 2_000
 _MAX_LOG_ATTEMPTS = 5
 _MAX_LOG_RANKS = 16
@@ -124,7 +127,12 @@ def logs(report: Report, processes: Sequence[Process]) -> list[list[Any]]:
                 or not record.name
                 or record.name.startswith(names.LIFECYCLE_PREFIX)
             )
-            if ours and (attempt in wanted or not wanted) and rank in (None, *ranks):
+            if (
+                ours
+                and record.name not in _REPEATS
+                and (attempt in wanted or not wanted)
+                and rank in (None, *ranks)
+            ):
                 kept.setdefault((attempt, rank), []).append(record)
     share = MAX_LOG_LINES // max(len(kept), 1)
     rows: list[list[Any]] = [

@@ -131,6 +131,8 @@ class Measurements:
             if reading.name == names.DROPPED:
                 what = f"{reading.attributes[names.SIGNAL]} ({reading.attributes[names.REASON]})"
                 self.dropped[what] = self.dropped.get(what, 0) + reading.value
+            elif reading.name == names.WORKER_MEMORY:
+                self._add_value(reading, attempt, reading.attributes.pop(names.RANK))
             elif process.is_agent:
                 continue
             elif reading.name in (names.PROF_DURATION, names.STEP_DURATION):

@@ -61,6 +61,8 @@ def render(report: Report, processes: Sequence[Process]) -> str:
         notes=tables.notes(report),
         culprits=tables.culprits(report, most=3),
         hangs=[hang for hang in report.hangs if not hang.resumed][-2:],
+        findings=tables.findings(report),
+        waits=tables.waits(report),
         attempts=tables.attempts(report),
         functions=tables.functions(report, _MAX_FUNCTIONS),
         metrics=tables.metrics(report),

@@ -7,28 +7,16 @@ from itertools import pairwise
 from typing import Any
 
 from rankscope._base import names
-from rankscope._base.records import Attributes
 from rankscope._base.text import plural, seconds
-from rankscope._diagnosis.exits import Exit
-from rankscope._diagnosis.verdict import Culprit, Evidence, LostNode, Verdict, decide, part_played
-from rankscope._export.journal import reader
-from rankscope._export.journal.layout import Category
+from rankscope._diagnosis.finding import Finding
+from rankscope._report.attempts import AttemptSummary, NodeRecords, summarize
 from rankscope._report.measurements import Measurements, Timing, Value
 from rankscope._report.sources import Process, Record
 
-
-@dataclass
-class WorkerSummary:
-    rank: int
-    host: str
-    ending: str
-    verdict: str
-    summary: str
-    exit_code: int | None
-    ended_at: float
-    memory_bytes: int | None
-    traceback: str
-    output: str
+_MAX_HEADLINES = 12
+_INCOMPLETE = (
+    "the record is incomplete: part of the journal could not be written, as on a full disk"
+)
 
 
 @dataclass
@@ -53,21 +41,6 @@ class Straggler:
 
 
 @dataclass
-class AttemptSummary:
-    attempt: int
-    status: str
-    culprit: Attributes | None
-    summary: str
-    hint: str | None
-    started_at: float
-    ended_at: float | None
-    world_size: int
-    nodes: int
-    nodes_seen: int
-    workers: list[WorkerSummary]
-
-
-@dataclass
 class Report:
     """Its fields are the keys of `report --json`. Times are seconds since 1970."""
 
@@ -80,56 +53,29 @@ class Report:
     duration_s: float = 0.0
     restart_loss_s: float = 0.0
     attempts: list[AttemptSummary] = field(default_factory=list)
+    findings: list[dict[str, Any]] = field(default_factory=list)
     hangs: list[Hang] = field(default_factory=list)
     stragglers: list[Straggler] = field(default_factory=list)
     functions: list[Timing] = field(default_factory=list)
     metrics: list[Value] = field(default_factory=list)
     dropped: dict[str, int] = field(default_factory=dict)
+    incomplete: bool = False
+    """Some process had records that it could not write."""
 
 
-class _Node:
-    def __init__(self, process: Process) -> None:
-        self.alive = process.alive
-        self.host: str = process.resource.get(names.HOST, "")
-        self.records = process.lifecycle()
-        self.by_attempt: dict[int | None, list[Record]] = {}
-        for record in self.records:
-            self.by_attempt.setdefault(record.attributes.get(names.ATTEMPT), []).append(record)
-        self.end = next(iter(self.named(names.JOB_END)), None)
-        lanes = (Category.INTERIM, Category.METRICS)
-        frames = [
-            f for category in lanes for _, f in reader.last_snapshot(process.segments(category))
-        ]
-        self.last_heard = max(
-            [
-                process.last_write,
-                *(f.time_ns / 1e9 for f in frames),
-                *(r.time for r in self.records),
-            ]
-        )
-
-    def named(self, name: str, attempt: int | None = None) -> list[Record]:
-        return [record for record in self.by_attempt.get(attempt, ()) if record.name == name]
-
-    def was_cleared_away(self, end: Record) -> bool:
-        """Whether it was told to stop only after all of its workers had died for want of a peer."""
-        exits = self.named(names.WORKER_EXIT, end.attributes[names.ATTEMPT])
-        endings = {record.attributes[names.ENDING] for record in exits}
-        cancelled = end.attributes[names.STATUS] == "cancelled"
-        return cancelled and bool(endings) and endings <= {"lost_peer", "timed_out"}
-
-
-def _hangs(records: Sequence[Record]) -> list[tuple[Hang, Culprit | None]]:
-    found: list[tuple[Hang, Culprit | None]] = []
+def _hangs(records: Sequence[Record]) -> list[Hang]:
+    found: list[Hang] = []
     for record in records:
         facts = record.attributes
         if record.name == names.HANG:
             rank, groups = facts.get(names.CULPRIT_RANK), facts[names.HANG_GROUPS]
             idle = facts[names.HANG_IDLE]
-            hang = Hang(facts[names.ATTEMPT], record.time, idle, rank, record.body, False, groups)
-            found.append((hang, Culprit.from_attributes(facts)))
-        elif record.name == names.HANG_END and found:
-            found[-1][0].resumed = True
+            found.append(
+                Hang(facts[names.ATTEMPT], record.time, idle, rank, record.body, False, groups)
+            )
+        elif record.name == names.HANG_END:
+            for hang in found:
+                hang.resumed |= hang.attempt == facts[names.ATTEMPT]
     return found
 
 
@@ -145,95 +91,34 @@ def _stragglers(records: Sequence[Record]) -> list[Straggler]:
     return sorted(found.values(), key=lambda straggler: (straggler.recovered, -straggler.lag_s))
 
 
-def _worker(record: Record, verdict: Verdict) -> WorkerSummary:
-    facts, ending = record.attributes, Exit.from_attributes(record.attributes)
-    return WorkerSummary(
-        ending.rank,
-        ending.host,
-        ending.ending,
-        part_played(ending, verdict),
-        ending.act,
-        ending.code,
-        record.time,
-        facts.get(names.MEMORY),
-        facts.get(names.STACKTRACE, ""),
-        facts.get(names.OUTPUT, ""),
-    )
-
-
-def _attempt(number: int, nodes: Sequence[_Node], hang: Verdict | None) -> AttemptSummary:
-    """Each node gave its verdict on what it could see then. Here we see what all of them saw."""
-    starts = {
-        node: found[0] for node in nodes if (found := node.named(names.ATTEMPT_START, number))
-    }
-    ends = {node: found[0] for node in starts if (found := node.named(names.ATTEMPT_END, number))}
-    exit_records = [record for node in starts for record in node.named(names.WORKER_EXIT, number)]
-    exits = [Exit.from_attributes(record.attributes) for record in exit_records]
-    unfinished = [node for node in starts if node not in ends]
-    lost = [
-        LostNode(start.attributes[names.NODE_RANK], node.host, start.attributes[names.RANKS])
-        for node, start in starts.items()
-        if node in unfinished and not node.alive and not node.named(names.WORKER_EXIT, number)
-    ]
-    if any(end.attributes[names.STATUS] == "failed" for end in ends.values()):
-        ends = {node: end for node, end in ends.items() if not node.was_cleared_away(end)}
-    said = frozenset(end.attributes[names.STATUS] for end in ends.values()) - {"succeeded"}
-    reasons = said | {end.attributes.get(names.STOP_REASON, "") for end in ends.values()} - {""}
-    verdict = decide(Evidence(number, exits, reasons, hang, lost))
-    shape = next(iter(starts.values())).attributes
-    running = any(node.alive for node in unfinished) and not (said or lost)
-    if running:
-        verdict = Verdict("running", hang.summary if hang else "running")
-    elif len(exits) < shape[names.WORLD_SIZE] and not lost:
-        verdict = max([verdict, *map(_verdict_of, ends.values())], key=_informativeness)
-    times = [end.time for end in ends.values()] or [node.last_heard for node in starts]
-    return AttemptSummary(
-        number,
-        verdict.status,
-        verdict.culprit._asdict() if verdict.culprit else None,
-        verdict.summary,
-        verdict.hint,
-        min(start.time for start in starts.values()),
-        None if running else max(times),
-        shape[names.WORLD_SIZE],
-        shape[names.NODES],
-        len(starts),
-        sorted((_worker(record, verdict) for record in exit_records), key=lambda w: w.rank),
-    )
-
-
-def _verdict_of(end: Record) -> Verdict:
-    summary = end.body.partition(": ")[2]
-    return Verdict(end.attributes[names.STATUS], summary, Culprit.from_attributes(end.attributes))
-
-
-def _informativeness(verdict: Verdict) -> tuple[bool, bool, bool]:
-    culprit = verdict.culprit
-    settled = verdict.status == "cancelled" or culprit is not None
-    return settled, bool(culprit and culprit.certain), verdict.status == "failed"
-
-
-def _status(nodes: Sequence[_Node], attempts: Sequence[AttemptSummary]) -> str:
+def _status(nodes: Sequence[NodeRecords], attempts: Sequence[AttemptSummary]) -> str:
     if any(node.alive and node.end is None for node in nodes):
         return "running"
     last = attempts[-1] if attempts else None
     present = [n for n in nodes if last is None or n.named(names.ATTEMPT_START, last.attempt)]
-    said = {node.end.attributes[names.STATUS] if node.end else "lost" for node in present}
+    said = {node.end.attributes[names.STATUS] for node in present if node.end}
+    said |= {"unknown" if node.incomplete else "lost" for node in present if not node.end}
     if "cancelled" in said and not (last and last.status == "failed" and "failed" in said):
         return "cancelled"
-    if last and last.status != "rescaled" and said != {"lost"}:
+    if last and last.status != "rescaled" and not said <= {"lost", "unknown"}:
         return last.status
-    return next(status for status in ("failed", "lost", "succeeded") if status in said)
+    return next(status for status in ("failed", "lost", "unknown", "succeeded") if status in said)
 
 
-def _headlines(report: Report, nodes: Sequence[_Node]) -> list[str]:
+def _headlines(
+    report: Report, findings: Sequence[Finding], nodes: Sequence[NodeRecords]
+) -> list[str]:
     lines = [
         f"attempt {attempt.attempt}: {attempt.summary}"
         for attempt in report.attempts
         if attempt.status not in ("succeeded", "rescaled") and attempt.summary != "running"
     ][-5:]
     lines += {attempt.hint for attempt in report.attempts if attempt.hint}
-    lines += [f"straggler: {each.summary}" for each in report.stragglers[:3] if not each.recovered]
+    standing = [f for f in findings if f.ended_at is None and f.severity != "info"]
+    told = {attempt.attempt: attempt.summary for attempt in report.attempts}
+    # Of what many attempts found alike, the last attempt's account is enough.
+    others = {(f.kind, *f.ranks): f for f in standing if f.summary not in told[f.attempt]}
+    lines += [finding.headline for finding in list(others.values())[-_MAX_HEADLINES:]]
     waiting = [
         node
         for node in nodes
@@ -247,6 +132,7 @@ def _headlines(report: Report, nodes: Sequence[_Node]) -> list[str]:
         node.end.attributes.get(names.EXCEPTION_MESSAGE): node.host for node in nodes if node.end
     }
     lines += [f"launcher on host {host}: {error}" for error, host in errors.items() if error][:3]
+    lines += [_INCOMPLETE] if report.incomplete else []
     return list(dict.fromkeys(lines))
 
 
@@ -265,23 +151,24 @@ def build_report(job_id: str | None, processes: Sequence[Process]) -> Report:
         measured.add(process)
     report = Report(job_id, None, functions=measured.timings(), metrics=measured.values())
     report.dropped = measured.dropped
-    nodes = [_Node(process) for process in processes if process.is_agent]
+    report.incomplete = any(process.incomplete for process in processes)
+    nodes = [NodeRecords(process) for process in processes if process.is_agent]
     records = sorted((r for node in nodes for r in node.records), key=lambda record: record.time)
     if not records:
         report.status = "running" if any(process.alive for process in processes) else None
         report.headlines = ["these processes were not started by `rankscope run`: no verdict"]
+        report.headlines += [_INCOMPLETE] if report.incomplete else []
         report.started_at = min(process.last_write for process in processes)
         return report
-    hangs = _hangs(records)
-    # A node that was cut off reports the same hang, and knows less. The last of the rest wins.
-    open_hangs = sorted((pair for pair in hangs if not pair[0].resumed), key=lambda p: bool(p[1]))
-    unresolved = {hang.attempt: Verdict("failed", hang.summary, c) for hang, c in open_hangs}
     numbers = {r.attributes[names.ATTEMPT] for r in records if r.name == names.ATTEMPT_START}
-    report.attempts = [_attempt(n, nodes, unresolved.get(n)) for n in sorted(numbers)]
-    report.hangs = [hang for hang, _ in hangs]
+    summaries = [summarize(number, nodes) for number in sorted(numbers)]
+    report.attempts = [summary for summary, _ in summaries]
+    findings = [finding for _, found in summaries for finding in found]
+    report.findings = [finding.shown() for finding in findings]
+    report.hangs = _hangs(records)
     report.stragglers = _stragglers(records)
     report.status = _status(nodes, report.attempts)
-    report.headlines = _headlines(report, nodes)
+    report.headlines = _headlines(report, findings, nodes)
     report.restart_loss_s = _restart_loss(report.attempts, measured.first_step)
     report.started_at = records[0].time
     ended = time.time() if report.status == "running" else max(node.last_heard for node in nodes)

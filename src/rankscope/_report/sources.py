@@ -28,6 +28,7 @@ class Process:
     ) -> None:
         self.name, self.streams = name, streams
         self.alive = layout.writer_alive(directory, name)
+        self.incomplete = layout.is_incomplete(directory, name)
         self.last_write = 0.0
         self.resource: Attributes = {}
         for category in Category:

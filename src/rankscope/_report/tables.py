@@ -3,15 +3,17 @@
 import time
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rankscope._base.text import plural, seconds
+from rankscope._base.text import plural, rank_list, seconds, size
+from rankscope._report.attempts import AttemptSummary, WorkerSummary
 from rankscope._report.measurements import Timing, Value
-from rankscope._report.report import Report, WorkerSummary
+from rankscope._report.report import Report
 
 MAX_RANKS_LISTED = 8
 _MAX_ATTEMPTS = 20
 _MAX_METRICS = 40
+_MAX_FINDINGS = 8
 
 
 class Table(NamedTuple):
@@ -28,7 +30,7 @@ def clock(moment: float) -> str:
 
 def number(value: float, unit: str = "") -> str:
     if unit == "By":
-        return f"{value / 2**20:,.0f} MiB" if value < 2**33 else f"{value / 2**30:,.1f} GiB"
+        return size(value)
     if unit == "s" and value >= 0:
         return seconds(value)
     text = f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
@@ -52,14 +54,48 @@ def overview(report: Report) -> str:
     return ", ".join(parts)
 
 
+def _to_look_at(attempt: AttemptSummary) -> WorkerSummary | None:
+    """The culprit. Where there is none, as when all fail alike, the first with a traceback."""
+    if attempt.culprit:
+        return next((w for w in attempt.workers if w.rank == attempt.culprit["rank"]), None)
+    return next((w for w in attempt.workers if w.traceback), None)
+
+
 def culprits(report: Report, most: int) -> list[tuple[int, WorkerSummary]]:
     """The worker to look at in each of the last attempts that has one."""
-    return [
-        (attempt.attempt, worker)
-        for attempt in report.attempts
-        for worker in attempt.workers
-        if attempt.culprit and worker.rank == attempt.culprit["rank"]
-    ][-most:]
+    found = [(a.attempt, worker) for a in report.attempts if (worker := _to_look_at(a))]
+    return found[-most:]
+
+
+def standing(report: Report) -> list[dict[str, Any]]:
+    """The last findings that call for action, each attempt's root cause first."""
+    return [finding for finding in report.findings if finding["severity"] != "info"][
+        -_MAX_FINDINGS:
+    ]
+
+
+def findings(report: Report) -> Table:
+    rows = [
+        [
+            str(each["attempt"]),
+            each["kind"].replace("_", " "),
+            each["category"],
+            rank_list(each["ranks"]) + "?" * (not each["certain"]) if each["ranks"] else "",
+            each["advice"],
+        ]
+        for each in standing(report)
+    ]
+    return Table("What to do", (">attempt", "finding", "category", "to blame", "advice"), rows)
+
+
+def waits(report: Report) -> Table:
+    """Who waited for whom, in the last finding that says."""
+    found = [
+        each["evidence"]["waits"] for each in standing(report) if each["evidence"].get("waits")
+    ]
+    keys = ("ranks", "operation", "tensors", "waits_for", "place")
+    rows = [[str(row.get(key, "")) for key in keys] for row in (found[-1] if found else ())]
+    return Table("Who waited for whom", ("ranks", "in", "tensors", "for", "at"), rows)
 
 
 def attempts(report: Report) -> Table:
@@ -142,8 +178,12 @@ def metrics(report: Report) -> Table:
 
 def notes(report: Report) -> list[str]:
     found = [
+        f"attempt {each['attempt']}, for a while: {each['summary']}"
+        for each in report.findings
+        if each["severity"] == "info" and not (each["kind"] == "hang" and report.hangs)
+    ]
+    found += [
         f"attempt {h.attempt} paused, then resumed: {h.summary}" for h in report.hangs if h.resumed
     ]
-    found += [f"late for a while: {each.summary}" for each in report.stragglers if each.recovered]
     dropped = [f"telemetry dropped: {count:,} {what}" for what, count in report.dropped.items()]
     return found[-10:] + dropped

@@ -35,6 +35,17 @@ def show(report: Report) -> None:
     line(tables.overview(report), "dim")
     for note in tables.notes(report):
         line(note, "yellow")
+
+    def grid(table: tables.Table) -> None:
+        if table.rows:
+            line()
+            line(table.title, "bold")
+            console.print(_grid(table))
+            if table.omitted:
+                line(f"  and {table.omitted} more, which --json lists", "dim")
+
+    grid(tables.findings(report))
+    grid(tables.waits(report))
     for attempt, worker in tables.culprits(report, most=2):
         if worker.traceback or worker.output:
             title = "Traceback" if worker.traceback else "Last output"
@@ -52,17 +63,9 @@ def show(report: Report) -> None:
             )
             stack = "\n".join(group["stack"].split("\n")[-6:]) or f"no stack: {group['condition']}"
             excerpt(f"Stack of {group['ranks']}{last}", stack)
-    for table in (
-        tables.attempts(report),
-        tables.functions(report, _MAX_FUNCTIONS),
-        tables.metrics(report),
-    ):
-        if table.rows:
-            line()
-            line(table.title, "bold")
-            console.print(_grid(table))
-            if table.omitted:
-                line(f"  and {table.omitted} more, which --json lists", "dim")
+    grid(tables.attempts(report))
+    grid(tables.functions(report, _MAX_FUNCTIONS))
+    grid(tables.metrics(report))
 
 
 def _grid(table: tables.Table) -> Table:

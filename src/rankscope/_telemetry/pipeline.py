@@ -57,13 +57,12 @@ class Pipeline:
         settings: Settings,
         sources: list[Source],
         only: Destination | None = None,
-        resource: Attributes | None = None,
     ) -> None:
         self.settings = settings
         self.masker = Masker(settings.secret_patterns, settings.mask_secrets)
         self.cleaner = Cleaner(self.masker)
         self.identity = identity.Identity({})
-        self.describe_process(resource or identity.detect_resource(settings.service_name))
+        self.describe_process(identity.detect_resource(settings.service_name))
         self.registry = Registry(settings)
         self.tracer = self._make_tracer()
         self.before_collect: list[Callable[[Callable[[], None]], None]] = []
@@ -109,11 +108,11 @@ class Pipeline:
 
     # What the instruments call
 
-    def attachment(self, kind: Callable[["Pipeline"], T]) -> T:
-        """This pipeline's one instance of `kind`, in which an instrument keeps its state."""
-        if kind not in self._attachments:
-            self._attachments.setdefault(kind, kind(self))
-        return cast(T, self._attachments[kind])
+    def attachment(self, make: Callable[["Pipeline"], T]) -> T:
+        """What `make` builds from this pipeline's parts, once. Instruments keep their state so."""
+        if make not in self._attachments:
+            self._attachments.setdefault(make, make(self))
+        return cast(T, self._attachments[make])
 
     def send_event(
         self,

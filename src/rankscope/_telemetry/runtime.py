@@ -60,7 +60,7 @@ def options() -> Options:
 def start_for_job() -> None:
     """Start ahead of the job's first call. Until that call, the job can still set our variables."""
     apply(Options())
-    _patch_process()
+    process.settings_stale = False
     process.provisional = process.needs_attention = True
 
 
@@ -92,7 +92,6 @@ def _build(settings: Settings) -> Pipeline | None:
         from rankscope._telemetry.pipeline import Pipeline
 
         _patch_process()
-        secrets.learn_from_process()
         pipeline = Pipeline(settings, process.sources)
         if settings.handle_signals:
             _watch_signals(settings)
@@ -230,8 +229,7 @@ def diverted(destination: Destination) -> Iterator[Pipeline]:
 
     settings = Settings(destinations=("capture",), secret_patterns=options().secret_patterns)
     with _lock:
-        patching.wrap_builtin(os, "putenv", _putenv)
-        secrets.learn_from_process()
+        watch_for_secrets()
         before = (process.settings, process.pipeline)
         pipeline = Pipeline(settings, process.sources, only=destination)
         _install(settings, pipeline)
@@ -254,7 +252,12 @@ def _patch_process() -> None:
     patching.wrap_builtin(os, "_exit", _exit)
     patching.wrap_builtin(os, "execv", _exec)
     patching.wrap_builtin(os, "execve", _exec)
+    watch_for_secrets()
+
+
+def watch_for_secrets() -> None:
     patching.wrap_builtin(os, "putenv", _putenv)  # Every write to `os.environ` goes through it.
+    secrets.learn_from_process()
 
 
 def _exit(leave: Callable[[int], None], status: int) -> None:

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
+from rankscope._base import forks
 from rankscope._base.descriptors import move_aside
 from rankscope._base.errors import describe
 from rankscope._base.helpers import start_helper
@@ -26,11 +27,12 @@ _START_S = 30.0
 
 def _control_socket() -> socket.socket:
     """Leads to the process, which ends once this process and its forks have all closed it."""
-    if process.grpc_sender is None:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            start_helper([_SCRIPT, str(theirs.fileno())], [theirs.fileno()]).wait()
-            process.grpc_sender = socket.socket(fileno=move_aside(ours.detach()))
+    with forks.importing:  # One thread starts it, and no fork comes in between.
+        if process.grpc_sender is None:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                start_helper([_SCRIPT, str(theirs.fileno())], [theirs.fileno()]).wait()
+                process.grpc_sender = socket.socket(fileno=move_aside(ours.detach()))
     return process.grpc_sender  # type: ignore[no-any-return]
 
 

@@ -7,18 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rankscope._base.errors import Guard, count_dropped, describe, warn_once
-from rankscope._base.records import Attributes, Lines, SpanRef
+from rankscope._base.records import Attributes, SpanRef
 from rankscope._base.state import process
-from rankscope._base.text import without_colour
 from rankscope._base.threads import Condition, Pacer, Request, Wakeup, start_thread
 from rankscope._instruments.tail.follower import Follower, OpenFile
-from rankscope._instruments.tail.grouping import Grouper
 from rankscope._instruments.tail.lines import Splitter, decode_block
+from rankscope._instruments.tail.stream import LineStream
 from rankscope._telemetry import runtime
 
-# How long an unfinished line waits for its end, and how often a running bar is reported.
-QUIET_S = 5.0
-_TRACEBACK_QUIET_S = 0.5
 _IDLE_AFTER_S = 2.0
 _READS_PER_TURN = 16
 _MAX_BACKLOG_BYTES = 16 * 2**20
@@ -42,7 +38,7 @@ class _Waiting(NamedTuple):
         return _ENTRY_BYTES + sum(map(len, self.head)) + len(self.wanted or b"")
 
 
-class TailedFile:
+class TailedFile(LineStream):
     def __init__(
         self,
         path: str,
@@ -52,24 +48,13 @@ class TailedFile:
     ) -> None:
         self.follower = Follower(path)
         self.failed = False
-        self._attributes = attributes
-        self._span = span
+        super().__init__(attributes, span)
         self._accept = accept
-        self._splitter = Splitter()
-        self._grouper = Grouper()
         self._backlog: deque[_Waiting] = deque()
         self._backlog_bytes = 0
-        self._news_since = self.last_read = 0.0
-        self._clock_ns = 0
-
-    def show_bytes(self, data: bytes) -> None:
-        """Receives the file's content as it is."""
 
     def show_lines(self, lines: list[str]) -> None:
         """Receives the lines that passed the filter."""
-
-    def saw_records(self, bodies: Sequence[str]) -> None:
-        """Receives the bodies that are being exported."""
 
     def report(self, error: Exception) -> None:
         """Told why the file had to be given up."""
@@ -83,34 +68,22 @@ class TailedFile:
         for _ in range(_READS_PER_TURN):
             data = self.follower.read()
             if data is None:
-                self._take(self._splitter.flush(final=True))
+                self._flush_line(final=True)
                 self._splitter = Splitter()
             elif data:
-                self._take_bytes(data)
+                self.feed(data, time.time_ns())
                 pace()
             else:
                 break
         else:
             return True
-        if self._news_since and time.monotonic() - self._news_since > QUIET_S:
-            self._news_since = 0.0
-            self._take(self._splitter.flush(final=False))
+        self._flush_line_if_quiet()
         return False
 
-    def _take_bytes(self, data: bytes) -> None:
-        self.show_bytes(data)
-        head, start, end = self._splitter.feed(data)
-        self.last_read = time.monotonic()
-        if not self._splitter.has_news:
-            self._news_since = 0.0
-        elif end or not (self._news_since and self._splitter.is_bar):
-            self._news_since = self.last_read
-        self._take(head, data[start:end], self.follower.offset - len(data) + start)
-
     def end(self) -> None:
-        self._take(self._splitter.flush(final=True))
+        self._flush_line(final=True)
 
-    def _take(self, head: list[str], block: bytes = b"", offset: int = 0) -> None:
+    def _take(self, head: list[str], time_ns: int, block: bytes = b"", back: int = 0) -> None:
         lines, wanted = head + decode_block(block), None
         if self._accept:
             wanted = bytes(bool(self._accept(line + "\n")) for line in lines)
@@ -118,13 +91,13 @@ class TailedFile:
         if not lines:
             return
         self.show_lines(lines)
-        now, file = time.time_ns(), self.follower.file
+        now, file = time_ns, self.follower.file
         pipeline = runtime.current()
         if not (self._backlog or (pipeline and pipeline.congested())):
             self._export(lines, now)
             return
         if block and file and file.seekable:
-            place = (file, offset, len(block), zlib.crc32(block))
+            place = (file, self.follower.offset - back, len(block), zlib.crc32(block))
             waiting = _Waiting(now, head, len(lines), *place, wanted)
         else:
             waiting = _Waiting(now, lines, len(lines))
@@ -151,9 +124,8 @@ class TailedFile:
             if waiting.wanted is not None:
                 lines = _select(lines, waiting.wanted)
             self._export(lines, waiting.time_ns)
-        holding = self._grouper.is_holding and not self._backlog
-        if holding and (flush or time.monotonic() - self.last_read > _TRACEBACK_QUIET_S):
-            self._send(*self._grouper.flush(), self._clock_ns)
+        if not self._backlog:
+            self._flush_traceback(flush)
         return moved
 
     def abandon(self) -> None:
@@ -162,24 +134,6 @@ class TailedFile:
         if not self.failed:
             self.failed = True
             count_dropped("logs", "shutdown", self.follower.unread_lines())
-
-    def _export(self, lines: list[str], time_ns: int) -> None:
-        if pipeline := runtime.current():
-            text = "\n".join(lines)
-            if "\x1b" in text:
-                lines = without_colour(text).split("\n")
-            self._send(*self._grouper.feed(pipeline.masker.mask_lines(lines)), time_ns)
-
-    def _send(self, severities: list[int], bodies: list[str], time_ns: int) -> None:
-        # Each record has a time of its own. Loki would reorder, or merge, lines that shared one.
-        start = max(time_ns, self._clock_ns)
-        self._clock_ns = start + len(bodies) + 1
-        if bodies and (pipeline := runtime.current()):
-            self.saw_records(bodies)
-            attributes = pipeline.cleaner.attributes(self._attributes)
-            span = self._span or pipeline.tracer.current()
-            times = range(start, start + len(bodies))
-            pipeline.send_log(Lines(times, severities, bodies, attributes, span))
 
 
 def _select(lines: list[str], wanted: bytes) -> list[str]:

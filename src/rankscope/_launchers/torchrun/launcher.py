@@ -1,37 +1,33 @@
-"""Putting a `Node` around each torchrun agent that is to be observed."""
+"""Putting a supervisor beside each torchrun agent that is to be observed."""
 
 import os
 import sys
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import LogsSpecs
 
-from rankscope._base import identity, names, patching
+from rankscope._base import identity, names, patching, secrets
 from rankscope._base.errors import Guard
 from rankscope._base.settings import sdk_disabled
+from rankscope._base.state import process
 from rankscope._export.journal.layout import unique_label
 from rankscope._launchers.torchrun import bridge
-from rankscope._launchers.torchrun.agent.node import Node
-from rankscope._launchers.torchrun.agent.timeline import Timeline
-from rankscope._launchers.torchrun.worker import Entry
+from rankscope._launchers.torchrun.agent import ObservedAgent
+from rankscope._launchers.torchrun.entry import Entry
+from rankscope._supervisor.job import Job
 from rankscope._telemetry import runtime
 
 DEFAULT_ROOT = "rankscope-runs"
 
-_observed_kinds: list[type] = []
-_own_directories: dict[str, str | None] = {}
-
 
 def observe_agents_with(kind: type) -> None:
     """From now on, observe every agent whose `LogsSpecs` is of this kind."""
-    if not _observed_kinds:
+    if not process.observed_logs_specs:
         patching.wrap(LocalElasticAgent, "run", "observation of the job", _run)
-    if kind not in _observed_kinds:
-        _observed_kinds.append(kind)
+    process.observed_logs_specs = tuple({*process.observed_logs_specs, kind})
 
 
 def observe_all_agents() -> None:
@@ -39,23 +35,22 @@ def observe_all_agents() -> None:
 
 
 def _run(run: Any, *args: Any, **kwargs: Any) -> Any:
-    agent = run.__self__
-    wanted = tuple(_observed_kinds)
+    agent, wanted = run.__self__, process.observed_logs_specs
     specs = next((value for value in vars(agent).values() if isinstance(value, wanted)), None)
-    node, result, error = None, None, None
+    observed, result, error = None, None, None
     with ExitStack() as undo:
         if specs is not None and not sdk_disabled():
             with Guard("observing the job"):
-                node = _attach(agent, specs, undo)
+                observed = _attach(agent, specs, undo)
         try:
             result = run(*args, **kwargs)
         except BaseException as raised:
             error = raised
             raise
         finally:
-            if node:
+            if observed:
                 with Guard("recording the end of the job"):
-                    node.finish(result, error)
+                    observed.finish(result, error)
     return result
 
 
@@ -76,41 +71,36 @@ def _choose_directory(given: str | None) -> tuple[str, str]:
     return own, own
 
 
-def _attach(agent: Any, specs: Any, undo: ExitStack) -> Node | None:
+def _attach(agent: Any, specs: Any, undo: ExitStack) -> ObservedAgent | None:
     spec = agent.get_worker_group().spec
     identity.become("agent")
     options = runtime.options()
     # After an earlier launch in this process, the directory in force is one of our own making.
-    given = _own_directories.get(options.directory or "", options.directory)
+    given = process.run_directories.get(options.directory or "", options.directory)
     root, directory = _choose_directory(given)
-    _own_directories[directory] = given
+    process.run_directories[directory] = given
     pipeline = runtime.apply(options._replace(directory=directory))
     if pipeline is None:
         return None
     known = {names.RUN_ID: spec.rdzv_handler.get_run_id(), names.ROLE: spec.role}
     if not (options.service_name or identity.service_named_in_environment()):
         known[names.SERVICE_NAME] = _service_name(spec)
-    pipeline.identity.update(pipeline.cleaner.attributes(known))
+    pipeline.describe_process(known)
     bridge.instrument_torch()
     # If the journal cannot be written, the warning has been given and workers export directly.
     journal = os.path.abspath(directory) if os.path.isdir(directory) else ""
-    node = Node(agent, Timeline(pipeline), {"RANKSCOPE_DIR": journal}, root if journal else None)
-
-    def around_start(start_workers: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        pids = start_workers(*args, **kwargs)
-        with Guard("watching the workers"):
-            if context := patching.find(agent, "_pcontext", "verdicts or hang detection"):
-                node.watch_workers(context)
-        return pids
-
+    command = [spec.get_entrypoint_name(), *map(str, spec.args)]
+    secrets.learn(secrets.in_arguments(command))
+    observed = ObservedAgent(agent, Job.on(pipeline, command, journal, root if journal else ""))
+    process.torch_event_sink = observed.place_event
     for owner, name, feature, around in (
-        (spec.rdzv_handler, "next_rendezvous", "rendezvous spans", node.around_rendezvous),
-        (specs, "reify", "worker telemetry", node.around_reify),
-        (agent, "_start_workers", "verdicts or hang detection", around_start),
+        (spec.rdzv_handler, "next_rendezvous", "rendezvous spans", observed.around_rendezvous),
+        (specs, "reify", "worker telemetry", observed.around_reify),
+        (agent, "_start_workers", "verdicts or hang detection", observed.around_start),
     ):
         if patching.wrap(owner, name, feature, around):
             undo.callback(delattr, owner, name)
     if callable(spec.entrypoint):
         undo.callback(setattr, spec, "entrypoint", spec.entrypoint)
         spec.entrypoint = Entry(spec.entrypoint)
-    return node
+    return observed

@@ -1,0 +1,128 @@
+"""What a worker tells its supervisor: JSON messages, in which each probe has a part of its own.
+
+A reader ignores keys that it does not know. `VERSION` changes only if a key changes its meaning.
+"""
+
+import signal
+from typing import Any, Literal, TypedDict
+
+VERSION = 1
+INTERVAL_S = 0.5
+MAX_BYTES = 2**17
+WINDOW_SAMPLES = 100
+# Asks a worker that holds the GIL for its stack. Far from the signals that frameworks use.
+STACK_SIGNAL: int | None = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else None
+
+
+class Status(TypedDict):
+    version: int
+    local_rank: int
+    pid: int
+    progress: int
+    """Rises whenever a probe has seen the worker move."""
+    has_begun: bool
+    """Whether it has shown itself to be a job whose progress can be seen."""
+    blind: bool
+    """A probe that sees progress has failed, so the lack of it means nothing."""
+    failed_probes: dict[str, str]
+    delays_sigterm: bool
+    """Without our flush, SIGTERM would end this process at once."""
+    ended_at: float | None
+    """When its code returned or raised."""
+    parts: dict[str, Any]
+
+
+class Secrets(TypedDict):
+    """Sent before the worker can print them."""
+
+    secrets: list[str]
+    patterns: list[tuple[str, int]]
+
+
+class Stack(TypedDict):
+    """Part `stack`, while there is no progress: the main thread's."""
+
+    frames: list[str]
+    place: str
+    waits_in: Literal["call", "library", ""]
+    """A call that waits for other ranks, or torch code that probably does."""
+    cpu_share: float
+
+
+class Pace(TypedDict):
+    """Part `pace`: the rank's recent past."""
+
+    shares: list[float]
+    """The share of each window of samples, oldest first, that it spent inside collectives."""
+    step_s: float
+    functions: dict[str, float]
+    """Seconds per step in its costliest `@prof` functions."""
+
+
+class Collective(TypedDict):
+    seq: int
+    op: str
+    sizes: list[list[int]]
+    dtypes: list[str]
+    place: str
+    usual: bool | None
+    """Whether this call has followed the same predecessor before. None if there is no history."""
+    first_time: bool
+    """Whether this is the first recorded call from its line."""
+    pending: bool
+    started: bool | None
+    """Whether the device has reached it. Only known with NCCL's timing on."""
+
+
+class Group(TypedDict):
+    label: str
+    backend: str
+    ranks: list[int] | dict[str, int]
+    """Its members, listed or as the `start`, `stop` and `step` of a range."""
+    recent: list[Collective]
+
+
+class Collectives(TypedDict, total=False):
+    """Part `collectives`. All but `pending` comes only with a stall or an error."""
+
+    pending: bool
+    groups: dict[str, Group]
+    oldest: tuple[str, int] | None
+    """The group and number of the first pending collective."""
+    last: tuple[str, int] | None
+    transfer_pending: bool
+    """On the device, a send or a receive comes before any pending collective."""
+
+
+class Transfers(TypedDict):
+    """Part `p2p`, while there is no progress."""
+
+    counts: list[tuple[str, int, int, int]]
+    """The group, the peer, and how many sends and receives have been posted."""
+    last: list[tuple[str, int, list[int]]]
+    """The latest operations, with their peers and sizes."""
+    usual: bool
+
+
+class Error(TypedDict, total=False):
+    """An item of part `errors`, oldest first."""
+
+    how: Literal["uncaught", "thread", "handled", "in_flight", "printed"]
+    type: str
+    message: str
+    location: str
+    traceback: str
+    time: float
+    thread: str
+    context: list[tuple[str, str, str]]
+    """The type, message and location of the errors that led to it, oldest first."""
+    steps_since: int
+    moves_since: int
+    interrupted: bool
+    """Whether it threw the program out of its training loop."""
+    shortages: list[str]
+
+
+def members(group: Group) -> range | list[int]:
+    ranks = group["ranks"]
+    return range(ranks["start"], ranks["stop"], ranks["step"]) if isinstance(ranks, dict) else ranks

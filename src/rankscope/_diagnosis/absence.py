@@ -1,0 +1,104 @@
+"""Which ranks a stalled job is waiting for: the roots of its wait-for graph."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rankscope._diagnosis import stalls
+from rankscope._diagnosis.evidence import Evidence, Rank
+from rankscope._diagnosis.wait_graph import WaitGraph, groups_of
+
+_FROZEN = ("stopped", "silent", "unresponsive")
+
+
+class Absence(NamedTuple):
+    suspects: Sequence[Rank]
+    act: str
+    """What they did, to follow a rank's name."""
+    proven: bool
+    waiters: Sequence[int]
+    idle_s: float
+
+
+def find_absence(evidence: Evidence, patience: float) -> Absence | None:
+    """None unless some ranks have waited this long, for ranks that have not moved either."""
+    graph, ranks = evidence.derive(WaitGraph), evidence.by_rank
+
+    def is_idle(rank: Rank) -> bool:
+        return rank.idle_s >= patience or rank.condition in ("exited", "unobserved")
+
+    stuck = [number for number in graph.waits if ranks[number].idle_s >= patience]
+    traced = [number for number in stuck if graph.waits[number].awaited is not None]
+    roots = graph.roots(traced)
+    busy = [root for root in roots if root in ranks and not is_idle(ranks[root])]
+    idle_roots = evidence.pick(sorted(set(roots) - set(busy)))
+    # A root that is itself inside torch.distributed may only be waiting in a way that we miss.
+    if free := [rank for rank in idle_roots if rank.rank not in graph.waits]:
+        waiters = sorted(graph.behind(stalls.numbers(free)))
+        idle = min((ranks[number].idle_s for number in waiters), default=0.0)
+        longest = max((ranks[number].idle_s for number in waiters), default=0.0)
+        all_heard = all(root in ranks for root in roots)
+        seen = all(rank.condition != "unobserved" for rank in free)
+        free.sort(
+            key=lambda rank: (stalls.blocking_error(rank) is None, rank.condition not in _FROZEN)
+        )
+        proven = seen and all_heard and len(free) == len(idle_roots) and not busy
+        return Absence(free, _act(free[0]), proven, waiters, idle if idle >= patience else longest)
+    everyone = list(ranks.values())
+    if not all(map(is_idle, everyone)):
+        held_up = graph.behind(busy)
+        if not (stuck := [number for number in traced if number not in held_up]):
+            return None
+        everyone = evidence.pick(stuck)
+    elif not stuck and (
+        any(rank.condition == "unobserved" for rank in everyone)
+        or not any(rank.has_begun and rank.condition != "exited" for rank in everyone)
+    ):
+        return None
+    idle = min((rank.idle_s for rank in everyone if rank.idle_s >= patience), default=patience)
+    suspects, act, proven = _by_elimination(evidence, everyone, idle_roots, bool(traced))
+    return Absence(
+        suspects, act, proven, sorted(graph.waits.keys() - stalls.numbers(suspects)), idle
+    )
+
+
+def _act(rank: Rank) -> str:
+    recent = [each for group in groups_of(rank).values() for each in group["recent"]]
+    if any(each["pending"] and each["started"] is False for each in recent):
+        return "has queued a collective that its GPU never reached"
+    return "did not arrive"
+
+
+def _by_elimination(
+    evidence: Evidence, stalled: Sequence[Rank], roots: Sequence[Rank], traced: bool
+) -> tuple[Sequence[Rank], str, bool]:
+    """Where the records lead to no rank that is plainly elsewhere."""
+    waits = evidence.derive(WaitGraph).waits
+    if evidence.world_size == 1:
+        return stalled, "is stuck", True
+    if evidence.unheard:  # Any of those may be the one awaited.
+        outside = [rank for rank in stalled if rank.rank not in waits]
+        return outside if len(outside) < len(stalled) else [], "seems to hold up the others", False
+    if roots:
+        return roots, "did not arrive", False
+    if traced:
+        return [], "", False
+
+    def some(chosen: list[Rank]) -> list[Rank]:
+        return chosen if len(chosen) < len(stalled) else []
+
+    if frozen := some([rank for rank in stalled if rank.condition in ("stopped", "silent")]):
+        return frozen, "did not arrive", True
+    if not waits and (left := some([rank for rank in stalled if rank.condition != "exited"])):
+        return left, "is still running after the others have exited", True
+    outside = some([rank for rank in stalled if rank.rank not in waits])
+    suspects = (
+        some([rank for rank in outside or stalled if stalls.blocking_error(rank)])
+        or some([rank for rank in stalled if rank.condition == "unresponsive"])
+        or outside
+        or stalls.minority(stalled, lambda rank: tuple(rank.stack.get("frames", ())))
+    )
+    # Ranks that died of a timeout have said themselves that they were waiting.
+    testified = bool(outside) and all(
+        evidence.by_rank[number].ending == "timed_out" for number in waits
+    )
+    return suspects, "did not arrive" if testified else "seems to hold up the others", False

@@ -1,0 +1,57 @@
+"""Some ranks have finished, and others still needed them. Either side can be the one at fault."""
+
+from collections.abc import Sequence
+
+from rankscope._base.text import rank_list
+from rankscope._diagnosis import errors, stalls
+from rankscope._diagnosis.evidence import Evidence, Rank
+from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.wait_graph import WaitGraph, find_collective
+
+
+def blame(
+    evidence: Evidence, leavers: Sequence[Rank], waiters: Sequence[Rank], idle_s: float | None
+) -> Finding:
+    waits = evidence.derive(WaitGraph).waits
+    facts = stalls.facts(evidence, stalls.numbers(leavers), idle_s)
+    waiting = rank_list(stalls.numbers(waiters))
+    wait = waits.get(waiters[0].rank)
+    inside = f" in {wait.operation}" if wait and wait.operation else ""
+    for leaver in leavers:
+        if error := errors.own_error(leaver.parts):
+            act = f"raised {errors.describe(error)}, caught it and exited"
+            summary = f"{leaver.name} {act}, while {waiting} still waited for it{inside}"
+            category, advice = errors.meaning(error)
+            facts |= {"cause": "exception", "detail": errors.detail(error)}
+            certain = len(leavers) == 1 and bool(error.get("interrupted", True))
+            return Finding(
+                "exception", "error", summary, advice, category, [leaver.rank], certain, facts
+            )
+    own = find_collective(waiters[0], *wait.collective) if wait and wait.collective else None
+    is_new = bool(own and own["first_time"] and "barrier" not in own["op"])
+    if own and (len(waiters) < len(leavers) or (len(waiters) == len(leavers) and is_new)):
+        where = f" at {own['place']}" if own["place"] else ""
+        summary = (
+            f"{waiters[0].name} entered{inside[3:]}{where} alone: "
+            f"{rank_list(stalls.numbers(leavers))} had finished without calling it"
+        )
+        advice = "Every rank of a group must call each of its collectives, equally often."
+        ranks, certain = stalls.numbers(waiters), len(waiters) == 1 < len(leavers)
+        facts |= {"cause": "collective_mismatch", "detail": summary}
+        return Finding(
+            "collective_mismatch", "error", summary, advice, "code", ranks, certain, facts
+        )
+    first = leavers[0]
+    act = first.exit.act if first.exit else "exited"
+    steps, theirs = first.parts.get("steps"), waiters[0].parts.get("steps")
+    after = f" after {steps:,} steps" if steps and theirs else ""
+    return Finding(
+        "exit",
+        "error",
+        f"{first.name} {act}{after} while {waiting} still waited for it{inside}",
+        "It finished early. Give every rank as many batches, and decide together when to stop.",
+        "code",
+        stalls.numbers(leavers),
+        len(leavers) == 1 and not evidence.unheard,
+        facts | {"cause": "exit", "detail": act},
+    )

@@ -1,0 +1,41 @@
+"""One file for each detector: a function from evidence to findings, which fetches nothing."""
+
+from collections.abc import Callable, Iterable
+
+from rankscope._diagnosis.detectors import (
+    blind_spot,
+    crash,
+    deadlock,
+    early_exit,
+    hang,
+    long_pause,
+    memory_growth,
+    mismatch,
+    node_lost,
+    peer_lost,
+    straggler,
+    swallowed_error,
+)
+from rankscope._diagnosis.evidence import Evidence
+from rankscope._diagnosis.finding import Finding
+
+Detector = Callable[[Evidence], Iterable[Finding]]
+
+# These each offer the reason why the attempt stalled or failed. The first that has one is heard.
+CAUSES: list[Detector] = [
+    mismatch.detect,
+    deadlock.detect,
+    hang.detect,
+    crash.detect,
+    node_lost.detect,
+    early_exit.detect,
+    peer_lost.detect,
+    swallowed_error.detect,
+    long_pause.detect,
+]
+# All of these are heard.
+OTHERS: list[Detector] = [
+    memory_growth.detect,
+    straggler.detect,
+    blind_spot.detect,
+]

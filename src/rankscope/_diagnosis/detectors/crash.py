@@ -1,0 +1,157 @@
+"""A rank failed by itself: an exception, a signal or an exit code. Or all of them did, alike."""
+
+import re
+import signal
+
+from rankscope._base.text import rank_list, size
+from rankscope._diagnosis import errors, signatures
+from rankscope._diagnosis.evidence import Evidence, Rank
+from rankscope._diagnosis.exits import Exit
+from rankscope._diagnosis.finding import FaultCategory, Finding
+
+# Failures closer together than this may have happened in either order.
+_SAME_HOST_MARGIN_S = 0.02
+_OTHER_HOST_MARGIN_S = 10.0
+# A death by signal is dated by the last look that found the worker alive.
+_POLL_MARGIN_S = 0.6
+# Errors that a program's own logic raises, which a full disk is unlikely to explain.
+_PLAIN_ERRORS = re.compile(r"(Value|Key|Index|Type|Attribute|Name|Assertion|ZeroDivision)Error")
+
+
+def _slack(each: Exit) -> float:
+    return _POLL_MARGIN_S if each.cause == "signal" else 0.0
+
+
+def _signature(each: Exit) -> signatures.Signature | None:
+    return signatures.match(f"{each.error_type}: {each.message}")
+
+
+def _is_vague(each: Exit) -> bool:
+    """Whether another rank's failure could just as well have brought it about."""
+    return (found := _signature(each)) is not None and found.role == "either"
+
+
+def _order(each: Exit) -> tuple[bool, float, int]:
+    """A kill tends to be a cause, and an abort an effect."""
+    delay = _slack(each) if each.code == -signal.SIGABRT else 0.0
+    return _is_vague(each), each.time + delay, each.rank
+
+
+def _hidden_failure(rank: Rank) -> Exit | None:
+    """An error of its own, after which it was stopped, or its clean-up lost a peer."""
+    error = errors.own_error(rank.parts)
+    if not (rank.exit and error and error["how"] in ("uncaught", "in_flight")):
+        return None
+    return rank.exit._replace(
+        ending="failed",
+        time=error["time"],
+        error_type=error["type"],
+        message=error["message"],
+        location=error.get("location", ""),
+        handled=False,
+    )
+
+
+def _likeness(each: Exit) -> tuple[object, ...]:
+    text = re.sub(r"0x[0-9a-f]+|\d+", "", errors.gist(each.message))
+    return each.error_type or each.code, each.location, text
+
+
+def detect(evidence: Evidence) -> list[Finding]:
+    if not evidence.final:
+        return []
+    failed = [rank.exit for rank in evidence.ended("failed") if rank.exit]
+    if not failed and not evidence.lost and not evidence.was_told_to_stop():
+        failed = list(filter(None, map(_hidden_failure, evidence.ended("lost_peer", "timed_out"))))
+    if not failed:
+        return []
+    first, *others = sorted(failed, key=_order)
+    late = filter(None, map(_hidden_failure, evidence.ended("stopped")))
+    likeness = _likeness(first)
+    alike = sorted(each.rank for each in (first, *others, *late) if _likeness(each) == likeness)
+    if len(alike) > max(evidence.world_size / 2, 1):
+        return [_common_failure(evidence, first, alike)]
+    return [_first_failure(evidence, first, others, [rank for rank in alike if rank != first.rank])]
+
+
+def _meaning(rank: Rank, ended: Exit) -> tuple[str, FaultCategory, str]:
+    """What to add to the summary, the category, and the advice."""
+    uncaught = errors.fatal_error(rank.parts) or {}
+    short = list(dict.fromkeys([*uncaught.get("shortages", ()), *rank.parts.get("shortages", ())]))
+    signature = _signature(ended) or (
+        errors.signature_of(uncaught) if ended.error_type and uncaught else None
+    )
+    signature = None if signatures.is_victim(signature) else signature
+    is_known = signature is not None and signature.category not in ("resource", "unknown")
+    if short and not is_known and not _PLAIN_ERRORS.fullmatch(ended.error_type):
+        advice = signature.advice if signature else "The host's shortage is the likely cause."
+        return f" ({'; '.join(short)})", "resource", advice
+    if signature:
+        return "", signature.category, signature.advice
+    if ended.error_type:
+        return (
+            "",
+            "code",
+            f"Start with its traceback{f', at {ended.location}' * bool(ended.location)}.",
+        )
+    if ended.code == -signal.SIGKILL:
+        peak = (rank.parts.get("memory") or {}).get("peak")
+        used = f", while using {size(peak)}" if peak else ""
+        if ended.out_of_memory:
+            return used, "resource", "Ask for more memory, or use less: loader workers count too."
+        return used, "unknown", "The usual senders are the kernel, for memory, and the scheduler."
+    if ended.cause == "signal":
+        return "", "unknown", "Native code crashed, or something signalled it. See its last output."
+    return "", "code", "It left by itself. Its last output may say why."
+
+
+def _first_failure(
+    evidence: Evidence, first: Exit, others: list[Exit], alike: list[int]
+) -> Finding:
+    rank = evidence.by_rank[first.rank]
+    addition, category, advice = _meaning(rank, first)
+    summary = f"{rank.name} {first.act}{addition}"
+    rivals = [
+        other.rank
+        for other in others
+        if _is_vague(other) == _is_vague(first)
+        and other.time - first.time - _slack(first)
+        < (_SAME_HOST_MARGIN_S if other.host == first.host else _OTHER_HOST_MARGIN_S)
+    ]
+    # A rank that was stopped while it was still starting might have met the same error.
+    starting = [
+        each.rank
+        for each in evidence.ended("stopped")
+        if "steps" in each.parts and not each.has_begun
+    ]
+    if alike:
+        summary += f" (so did {rank_list(alike)}, so the evidence does not single out one rank)"
+    elif rivals:
+        summary += f" (but {rank_list(rivals)} failed too, and the order is not certain)"
+    elif starting and not rank.has_begun and first.error_type:
+        summary += f" ({rank_list(starting)} had not got that far)"
+    else:
+        starting = []
+    certain = not (alike or rivals or starting or _is_vague(first))
+    facts = {"cause": first.cause, "detail": first.detail, "location": first.location}
+    ranks = list(dict.fromkeys([first.rank, *alike, *rivals]))
+    return Finding(first.cause, "error", summary, advice, category, ranks, certain, facts)
+
+
+def _common_failure(evidence: Evidence, first: Exit, alike: list[int]) -> Finding:
+    addition, category, advice = _meaning(evidence.by_rank[first.rank], first)
+    everyone = len(alike) == evidence.world_size
+    who = "every rank" if everyone else f"each of {rank_list(alike)}"
+    return Finding(
+        "common_failure",
+        "error",
+        f"{who} {first.act}{addition}",
+        f"No one rank or host is to blame. {advice}",
+        category,
+        certain=everyone,
+        evidence={
+            "detail": first.detail,
+            "location": first.location,
+            "failed": rank_list(alike, 64),
+        },
+    )

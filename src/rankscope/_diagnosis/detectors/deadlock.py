@@ -1,0 +1,95 @@
+"""Ranks wait for one another in a circle, in different groups or in sends and receives."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rankscope._base.text import rank_list
+from rankscope._diagnosis import errors, stalls
+from rankscope._diagnosis.evidence import Evidence, Rank
+from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.wait_graph import WaitGraph, find_collective
+
+_STUCK_S = 4.0
+
+
+def _is_usual(graph: WaitGraph, rank: Rank) -> bool | None:
+    if collective := graph.waits[rank.rank].collective:
+        own = find_collective(rank, *collective)
+        return own["usual"] if own else None
+    return bool(rank.parts["p2p"]["usual"])
+
+
+def _short_counts(evidence: Evidence, graph: WaitGraph, circle: Sequence[Rank]) -> list[Rank]:
+    """Ranks that have posted fewer sends or receives than nearly every other count in the job."""
+    counts = {
+        rank.rank: [n for pair in (graph.posted(rank.rank) or {}).values() for n in pair if n]
+        for rank in evidence.ranks
+    }
+    tally = Counter(count for each in counts.values() for count in each).most_common(2)
+    if len(tally) < 2 or tally[0][1] < 3 or tally[1][1] > 1:
+        return []
+    return [rank for rank in circle if any(count != tally[0][0] for count in counts[rank.rank])]
+
+
+def _suspects(evidence: Evidence, circle: Sequence[Rank]) -> tuple[list[Rank], str]:
+    graph = evidence.derive(WaitGraph)
+    raised = [rank for rank in circle if errors.own_error(rank.parts)]
+    if len(raised) == 1 and (error := errors.own_error(raised[0].parts)):
+        return raised, f"raised {errors.describe(error)}, and its clean-up is part of a deadlock"
+    if len(off := _short_counts(evidence, graph, circle)) == 1:
+        return off, "has skipped a send or a receive, or made one too many"
+    usual = {rank.rank: _is_usual(graph, rank) for rank in circle}
+    astray = [rank for rank in circle if usual[rank.rank] is False]
+    if astray and len(astray) <= list(usual.values()).count(True):
+        return astray, "broke its usual order of calls"
+
+    def call(rank: Rank) -> str:
+        return str(rank.stack.get("place"))
+
+    # Ranks that only watch the circle are where its innocent members are.
+    odd = stalls.minority(evidence.pick(graph.waits), call)
+    return [rank for rank in odd if rank in circle], "is on a different line from the rest"
+
+
+def detect(evidence: Evidence) -> list[Finding]:
+    known = next(iter(evidence.open("deadlock")), None)
+    if evidence.final:
+        if known and not all(rank.ending == "finished" for rank in evidence.ranks):
+            return [known]
+        if not evidence.ended("timed_out") or evidence.ended("failed"):
+            return []
+    elif not evidence.hang_timeout or not any(rank.idle_s >= _STUCK_S for rank in evidence.ranks):
+        return []
+    graph = evidence.derive(WaitGraph)
+    if not (circle := evidence.pick(graph.cycle())):
+        return []
+    waits = [graph.waits[rank.rank] for rank in circle]
+    # NCCL's hosts do not block, so one of them may yet queue what breaks the circle.
+    proven = all(wait.proven and wait.backend != "nccl" for wait in waits)
+    # Each rank's news has its own age, and the waits must be known to overlap.
+    patience = min(_STUCK_S, evidence.hang_timeout) + 2 * evidence.delay_s
+    idle = min(rank.idle_s for rank in circle)
+    if not evidence.final and idle < (patience if proven else evidence.hang_timeout):
+        return []
+    if known:
+        return [known]
+    suspects, act = _suspects(evidence, circle)
+    ranks = stalls.numbers(suspects)
+    parts = [f"{rank_list(stalls.numbers(circle))} wait for one another"]
+    if suspects:
+        parts = [f"{suspects[0].name} {act}", *stalls.whereabouts(suspects[0]), *parts]
+    elif place := circle[0].stack.get("place"):
+        parts.append(f"rank {circle[0].rank} is at {place}")
+    summary = "; ".join([*parts, *stalls.who_waits(evidence, graph.waits, ranks)])
+    return [
+        Finding(
+            "collective_mismatch",
+            "error",
+            f"deadlock: {summary}",
+            "Ranks that share groups or exchange messages must make those calls in matching order.",
+            "code",
+            ranks,
+            proven and len(ranks) == 1 and "usual order" in act,
+            stalls.facts(evidence, ranks, idle) | {"cause": "hang", "detail": summary},
+        )
+    ]

@@ -1,0 +1,71 @@
+"""A worker's memory, its children's included, grows steadily toward the limit while it trains."""
+
+from itertools import pairwise
+
+from rankscope._base.text import seconds, size
+from rankscope._diagnosis.evidence import Evidence, Rank
+from rankscope._diagnosis.finding import Finding
+
+_HORIZON_S = 1800.0
+# Less growth than this, or than a tenth of the limit, is a cache that is filling.
+_MIN_GROWTH = 512 * 2**20
+_MIN_SAMPLES = 4
+_MAX_RANKS = 4
+
+
+def _rate(rank: Rank) -> tuple[float, float] | None:
+    memory = rank.parts.get("memory") or {}
+    rates = (_steady_rate(window, memory["limit"]) for window in memory.get("windows", ()))
+    return next(filter(None, rates), None)
+
+
+def _steady_rate(samples: list[tuple[float, int]], limit: int) -> tuple[float, float] | None:
+    """The growth, and that for each second, unless it has stopped or came in one leap."""
+    if len(samples) < _MIN_SAMPLES:
+        return None
+    rises = [after[1] - before[1] for before, after in pairwise(samples)]
+    # From the first sample that growth has followed ever since, allowing for small dips.
+    start = next((n + 1 for n in reversed(range(len(rises))) if rises[n] <= 0), 0)
+    if sum(rise > 0 for rise in rises) >= 0.75 * len(rises) and rises[-1] > 0:
+        start = 0
+    growth, rises = samples[-1][1] - samples[start][1], rises[start:]
+    enough = growth >= min(_MIN_GROWTH, limit / 10)
+    if len(rises) < _MIN_SAMPLES - 1 or not enough or max(rises) > 0.6 * growth:
+        return None
+    return growth, growth / (samples[-1][0] - samples[start][0])
+
+
+def detect(evidence: Evidence) -> list[Finding]:
+    known = {finding.key: finding for finding in evidence.open("memory_growth")}
+    if evidence.final:
+        return list(known.values())
+    growing = [(rank, rate) for rank in evidence.ranks if (rate := _rate(rank))]
+    by_host: dict[str, float] = {}
+    for rank, (_, per_second) in growing:
+        by_host[rank.host] = by_host.get(rank.host, 0.0) + per_second
+    found = []
+    for rank, (growth, per_second) in sorted(growing, key=lambda each: -each[1][1]):
+        memory = rank.parts["memory"]
+        left_s = memory["free"] / (by_host[rank.host] if memory["shared"] else per_second)
+        if left_s < _HORIZON_S * (2 if str(rank.rank) in known else 1):
+            found.append(known.get(str(rank.rank)) or _finding(rank, growth, per_second, left_s))
+    return sorted(found, key=lambda finding: finding.key not in known)[:_MAX_RANKS]
+
+
+def _finding(rank: Rank, growth: float, per_second: float, left_s: float) -> Finding:
+    memory = rank.parts["memory"]
+    used = memory["total"]
+    share = (
+        f", {size(memory['children'])} of it in its child processes" if memory["children"] else ""
+    )
+    return Finding(
+        "memory_growth",
+        "warning",
+        f"the memory of {rank.name} has grown by {size(growth)} to {size(used)}{share}; at this "
+        f"rate it reaches the limit of {size(memory['limit'])} in {seconds(left_s)}",
+        "Save a checkpoint. Then look for a list or a cache that keeps every batch or loss.",
+        "resource",
+        [rank.rank],
+        evidence={"bytes": used, "bytes_per_s": per_second, "limit_bytes": memory["limit"]},
+        key=str(rank.rank),
+    )

@@ -1,0 +1,212 @@
+"""Members of a group made different calls as the same collective: extra, skipped, or unequal."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rankscope._base.status import Collective, Group, members
+from rankscope._base.text import plural, rank_list
+from rankscope._diagnosis import errors, stalls
+from rankscope._diagnosis.evidence import Evidence, Rank
+from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.wait_graph import WaitGraph, describe_tensors, group_name, groups_of
+
+# The other collectives take tensors that differ from rank to rank by design.
+_EQUAL_SIZES = ("allreduce", "broadcast", "allgather", "reduce")
+_STUCK_S = 3.0
+
+
+class _Call(NamedTuple):
+    """One way in which a collective was called. None for ranks that died before they could say."""
+
+    collective: Collective | None
+    ranks: list[Rank]
+
+
+class _Mismatch(NamedTuple):
+    group: Group
+    seq: int
+    calls: list[_Call]
+
+
+def _elements(collective: Collective) -> int:
+    return sum(map(math.prod, collective["sizes"]))
+
+
+def _form(collective: Collective) -> tuple[object, ...]:
+    op = collective["op"].replace("_", "")
+    if "sparse" in op or not any(name in op for name in _EQUAL_SIZES):
+        return (op,)
+    return op, _elements(collective), *collective["dtypes"]
+
+
+def _histories(evidence: Evidence, keys: set[str]) -> dict[str, list[tuple[Group, list[Rank]]]]:
+    """Each group's distinct records, and who has them. Nearly all ranks share one."""
+    found: dict[str, list[tuple[Group, list[Rank]]]] = {}
+    for rank in evidence.by_rank.values():
+        for key, group in groups_of(rank).items():
+            if key in keys:
+                known = found.setdefault(key, [])
+                same = (ranks for other, ranks in known[-4:] if other["recent"] == group["recent"])
+                if (ranks := next(same, None)) is None:
+                    known.append((group, [rank]))
+                else:
+                    ranks.append(rank)
+    return found
+
+
+def _calls_by_seq(histories: list[tuple[Group, list[Rank]]]) -> dict[int, list[_Call]]:
+    found: dict[int, dict[object, _Call]] = {}
+    for group, ranks in histories:
+        for seq, collective in {each["seq"]: each for each in group["recent"]}.items():
+            calls = found.setdefault(seq, {})
+            calls.setdefault(_form(collective), _Call(collective, [])).ranks.extend(ranks)
+    return {seq: list(found[seq].values()) for seq in sorted(found)}
+
+
+def _aborted_on_size(rank: Rank) -> bool:
+    return rank.ending == "failed" and "op.preamble.length" in (
+        rank.exit.message if rank.exit else ""
+    )
+
+
+def _find(evidence: Evidence) -> _Mismatch | None:
+    waits, ranks = evidence.derive(WaitGraph).waits, evidence.by_rank
+    patience = 0 if evidence.final else _STUCK_S
+    # An old mismatch that did no harm is not news. One must be where a rank is stuck, or failed.
+    current = {
+        w.collective for n, w in waits.items() if w.collective and ranks[n].idle_s >= patience
+    }
+    aborted = [rank for rank in ranks.values() if _aborted_on_size(rank)]
+    for rank in ranks.values() if evidence.final else ():
+        if (aborted or rank.ending == "failed") and (last := _last(rank)):
+            current |= {(last[0], last[1] - back) for back in range(3)}
+    fallback = None
+    for key, histories in _histories(evidence, {key for key, _ in current}).items():
+        group, by_seq = histories[0][0], _calls_by_seq(histories)
+        lost = [rank for rank in aborted if rank.rank in members(group)]
+        differing = [seq for seq, calls in by_seq.items() if len(calls) > 1]
+        if any((key, seq) in current for seq in differing):
+            calls = by_seq[differing[0]]
+            # gloo aborts the rank that is sent more than it expects.
+            smallest = min(
+                calls, key=lambda call: _elements(call.collective) if call.collective else 0
+            )
+            heard = {rank.rank for call in calls for rank in call.ranks}
+            smallest.ranks.extend(rank for rank in lost if rank.rank not in heard)
+            return _Mismatch(group, differing[0], calls)
+        ends = [last[1] for _, rs in histories for r in rs if (last := _last(r)) and last[0] == key]
+        if lost and ends and min(ends) in by_seq:
+            [call] = by_seq[min(ends)][:1]
+            survivors = _Call(call.collective, [rank for rank in call.ranks if rank not in lost])
+            if survivors.ranks:
+                fallback = _Mismatch(group, min(ends), [survivors, _Call(None, lost)])
+    return fallback
+
+
+def _last(rank: Rank) -> tuple[str, int] | None:
+    recorded = rank.parts.get("collectives") or {}
+    return recorded.get("oldest") or recorded.get("last")
+
+
+def _odd_call(mismatch: _Mismatch) -> tuple[_Call | None, bool]:
+    """The call that is out of line, and whether that is more than a good guess."""
+    calls = sorted(mismatch.calls, key=lambda call: len(call.ranks))
+    size = len(members(mismatch.group)) or math.inf
+    failing = [c for c in calls if all(_raised(rank) for rank in c.ranks)]
+    if len(failing) == 1 and (len(failing[0].ranks) <= size / 2):
+        return failing[0], True
+    if len(calls) == 2 and len(calls[0].ranks) < len(calls[1].ranks):
+        return calls[0], len(calls[1].ranks) > size / 2 and calls[1].collective is not None
+    if len(calls) > 2 and len(calls[-1].ranks) > size / 2:
+        return calls[0], False
+    known = [(call, call.collective) for call in calls if call.collective]
+    if len(known) == len(calls) == 2 and not _differs_in_size_alone(known[0][1], known[1][1]):
+        for is_odd in (lambda c: c["usual"] is False, lambda c: "barrier" not in c["op"]):
+            odd = [call for call, collective in known if is_odd(collective)]  # type: ignore[no-untyped-call]
+            if len(odd) == 1:
+                return odd[0], False
+            if not odd:
+                break
+    return None, False
+
+
+def _raised(rank: Rank) -> bool:
+    error = errors.own_error(rank.parts)
+    return error is not None and (error["how"] == "in_flight" or error.get("interrupted", False))
+
+
+def _differs_in_size_alone(one: Collective, other: Collective) -> bool:
+    return (one["op"], one["place"]) == (other["op"], other["place"])
+
+
+def _say(call: _Call) -> str:
+    if not (collective := call.collective):
+        return "a smaller tensor, on which gloo aborted"
+    tensors = f" on {describe_tensors(collective)}" if collective["sizes"] else ""
+    return f"{collective['op']}{tensors}{f' at {_place(call)}' if _place(call) else ''}"
+
+
+def _place(call: _Call) -> str:
+    return (call.collective and call.collective["place"]) or call.ranks[0].stack.get("place", "")
+
+
+def _describe(mismatch: _Mismatch, odd: _Call | None) -> tuple[str, str]:
+    """What happened, and what to do."""
+    which = f"collective #{mismatch.seq}{group_name(mismatch.group)}"
+    rest = sorted((c for c in mismatch.calls if c is not odd), key=lambda c: -len(c.ranks))[:3]
+    others = "; ".join(f"{rank_list(stalls.numbers(c.ranks))} called {_say(c)}" for c in rest)
+    equal_calls = "Every rank of a group must call the same collectives, in the same order."
+    equal_sizes = "Ranks must give it equal sizes and types. Pad, or exchange the sizes first."
+    first, second = (odd or rest[-1]).collective, rest[0].collective
+    is_size = first is None or second is None or _differs_in_size_alone(first, second)
+    if odd is None:
+        return f"the ranks disagree on {which}: {others}", equal_sizes if is_size else equal_calls
+    who = odd.ranks[0].name if len(odd.ranks) == 1 else rank_list(stalls.numbers(odd.ranks))
+    if first is None or is_size:
+        gave = f"{plural(_elements(first), 'element')} to {_say(odd)}" if first else _say(odd)
+        return f"unequal tensors in {which}: {who} gave {gave}; {others}", equal_sizes
+    if first["first_time"] and "barrier" not in first["op"]:
+        return f"{who} entered {_say(odd)} alone, as {which}; {others}", equal_calls
+    if first["usual"] and second and not second["usual"]:
+        return f"{who} made one more {_say(odd)} than the rest, as {which}; {others}", equal_calls
+    return f"{who} seems to have skipped {which}, and went on to {_say(odd)}; {others}", equal_calls
+
+
+def detect(evidence: Evidence) -> list[Finding]:
+    known = next(iter(evidence.open("mismatch")), None)
+    if all(rank.ending == "finished" for rank in evidence.ranks):
+        return []
+    if known and known.ranks and evidence.final:
+        return [known]
+    if not (evidence.final or evidence.hang_timeout) or (mismatch := _find(evidence)) is None:
+        return [known] if known and evidence.final else []
+    heard = sum(len(call.ranks) for call in mismatch.calls)
+    idle = max(rank.idle_s for call in mismatch.calls for rank in call.ranks)
+    if not evidence.final and heard < len(members(mismatch.group)) and idle < 3 * _STUCK_S:
+        return []  # The rest may be about to say which side they are on.
+    odd, certain = _odd_call(mismatch)
+    culprits: Sequence[Rank] = odd.ranks if odd else ()
+    ranks = stalls.numbers(culprits)
+    if known and list(known.ranks) == ranks:
+        return [known]
+    involved = {rank.rank for call in mismatch.calls for rank in call.ranks}
+    crashed = [rank for rank in evidence.ended("failed") if not _aborted_on_size(rank)]
+    if any(rank.rank in ranks or rank.rank not in involved or not odd for rank in crashed):
+        return []  # Its clean-up is what did not match, or it never got here.
+    summary, advice = _describe(mismatch, odd)
+    stalled = not evidence.final or bool(evidence.ended("timed_out"))
+    facts = stalls.facts(evidence, ranks, idle if stalled else None)
+    certain &= len(ranks) == 1
+    if culprits and _raised(culprits[0]) and (error := errors.own_error(culprits[0].parts)):
+        assert odd
+        waiting = "; ".join(stalls.who_waits(evidence, involved - set(ranks)))
+        summary = (
+            f"{culprits[0].name} raised {errors.describe(error)}, and is stuck in its clean-up, "
+            f"in {_say(odd)}{'; ' if waiting else ''}{waiting}"
+        )
+        category, advice = errors.meaning(error)
+        facts |= {"cause": "exception", "detail": errors.detail(error)}
+        return [Finding("exception", "error", summary, advice, category, ranks, certain, facts)]
+    facts |= {"cause": "hang" if stalled else "collective_mismatch", "detail": summary}
+    return [Finding("collective_mismatch", "error", summary, advice, "code", ranks, certain, facts)]

@@ -1,0 +1,37 @@
+"""Ranks lost a peer, and no rank is known to have failed or left."""
+
+from rankscope._diagnosis import errors, signatures
+from rankscope._diagnosis.evidence import Evidence
+from rankscope._diagnosis.finding import Finding
+
+SHARED_STORE_HINT = (
+    "This looks like torch's shared-store restart bug. "
+    "Set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 and use the c10d rendezvous."
+)
+
+
+def has_restart_bug(evidence: Evidence) -> bool:
+    messages = (rank.exit.message for rank in evidence.ranks if rank.exit)
+    return evidence.attempt > 0 and any("connectFullMesh" in message for message in messages)
+
+
+def detect(evidence: Evidence) -> list[Finding]:
+    victims = evidence.ended("lost_peer", "timed_out")
+    if not (evidence.final and victims) or evidence.was_told_to_stop():
+        return []
+    first = min(victims, key=lambda rank: rank.exit.time if rank.exit else 0)
+    assert first.exit
+    trouble = "timed out waiting for" if first.ending == "timed_out" else "lost contact with"
+    said = errors.gist(first.exit.detail if first.exit.error_type else first.exit.message)
+    signature = signatures.match(f"{first.exit.error_type}: {first.exit.message}")
+    advice = signature.advice if signature else "Look at the other hosts, and at the network."
+    return [
+        Finding(
+            "peer_lost",
+            "error",
+            f"the evidence does not settle the culprit: {first.name} {trouble} a peer, and no "
+            f"worker is known to have failed on its own ({said})",
+            SHARED_STORE_HINT if has_restart_bug(evidence) else advice,
+            signature.category if signature else "unknown",
+        )
+    ]

@@ -1,0 +1,80 @@
+"""Which of a rank's errors explains what became of it. One that it survived explains nothing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rankscope._base.status import Error
+from rankscope._diagnosis import signatures
+from rankscope._diagnosis.finding import FaultCategory
+from rankscope._diagnosis.signatures import Signature
+
+# A clean-up has a few collectives of its own.
+_CLEAN_UP_MOVES = 2
+# A queue that a dead thread was filling lasts a few more steps.
+_QUEUED_STEPS = 64
+_BLOCKED_ON_THREAD = ("/queue.py:", "/threading.py:", "/concurrent/futures/", "/multiprocessing/")
+
+
+def signature_of(error: Error) -> Signature | None:
+    """Each error of a chain counts."""
+    chain = [*error.get("context", ()), (error["type"], error["message"], "")]
+    return signatures.match("\n".join(f"{kind}: {message}" for kind, message, _ in chain))
+
+
+def fatal_error(parts: Mapping[str, Any]) -> Error | None:
+    """The error that the rank ended on, is still handling, or has not got past."""
+    errors: dict[str, Error] = {error["how"]: error for error in parts.get("errors") or ()}
+    for how in ("uncaught", "in_flight", "printed"):
+        if how in errors:
+            return errors[how]
+    handled = errors.get("handled")
+    if handled and not handled["steps_since"] and handled["moves_since"] <= _CLEAN_UP_MOVES:
+        return handled
+    return None
+
+
+def own_error(parts: Mapping[str, Any]) -> Error | None:
+    """The first error that was not another rank's doing, even if a later one hides it."""
+    fatal = fatal_error(parts)
+    if fatal and signatures.is_victim(signature_of(fatal)):
+        for kind, message, location in fatal.get("context", ())[:1]:
+            first: Error = {"how": "in_flight", "type": kind, "message": message}
+            if not signatures.is_victim(signature_of(first)):
+                return first | {"location": location, "time": fatal["time"]}
+        return None
+    return fatal
+
+
+def thread_error(parts: Mapping[str, Any]) -> Error | None:
+    """The death of a thread that the main one now seems to be waiting for."""
+    frames = (parts.get("stack") or {}).get("frames", [])[-3:]
+    blocked = any(part in frame for frame in frames for part in _BLOCKED_ON_THREAD)
+    for error in parts.get("errors") or ():
+        if error["how"] == "thread" and error["steps_since"] <= (_QUEUED_STEPS if blocked else 1):
+            return error  # type: ignore[no-any-return]
+    return None
+
+
+def gist(message: str) -> str:
+    """One line of a message. A loader's worker puts its own error last, after a traceback."""
+    lines = [line.strip() for line in message.strip().split("\n")]
+    is_relayed = "Original Traceback" in message
+    return (f"{lines[0]} {lines[-1]}" if is_relayed else lines[0])[:400]
+
+
+def describe(error: Error) -> str:
+    where = f" at {error['location']}" if error.get("location") else ""
+    said = gist(error["message"])
+    return f"{error['type']}{where}{': ' if said else ''}{said}"
+
+
+def detail(error: Error) -> str:
+    return f"{error['type']}: {error['message']}" if error["message"] else error["type"]
+
+
+def meaning(error: Error) -> tuple[FaultCategory, str]:
+    """Its category, and what to do."""
+    if (signature := signature_of(error)) and not signatures.is_victim(signature):
+        return signature.category, signature.advice
+    where = f" at {error['location']}" if error.get("location") else ""
+    return "code", f"Start with the error{where}."

@@ -1,0 +1,261 @@
+"""Error texts that NCCL, CUDA, gloo, the store and the host give, and what they mean."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from rankscope._diagnosis.finding import FaultCategory
+
+Role = Literal["cause", "either", "lost_peer", "timed_out"]
+"""The last two are victims, and say what another rank did to them."""
+
+
+class Signature(NamedTuple):
+    name: str
+    role: Role
+    category: FaultCategory
+    phrases: tuple[str, ...]
+    advice: str
+    needs_library: bool = False
+    """The words are common, and count only beside the name of a communication library."""
+
+
+_DRAIN = "Take this host out of the pool, and look for Xid errors in its `dmesg`."
+_PEER = "Look at the other ranks and hosts first, and then at the network between them."
+
+# The first row that matches wins. NCCL's watchdog wraps a CUDA error in its own words, so causes
+# come first; and NCCL calls a lost peer a system error, so victims come before the vague rows.
+SIGNATURES = (
+    Signature("cuda_ecc", "cause", "hardware", ("uncorrectable ECC error",), _DRAIN),
+    Signature(
+        "gpu_lost", "cause", "hardware", ("fallen off the bus", "GPU is lost", "NVRM: Xid"), _DRAIN
+    ),
+    Signature(
+        "cuda_out_of_memory",
+        "cause",
+        "resource",
+        ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED",
+         "Cuda failure 2 'out of memory'", "Cuda failure 'out of memory'", "HIP out of memory"),
+        "Use less GPU memory on this rank: a smaller batch, shorter samples, or checkpointing.",
+    ),
+    Signature(
+        "cuda_assert",
+        "cause",
+        "code",
+        ("device-side assert triggered",),
+        "An index or a label is probably out of range. Rerun with CUDA_LAUNCH_BLOCKING=1 for "
+        "the line.",
+    ),
+    Signature(
+        "cuda_bad_access",
+        "cause",
+        "code",
+        ("an illegal memory access", "misaligned address", "an illegal instruction"),
+        "Rerun with CUDA_LAUNCH_BLOCKING=1 to find the kernel. If only this GPU does it, suspect "
+        "the GPU.",
+    ),
+    Signature(
+        "cuda_launch_failure",
+        "cause",
+        "unknown",
+        ("unspecified launch failure",),
+        "This can be a kernel or the GPU. Look for Xid errors in this host's `dmesg`.",
+    ),
+    Signature(
+        "no_gpu",
+        "cause",
+        "hardware",
+        ("No CUDA GPUs are available", "Found no NVIDIA driver", "driver on your system is too old",
+         "CUDA driver version is insufficient", "CUDA-capable device(s) is/are busy"),
+        "Check `nvidia-smi`, the driver and CUDA_VISIBLE_DEVICES on this host.",
+    ),
+    Signature(
+        "wrong_gpu",
+        "cause",
+        "code",
+        ("Duplicate GPU detected", "Multiple Ranks are using the same GPU",
+         "invalid device ordinal"),
+        "Give each rank a GPU of its own, with torch.cuda.set_device(LOCAL_RANK).",
+    ),
+    Signature(
+        "infiniband_fatal",
+        "cause",
+        "network",
+        ("async fatal event",),
+        "This host's network adapter or its link has failed. Check `ibstat`.",
+    ),
+    Signature(
+        "shared_memory",
+        "cause",
+        "resource",
+        ("insufficient shared memory", "out of shared memory", "unable to write to file </torch_",
+         "unable to allocate shared memory", "Error while creating shared memory segment"),
+        "Enlarge /dev/shm (Docker's --shm-size), or use fewer loader workers.",
+    ),
+    Signature(
+        "disk_full",
+        "cause",
+        "resource",
+        ("No space left on device", "Disk quota exceeded", "File too large"),
+        "Free some space, or write somewhere else.",
+    ),
+    Signature(
+        "descriptors",
+        "cause",
+        "resource",
+        ("Too many open files", "received 0 items of ancdata"),
+        "Raise `ulimit -n`, and look for files or loader tensors that are kept open.",
+    ),
+    Signature(
+        "host_memory",
+        "cause",
+        "resource",
+        ("Cannot allocate memory", "can't allocate memory", "std::bad_alloc", "MemoryError",
+         "is killed by signal: Killed"),
+        "The host probably ran out of memory. Use fewer loader workers, or ask for more.",
+    ),
+    Signature(
+        "storage",
+        "cause",
+        "resource",
+        ("Stale file handle", "stale file handle", "Input/output error"),
+        "Check this host's disks and network mounts.",
+    ),
+    Signature(
+        "port_taken",
+        "cause",
+        "resource",
+        ("EADDRINUSE", "Address already in use"),
+        "Another process has the port. Choose a different one.",
+    ),
+    Signature(
+        "gloo_sizes",
+        "either",
+        "code",
+        ("op.preamble.length <= op.nbytes",),
+        "Ranks gave one collective tensors of different sizes. Pad them, or exchange sizes first.",
+    ),
+    Signature(
+        "nccl_timeout",
+        "timed_out",
+        "unknown",
+        ("collective operation timeout", "milliseconds before timing out"),
+        _PEER,
+    ),
+    Signature(
+        "timeout",
+        "timed_out",
+        "unknown",
+        ("Timed out waiting", "Timed out after", "wait timeout after", "Socket Timeout",
+         "timeout caused pair closure", "Wait timeout"),
+        _PEER,
+        needs_library=True,
+    ),
+    Signature("monitored_barrier", "timed_out", "unknown", ("pass monitoredBarrier",), _PEER),
+    Signature(
+        "nccl_dump_signal",
+        "lost_peer",
+        "unknown",
+        ("Observed flight recorder dump signal", "dump signal due to a collective timeout",
+         "timeout from another rank"),
+        _PEER,
+    ),
+    Signature(
+        "infiniband_retries",
+        "lost_peer",
+        "network",
+        ("Got completion from peer", "Got completion with error"),
+        "The peer that NCCL names is dead or unreachable. Check it, and the links to it.",
+    ),
+    Signature(
+        "no_route",
+        "lost_peer",
+        "network",
+        ("No route to host", "Network is unreachable", "Connection timed out"),
+        "Check the network between the hosts, and NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME.",
+        needs_library=True,
+    ),
+    Signature(
+        "lost_peer",
+        "lost_peer",
+        "unknown",
+        ("onnection closed", "onnection reset", "onnection refused", "was likely closed",
+         "Broken pipe", "pair closure", "connectFullMesh", "ocket closed", "unexpectedly closed",
+         "remote process exited", "RemoteError", "ommunicator was aborted", "ailed to recv",
+         "Read error"),
+        _PEER,
+        needs_library=True,
+    ),
+    Signature("nvlink", "either", "hardware", ("uncorrectable NVLink error",),
+              "The fault is in this GPU, its peer or the link. Check `nvidia-smi nvlink -e`."),
+    Signature(
+        "watchdog_stuck",
+        "either",
+        "unknown",
+        ("watchdog got stuck", "Terminating the process after attempting to dump"),
+        "A CUDA call, or a thread that holds the GIL, has hung on this rank.",
+    ),
+    Signature(
+        "nccl_cuda",
+        "cause",
+        "unknown",
+        ("ncclUnhandledCudaError", "unhandled cuda error"),
+        "Read the text after `Last error:`, or rerun with NCCL_DEBUG=WARN.",
+    ),
+    Signature(
+        "nccl_system",
+        "either",
+        "network",
+        ("ncclSystemError", "unhandled system error"),
+        "Rerun with NCCL_DEBUG=WARN, and check the network interfaces and /dev/shm.",
+    ),
+    Signature("nccl_internal", "either", "unknown", ("ncclInternalError",),
+              "Rerun with NCCL_DEBUG=INFO to see what NCCL was doing."),
+    Signature("c++_exception", "cause", "unknown", ("  what():  ",),
+              "C++ code threw this, and nothing caught it."),
+)  # fmt: skip
+
+BY_NAME = {signature.name: signature for signature in SIGNATURES}
+_LIBRARY = re.compile(r"gloo|nccl|c10d|TCPStore|Dist(Network|Store|Backend)Error", re.IGNORECASE)
+_PHRASES = [phrase for signature in SIGNATURES for phrase in signature.phrases]
+# Every phrase holds one of these, so most output is passed over after a few quick searches.
+_CLUES = (
+    "rror",
+    "emory",
+    "ime",
+    "onnect",
+    "CUDA",
+    "GPU",
+    "dump",
+    "losed",
+    "evice",
+    "ile",
+    "what()",
+)
+_UNCLUED = [phrase for phrase in _PHRASES if not any(clue in phrase for clue in _CLUES)]
+_BY_CLUE = {clue: [phrase for phrase in _PHRASES if clue in phrase] for clue in _CLUES}
+
+
+def match(text: str) -> Signature | None:
+    for signature in SIGNATURES:
+        found = any(phrase in text for phrase in signature.phrases)
+        if found and (not signature.needs_library or _LIBRARY.search(text)):
+            return signature
+    return None
+
+
+def match_lines(lines: Sequence[str]) -> Iterator[tuple[Signature, str]]:
+    text = "\n".join(lines)
+    likely = [phrase for clue, phrases in _BY_CLUE.items() if clue in text for phrase in phrases]
+    if present := [phrase for phrase in (*likely, *_UNCLUED) if phrase in text]:
+        for line in text.split("\n"):
+            if any(phrase in line for phrase in present) and (signature := match(line)):
+                yield signature, line
+
+
+def is_victim(signature: Signature | None) -> bool:
+    return signature is not None and signature.role in ("lost_peer", "timed_out")
+
+
+def strongest(names: Sequence[str]) -> Signature | None:
+    return next((signature for signature in SIGNATURES if signature.name in names), None)

@@ -1,0 +1,188 @@
+"""Who waits for whom. Ranks that wait in one operation share a node, so it grows with the job."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from rankscope._base.status import Collective, Group, members
+from rankscope._diagnosis import errors, signatures
+from rankscope._diagnosis.evidence import Evidence, Rank
+
+
+class Wait(NamedTuple):
+    operation: str
+    """As `gloo:all_reduce #21 of group dp`. Empty if all that is known is that it waits."""
+    awaited: Sequence[int] | None = None
+    """The ranks that have not come. None if they are not known."""
+    proven: bool = False
+    """Records show that it cannot go on until they come."""
+    backend: str = ""
+    collective: tuple[str, int] | None = None
+
+
+def groups_of(rank: Rank) -> dict[str, Group]:
+    return (rank.parts.get("collectives") or {}).get("groups") or {}
+
+
+def find_collective(rank: Rank, group: str, seq: int) -> Collective | None:
+    recent = groups_of(rank)[group]["recent"] if group in groups_of(rank) else ()
+    return next((each for each in reversed(recent) if each["seq"] == seq), None)
+
+
+def group_name(group: Group) -> str:
+    return "" if group["label"] == "default_pg" else f" of group {group['label']}"
+
+
+def operation_name(group: Group, collective: Collective) -> str:
+    return f"{group['backend']}:{collective['op']} #{collective['seq']}{group_name(group)}"
+
+
+def gave_up(rank: Rank) -> bool:
+    """Whether its wait has ended in an error that points at a peer."""
+    if rank.ending in ("lost_peer", "timed_out"):
+        return True
+    error = errors.fatal_error(rank.parts)
+    return error is not None and signatures.is_victim(errors.signature_of(error))
+
+
+class WaitGraph:
+    def __init__(self, evidence: Evidence) -> None:
+        self._ranks = evidence.by_rank
+        self._absent: dict[tuple[str, int], Wait] = {}
+        self._posted: dict[int, dict[tuple[str, int], tuple[int, int]]] = {}
+        self.waits = {
+            number: wait for number, rank in self._ranks.items() if (wait := self._wait_of(rank))
+        }
+
+    def _wait_of(self, rank: Rank) -> Wait | None:
+        parts, failed = rank.parts, gave_up(rank)
+        if rank.ending == "failed" or (rank.condition != "running" and not failed):
+            return None
+        recorded, waits_in = parts.get("collectives") or {}, rank.stack.get("waits_in")
+        is_blocked = bool(waits_in) or failed
+        oldest = None if recorded.get("transfer_pending") else recorded.get("oldest")
+        # NCCL's device waits while its host goes on, and then blocks on any line at all.
+        if oldest and (is_blocked or oldest[0].startswith("nccl")):
+            return self._collective_wait(rank, *oldest)
+        if (is_blocked or recorded.get("transfer_pending")) and (wait := self._transfer_wait(rank)):
+            return wait
+        if failed and recorded.get("last") and "p2p" not in parts:
+            return self._collective_wait(rank, *recorded["last"])
+        # With records that show nothing pending, other torch code is no sign of waiting.
+        unrecorded = "groups" not in recorded and (waits_in or recorded.get("pending"))
+        return Wait("") if failed or waits_in == "call" or unrecorded else None
+
+    def _collective_wait(self, rank: Rank, key: str, seq: int) -> Wait | None:
+        own = find_collective(rank, key, seq)
+        if own is None:
+            return Wait("")
+        if own["started"] is False:  # Its device has yet to come here, so it is the one awaited.
+            return None
+        group = groups_of(rank)[key]
+        if (key, seq) not in self._absent:
+            everyone = members(group) or list(self._ranks)
+            absent = [each for each in everyone if not self._has_arrived(each, key, seq)]
+            self._absent[key, seq] = Wait("", absent, True, group["backend"], (key, seq))
+        return self._absent[key, seq]._replace(operation=operation_name(group, own))
+
+    def _has_arrived(self, number: int, key: str, seq: int) -> bool:
+        rank = self._ranks.get(number)
+        group = groups_of(rank).get(key) if rank else None
+        if rank is None or group is None or group["recent"][-1]["seq"] < seq:
+            return False
+        if group["backend"] != "nccl":
+            return True
+        # Its host has queued it. Its device comes to it only after what was queued before.
+        recorded, own = rank.parts["collectives"], find_collective(rank, key, seq)
+        if own is None or not own["pending"]:
+            return own is not None or group["recent"][0]["seq"] > seq
+        is_first = not recorded["transfer_pending"] and recorded["oldest"][0] == key
+        return own["started"] if own["started"] is not None else is_first
+
+    def posted(self, number: int) -> dict[tuple[str, int], tuple[int, int]] | None:
+        """A rank's sends and receives, by group and peer. None if they are not known."""
+        rank = self._ranks.get(number)
+        if rank is None or not ("p2p" in rank.parts or rank.stack):
+            return None
+        if number not in self._posted:
+            counts = rank.parts.get("p2p", {}).get("counts", ())
+            self._posted[number] = {(group, peer): (s, r) for group, peer, s, r in counts}
+        return self._posted[number]
+
+    def _transfer_wait(self, rank: Rank) -> Wait | None:
+        transfers = rank.parts.get("p2p")
+        if not transfers:
+            return None
+        lately = {peer: (kind, sizes) for kind, peer, sizes in transfers["last"]}
+        unmatched: dict[int, str] = {}
+        proven = True
+        for group, peer, sent, received in transfers["counts"]:
+            theirs = self.posted(peer)
+            if theirs is None:
+                if peer >= 0 and peer == transfers["last"][-1][1]:
+                    unmatched[peer], proven = lately[peer][0], False
+                continue
+            their_sent, their_received = theirs.get((group, rank.rank), (0, 0))
+            if received > their_sent:
+                unmatched[peer] = "recv"
+            elif sent > their_received and (group, -1) not in theirs:
+                unmatched[peer] = "send"
+        if not unmatched:
+            return None
+        peer = next((p for p in reversed(list(lately)) if p in unmatched), next(iter(unmatched)))
+        operation = (
+            f"recv from rank {peer}" if unmatched[peer] == "recv" else f"send to rank {peer}"
+        )
+        on_device = (rank.parts.get("collectives") or {}).get("transfer_pending")
+        return Wait(operation, list(unmatched), proven, "nccl" if on_device else "gloo")
+
+    def _node(self, number: int) -> Hashable:
+        return self.waits[number].collective or number
+
+    def _is_traceable(self, number: int) -> bool:
+        return number in self.waits and self.waits[number].awaited is not None
+
+    def roots(self, waiters: Iterable[int]) -> list[int]:
+        """The ranks that these wait for, directly or not, and that wait for no known rank."""
+        found, seen, queue = set(), set(), [each for each in waiters if self._is_traceable(each)]
+        while queue:
+            number = queue.pop()
+            if not self._is_traceable(number):
+                found.add(number)
+            elif (node := self._node(number)) not in seen:
+                seen.add(node)
+                queue += self.waits[number].awaited or ()
+        return sorted(found)
+
+    def behind(self, roots: Iterable[int]) -> set[int]:
+        """The ranks that wait for these, directly or not."""
+        inside: dict[Hashable, list[int]] = {}
+        for number in filter(self._is_traceable, self.waits):
+            inside.setdefault(self._node(number), []).append(number)
+        awaiting: dict[int, list[Hashable]] = {}
+        for node, numbers in inside.items():
+            for awaited in self.waits[numbers[0]].awaited or ():
+                awaiting.setdefault(awaited, []).append(node)
+        found, queue = set(), list(roots)
+        while queue:
+            for node in awaiting.pop(queue.pop(), ()):
+                waiters = inside.pop(node, [])
+                found.update(waiters)
+                queue += waiters
+        return found
+
+    def cycle(self) -> list[int]:
+        """Ranks that wait for one another, without those that merely wait for them."""
+        traceable = set(filter(self._is_traceable, self.waits))
+        complete = [number for number in traceable if not self.waits[number].awaited]
+        stuck = traceable - self.behind([*self.roots(traceable), *complete]) - set(complete)
+        while True:
+            nodes = {self._node(number): self.waits[number] for number in stuck}
+            awaited = stuck & {each for wait in nodes.values() for each in wait.awaited or ()}
+            if awaited == stuck:
+                return sorted(stuck)
+            stuck = awaited
+
+
+def describe_tensors(collective: Any) -> str:
+    shapes = ", ".join(map(str, collective["sizes"]))
+    return f"{shapes} {'/'.join(dict.fromkeys(collective['dtypes']))}".strip()

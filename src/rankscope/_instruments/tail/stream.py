@@ -1,0 +1,88 @@
+"""One stream of bytes into log records."""
+
+import time
+from collections.abc import Sequence
+
+from rankscope._base.records import Attributes, Lines, SpanRef
+from rankscope._base.text import without_colour
+from rankscope._instruments.tail.grouping import Grouper
+from rankscope._instruments.tail.lines import Splitter, decode_block
+from rankscope._telemetry import runtime
+
+# How long an unfinished line waits for its end, and how often a running bar is reported.
+QUIET_S = 5.0
+_TRACEBACK_QUIET_S = 0.5
+
+
+class LineStream:
+    def __init__(self, attributes: Attributes, span: SpanRef | None = None) -> None:
+        self._attributes = attributes
+        self._span = span
+        self._splitter = Splitter()
+        self._grouper = Grouper()
+        self._news_since = self.last_read = 0.0
+        self._clock_ns = 0
+
+    def before_masking(self) -> None:
+        """Called before lines are masked."""
+
+    def saw_records(self, bodies: Sequence[str]) -> None:
+        """Receives the bodies that are being exported."""
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._news_since) or self._grouper.is_holding
+
+    def feed(self, data: bytes, time_ns: int) -> None:
+        head, start, end = self._splitter.feed(data)
+        self.last_read = time.monotonic()
+        if not self._splitter.has_news:
+            self._news_since = 0.0
+        elif end or not (self._news_since and self._splitter.is_bar):
+            self._news_since = self.last_read
+        self._take(head, time_ns, data[start:end], len(data) - start)
+
+    def _take(self, head: list[str], time_ns: int, block: bytes = b"", back: int = 0) -> None:
+        """`block` holds more whole lines, and starts `back` bytes before the stream's end."""
+        if lines := head + decode_block(block):
+            self._export(lines, time_ns)
+
+    def _flush_line(self, final: bool) -> None:
+        self._news_since = 0.0
+        self._take(self._splitter.flush(final), time.time_ns())
+
+    def _flush_line_if_quiet(self) -> None:
+        if self._news_since and time.monotonic() - self._news_since > QUIET_S:
+            self._flush_line(final=False)
+
+    def _flush_traceback(self, now: bool) -> None:
+        is_due = now or time.monotonic() - self.last_read > _TRACEBACK_QUIET_S
+        if self._grouper.is_holding and is_due:
+            self._send(*self._grouper.flush(), self._clock_ns)
+
+    def flush_if_quiet(self) -> None:
+        self._flush_line_if_quiet()
+        self._flush_traceback(now=False)
+
+    def end(self) -> None:
+        self._flush_line(final=True)
+        self._flush_traceback(now=True)
+
+    def _export(self, lines: list[str], time_ns: int) -> None:
+        if pipeline := runtime.current():
+            self.before_masking()
+            text = "\n".join(lines)
+            if "\x1b" in text:
+                lines = without_colour(text).split("\n")
+            self._send(*self._grouper.feed(pipeline.masker.mask_lines(lines)), time_ns)
+
+    def _send(self, severities: list[int], bodies: list[str], time_ns: int) -> None:
+        # Each record has a time of its own. Loki would reorder, or merge, lines that shared one.
+        start = max(time_ns, self._clock_ns)
+        self._clock_ns = start + len(bodies) + 1
+        if bodies and (pipeline := runtime.current()):
+            self.saw_records(bodies)
+            attributes = pipeline.cleaner.attributes(self._attributes)
+            span = self._span or pipeline.tracer.current()
+            times = range(start, start + len(bodies))
+            pipeline.send_log(Lines(times, severities, bodies, attributes, span))

@@ -1,0 +1,35 @@
+"""Starts rankscope in a worker. The launcher puts this folder first on the worker's PYTHONPATH."""
+
+import os
+import sys
+
+
+def _boot() -> None:
+    private_imports = __import__("rankscope_private_imports").PrivateImports()
+    del sys.modules["rankscope_private_imports"]
+    # Leave no trace, so that the worker's own subprocesses start as they would have.
+    here = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != here]
+    if rest:
+        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
+
+    ours = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)  # The user's own, which this file was hiding.
+    except ModuleNotFoundError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+        with private_imports:
+            try:
+                from rankscope._probes.worker import start
+            except Exception as error:
+                problem = f"cannot be imported by {sys.executable} ({error})"
+                print(f"rankscope: {problem}; only its output is observed", file=sys.stderr)
+            else:
+                start()
+
+
+_boot()

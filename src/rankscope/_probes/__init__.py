@@ -1,0 +1,1 @@
+"""What runs inside each worker, with no change to its script: one file for each signal."""

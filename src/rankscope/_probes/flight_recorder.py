@@ -1,0 +1,161 @@
+"""Making sense of a dump of torch's flight recorder. Nothing here calls torch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rankscope._base import stacks
+from rankscope._base.status import Collective, Collectives, Group
+
+_RECENT = 12
+_MAX_GROUPS = 12
+_MAX_TENSORS = 4
+_MAX_LISTED_RANKS = 512
+
+Entry = dict[str, Any]
+
+
+class Counters(NamedTuple):
+    pending: bool | None = None
+    """None if the recorder has nothing to say."""
+    total: int = 0
+    default_group: int = 0
+
+
+def _is_busy(backend: str, status: Mapping[str, Any], settled: int = 0) -> bool:
+    enqueued, started, completed = (
+        int(status[f"last_{stage}_collective"]) for stage in ("enqueued", "started", "completed")
+    )
+    if backend == "gloo":
+        return enqueued > max(completed, settled)
+    # Sends and receives write their own, unrelated numbers here, so only equality means anything.
+    # What the device has started is known only with TORCH_NCCL_ENABLE_TIMING.
+    return (started if started >= 0 else enqueued) != completed
+
+
+def read_counters(backend: str, statuses: Mapping[str, Any], settled: int = 0) -> Counters:
+    """The default group's collectives up to `settled` are known to be done."""
+    # With TORCH_NCCL_BLOCKING_WAIT there is no watchdog, and the counters never move.
+    live = {key: s for key, s in statuses.items() if int(s["last_enqueued_collective"]) >= 0}
+    if not live:
+        return Counters()
+    pending = any(_is_busy(backend, s, settled if key == "0" else 0) for key, s in live.items())
+    numbers = [int(number) for status in live.values() for number in status.values()]
+    default = int(live["0"]["last_enqueued_collective"]) if "0" in live else 0
+    return Counters(pending, hash(tuple(numbers)), default)
+
+
+def _compact(ranks: Sequence[int]) -> list[int] | dict[str, int]:
+    ranks = sorted(ranks)
+    if len(ranks) > 2:
+        spread = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])
+        if list(spread) == ranks:
+            return {"start": spread.start, "stop": spread.stop, "step": spread.step}
+    return ranks if len(ranks) <= _MAX_LISTED_RANKS else []
+
+
+def _frames(entry: Entry) -> list[stacks.StackFrame]:
+    return [(f["filename"], f["line"], f["name"]) for f in reversed(entry.get("frames") or ())]
+
+
+def _is_transfer(entry: Entry, batches: set[tuple[str, int]]) -> bool:
+    batch = (entry["process_group"][0], entry["p2p_seq_id"])
+    is_batch = entry["profiling_name"].endswith(":coalesced") and batch in batches
+    return bool(entry["is_p2p"]) or (is_batch and not entry["input_sizes"])
+
+
+def _pending(backend: str, entries: Sequence[Entry], statuses: Mapping[str, Any]) -> set[int]:
+    """The positions of the entries that are really still to finish."""
+    if backend == "gloo":
+        return {at for at, entry in enumerate(entries) if not entry["retired"]}
+    # The operations inside a batch, and those captured in a CUDA graph, are never retired.
+    # A group works in order, so nothing is pending before an entry that was, or in an idle group.
+    pending, done = set(), set()
+    for at, entry in reversed(list(enumerate(entries))):
+        group, status = entry["process_group"][0], statuses.get(str(entry["pg_id"]))
+        unwatched = not status or int(status["last_enqueued_collective"]) < 0
+        idle = status and status["last_enqueued_collective"] == status["last_completed_collective"]
+        if entry["retired"] or entry["state"] == "completed" or (idle and not unwatched):
+            done.add(group)
+        elif group not in done and (not unwatched or at == len(entries) - 1):
+            pending.add(at)
+    return pending
+
+
+def read_entries(
+    backend: str, dump: Mapping[str, Any], ranks_by_name: Mapping[str, Sequence[int]]
+) -> Collectives:
+    entries: list[Entry] = dump.get("entries", [])
+    pending = _pending(backend, entries, dump.get("pg_status", {}))
+    batches = {(e["process_group"][0], e["p2p_seq_id"]) for e in entries if e["is_p2p"]}
+    timed = any(e["state"] == "started" or "duration_ms" in e for e in entries)
+    found: Collectives = {"groups": {}, "oldest": None, "last": None, "transfer_pending": False}
+    by_group: dict[str, list[tuple[int, bool | None]]] = {}
+    seen: set[tuple[int, int]] = set()
+    first_at: dict[int, int] = {}
+    previous, oldest, last = 0, None, None
+    for at, entry in enumerate(entries):
+        if _is_transfer(entry, batches):
+            found["transfer_pending"] |= at in pending and oldest is None
+            continue
+        name = entry["process_group"][0]
+        site = tuple(_frames(entry)) or str(entry["input_sizes"])
+        call = hash((name, entry["profiling_name"], site))
+        history = by_group.setdefault(name, [])
+        if history and entry["collective_seq_id"] < entries[history[-1][0]]["collective_seq_id"]:
+            history.clear()  # The group was destroyed, and its name used again.
+        history.append((at, (previous, call) in seen if len(seen) > 1 else None))
+        seen.add((previous, call))
+        first_at.setdefault(call, at)
+        previous, last = call, at
+        oldest = at if oldest is None and at in pending else oldest
+
+    firsts = set(first_at.values())
+
+    def key_of(name: str) -> str:
+        # Groups that were split from one parent can share a name.
+        return f"{backend}:{name}:{min(ranks_by_name.get(name) or [0])}"
+
+    def urgency(name: str) -> tuple[bool, int]:
+        return any(at in pending for at, _ in by_group[name]), by_group[name][-1][0]
+
+    for name in sorted(by_group, key=urgency)[-_MAX_GROUPS:]:
+        history = by_group[name]
+        first = next((n for n, (at, _) in enumerate(history) if at in pending), len(history) - 1)
+        # A host that runs ahead of its device may have queued hundreds. The last shows how far.
+        shown = dict([*history[max(first - _RECENT + 1, 0) : first + 4], history[-1]])
+        description = entries[history[-1][0]]["process_group"][1]
+        group: Group = {
+            "label": name if description in ("", "undefined") else description,
+            "backend": backend,
+            "ranks": _compact(ranks_by_name.get(name, ())),
+            "recent": [
+                _summary(entries[at], usual, at in firsts, at in pending, timed)
+                for at, usual in shown.items()
+            ],
+        }
+        found["groups"][key_of(name)] = group
+
+    def reference(at: int | None) -> tuple[str, int] | None:
+        if at is None:
+            return None
+        return key_of(entries[at]["process_group"][0]), entries[at]["collective_seq_id"]
+
+    found["oldest"], found["last"] = reference(oldest), reference(last)
+    found["pending"] = bool(pending)
+    return found
+
+
+def _summary(
+    entry: Entry, usual: bool | None, first_time: bool, pending: bool, timed: bool
+) -> Collective:
+    return {
+        "seq": entry["collective_seq_id"],
+        "op": entry["profiling_name"].partition(":")[2] or entry["profiling_name"],
+        "sizes": entry["input_sizes"][:_MAX_TENSORS],
+        "dtypes": entry.get("input_dtypes", [])[:_MAX_TENSORS],
+        "place": stacks.describe_place(_frames(entry)),
+        "usual": usual,
+        "first_time": first_time,
+        "pending": pending,
+        "started": entry["state"] != "scheduled" if timed else None,
+    }

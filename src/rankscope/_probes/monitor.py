@@ -1,0 +1,114 @@
+"""The worker's own thread: it runs the probes, and keeps the supervisor informed."""
+
+import os
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rankscope._base import status
+from rankscope._base.errors import Guard, contain, describe
+from rankscope._base.threads import start_thread
+from rankscope._probes.probe import Moment, Probe
+from rankscope._telemetry import termination
+
+# Dense at first, for a quick verdict on a short job, and then sparse for the long run.
+_EARLY_INTERVAL_S, _INTERVAL_S = 0.01, 0.1
+# Sampling takes at most this share of the time. Its cost grows with the size of the job.
+_MAX_LOAD = 0.01
+_DETAIL_AFTER_S = 2.0
+
+
+class Monitor:
+    def __init__(
+        self,
+        probes: Sequence[Probe],
+        send: Callable[[status.Status], None],
+        local_rank: int,
+        hang_timeout: float,
+        is_waiting: Callable[[], bool] = bool,
+        is_early: Callable[[], bool] = bool,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.moves = 0
+        """How many times training has been seen to advance."""
+        self._probes, self._send, self._local_rank = probes, send, local_rank
+        self._is_waiting, self._is_early, self._clock = is_waiting, is_early, clock
+        self._detail_after = min(_DETAIL_AFTER_S, hang_timeout / 2) or None
+        self._seen = {probe.name: 0 for probe in probes}
+        self._progress = 0
+        self._moved_at = clock()
+        self._has_begun = self._failing = False
+        self._ended_at: float | None = None
+        self._failed: dict[str, str] = {}
+
+    def start(self) -> None:
+        self.report()
+        start_thread("monitor", self._run)
+
+    def _run(self) -> None:
+        jitter = random.Random()  # A fixed interval could fall into step with the training loop.
+        last, next_report, cost = self._clock(), 0.0, 0.0
+        while True:
+            interval = _EARLY_INTERVAL_S if self._is_early() else _INTERVAL_S
+            nap = min(max(interval, cost / _MAX_LOAD), status.INTERVAL_S) * jitter.uniform(0.5, 1.5)
+            time.sleep(nap)
+            with Guard("watching this worker's progress"):
+                now, began = self._clock(), time.thread_time()
+                for probe in self._probes:
+                    self._ask(probe, probe.sample, nap, now - last)
+                last, cost = now, 0.9 * cost + 0.1 * (time.thread_time() - began)
+                if now >= next_report:
+                    next_report = now + status.INTERVAL_S
+                    self.report()
+
+    def _ask(self, probe: Probe, method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except Exception as error:
+            contain(f"the {probe.name} probe, which will be retried,", error)
+            self._failed[probe.name] = describe(error)[:200]
+            return None
+
+    def _note_progress(self) -> tuple[bool, bool]:
+        """Whether the worker has moved, and whether a probe that could tell has failed."""
+        moved, blind = set(), False
+        for probe in self._probes:
+            seen = self._ask(probe, probe.progress)
+            blind |= seen is None
+            if seen is not None and seen != self._seen[probe.name]:
+                self._seen[probe.name] = seen
+                moved.add(probe.counts)
+        self.moves += "training" in moved
+        self._has_begun |= bool(moved - {"start-up"})
+        # A thread of the job may stay busy while the main one waits in vain.
+        return "training" in moved or (bool(moved) and not self._is_waiting()), blind
+
+    def report(self, ending: bool = False, failing: bool = False) -> None:
+        """`ending` if the worker's code is done, and `failing` if an error or a signal ends it."""
+        moved, blind = self._note_progress()
+        now = self._clock()
+        if moved:
+            self._progress, self._moved_at = self._progress + 1, now
+        if ending and self._ended_at is None:
+            self._ended_at = time.time()
+        self._failing |= failing
+        idle = now - self._moved_at
+        stalled = self._detail_after is not None and idle >= self._detail_after
+        moment = Moment(idle, stalled or self._failing, self._ended_at is not None)
+        parts = {probe.name: self._ask(probe, probe.read, moment) for probe in self._probes}
+        failed, self._failed = self._failed, {}
+        self._send(
+            {
+                "version": status.VERSION,
+                "local_rank": self._local_rank,
+                "pid": os.getpid(),
+                "progress": self._progress,
+                "has_begun": self._has_begun,
+                "blind": blind,
+                "failed_probes": failed,
+                "delays_sigterm": termination.stands_in_for_default(),
+                "ended_at": self._ended_at,
+                "parts": {name: part for name, part in parts.items() if part is not None},
+            }
+        )

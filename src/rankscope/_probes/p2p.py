@@ -1,0 +1,93 @@
+"""Sends and receives, counted for each peer. gloo's flight recorder does not see them."""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from rankscope._base import patching
+from rankscope._base.errors import contain
+from rankscope._base.status import Transfers
+from rankscope._instruments import prof
+from rankscope._probes.probe import Moment, Probe
+
+_FEATURE = "verdicts on sends and receives"
+_MAX_PEERS = 64
+
+_Operation = tuple[str, str, int]
+"""`send` or `recv`, the group's name, and the peer's rank in the group."""
+
+
+class PointToPoint(Probe):
+    name, counts = "p2p", "training"
+
+    def __init__(self) -> None:
+        self._total = 0
+        self._counts: Counter[_Operation] = Counter()
+        self._last: deque[tuple[_Operation, Any]] = deque(maxlen=4)
+        self._successions: set[tuple[_Operation | None, _Operation]] = set()
+        self._usual = False
+        self._ranks: dict[str, list[int]] = {}
+        patching.when_imported("torch.distributed.distributed_c10d", self._hook)
+
+    def _hook(self, c10d: ModuleType) -> None:
+        self._c10d = c10d
+        for name in ("send", "recv", "recv_anysource"):
+            if original := patching.find(c10d.ProcessGroup, name, _FEATURE):
+                setattr(c10d.ProcessGroup, name, self._counted(name, original))
+
+    def _counted(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        # A plain function, which `torch.compile` can trace through and wrapt's wrapper it cannot.
+        def counted(group: Any, *args: Any, **kwargs: Any) -> Any:
+            if not prof.compiling() and len(args) > 1:
+                try:
+                    self._note(
+                        name[:4], group, -1 if name == "recv_anysource" else args[1], args[0]
+                    )
+                except Exception as error:
+                    contain("counting a send or a receive", error)
+            return original(group, *args, **kwargs)
+
+        counted.__name__, counted.__doc__ = name, original.__doc__
+        return counted
+
+    def _note(self, kind: str, group: Any, peer: int, tensors: Any) -> None:
+        name = self._c10d._world.pg_names.get(group)
+        if name is None:
+            return
+        if name not in self._ranks:
+            self._ranks[name] = self._c10d.get_process_group_ranks(group)
+        operation = (kind, name, peer)
+        succession = (self._last[-1][0] if self._last else None, operation)
+        self._usual = succession in self._successions
+        if not self._usual and len(self._successions) < 4_096:
+            self._successions.add(succession)
+        self._counts[operation] += 1
+        self._last.append((operation, tensors[0].shape))
+        self._total += 1
+
+    def progress(self) -> int:
+        return self._total
+
+    def _global(self, name: str, peer: int) -> int:
+        return self._ranks[name][peer] if peer >= 0 else -1
+
+    def read(self, moment: Moment) -> Transfers | None:
+        if not (self._total and (moment.idle_s or moment.in_detail)):
+            return None
+        counts, last = dict(self._counts), list(self._last)
+        latest_first = [operation for operation, _ in reversed(last)] + list(counts)
+        peers = list(dict.fromkeys(operation[1:] for operation in latest_first))[:_MAX_PEERS]
+        return {
+            "counts": [
+                (
+                    n,
+                    self._global(n, p),
+                    counts.get(("send", n, p), 0),
+                    counts.get(("recv", n, p), 0),
+                )
+                for n, p in peers
+            ],
+            "last": [(kind, self._global(n, p), list(shape)) for (kind, n, p), shape in last],
+            "usual": self._usual,
+        }

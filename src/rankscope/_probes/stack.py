@@ -1,0 +1,62 @@
+"""Where the main thread is, once the worker has stopped making progress."""
+
+import linecache
+import threading
+import time
+from types import FrameType
+from typing import Literal
+
+from rankscope._base import stacks
+from rankscope._base.status import Stack
+from rankscope._probes.probe import Moment, Probe
+
+_CALLS = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
+_LIBRARY = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/")
+
+
+def may_wait(frame: FrameType | None) -> bool:
+    """A quick guess at whether the innermost frame is in a call that waits for a collective."""
+    if frame is None:
+        return False
+    file = frame.f_code.co_filename
+    return any(part in file for part in _LIBRARY) or "wait" in frame.f_code.co_names
+
+
+def _waits_in(frames: list[stacks.StackFrame]) -> Literal["call", "library", ""]:
+    file, line, _ = frames[-1]
+    if file.endswith(_CALLS):
+        return "call"
+    if any(part in frame[0] for frame in frames[-4:] for part in _LIBRARY):
+        return "library"
+    is_standard = "/lib/python3" in file and "-packages/" not in file
+    return "library" if not is_standard and ".wait(" in linecache.getline(file, line) else ""
+
+
+class MainStack(Probe):
+    name = "stack"
+
+    def __init__(self) -> None:
+        self._clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)
+        self._cpu_at_stall: tuple[float, float] | None = None
+
+    def read(self, moment: Moment) -> Stack | None:
+        if not moment.idle_s:
+            self._cpu_at_stall = None
+        if not (moment.idle_s or moment.in_detail):
+            return None
+        frames = stacks.frames_from(stacks.main_frame(), None)
+        while frames and stacks.is_ours(frames[-1][0]):  # As in our handler of SIGTERM.
+            frames.pop()
+        cpu, now = time.clock_gettime(self._clock), time.monotonic()
+        first_cpu, since = self._cpu_at_stall = self._cpu_at_stall or (cpu, now)
+        if not frames:
+            return None
+        # Deep inside a library, the user's own frames must still show.
+        inner = len(frames) - stacks.MAX_FRAMES
+        outer = [frame for frame in frames[: max(inner, 0)] if stacks.is_users(frame[0])][-6:]
+        return {
+            "frames": stacks.render([*outer, *frames[-stacks.MAX_FRAMES :]]),
+            "place": stacks.describe_place(frames),
+            "waits_in": _waits_in(frames),
+            "cpu_share": round((cpu - first_cpu) / max(now - since, 0.001), 6),
+        }

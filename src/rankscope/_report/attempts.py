@@ -1,0 +1,239 @@
+"""Each attempt's verdict and findings, worked out again from what all of its nodes recorded."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rankscope._base import names
+from rankscope._base.records import Attributes
+from rankscope._diagnosis.evidence import Evidence, LostNode, Rank
+from rankscope._diagnosis.exits import Exit
+from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.verdict import Culprit, Verdict, decide, is_cause, part_played, precedence
+from rankscope._export.journal import reader
+from rankscope._export.journal.layout import Category
+from rankscope._report.sources import Process, Record
+
+
+@dataclass
+class WorkerSummary:
+    rank: int
+    host: str
+    ending: str
+    verdict: str
+    summary: str
+    exit_code: int | None
+    ended_at: float
+    memory_bytes: int | None
+    traceback: str
+    output: str
+
+
+@dataclass
+class AttemptSummary:
+    attempt: int
+    status: str
+    culprit: Attributes | None
+    summary: str
+    hint: str | None
+    started_at: float
+    ended_at: float | None
+    world_size: int
+    nodes: int
+    nodes_seen: int
+    workers: list[WorkerSummary]
+
+
+class NodeRecords:
+    """One launcher's lifecycle events."""
+
+    def __init__(self, process: Process) -> None:
+        self.alive, self.incomplete = process.alive, process.incomplete
+        self.host: str = process.resource.get(names.HOST, "")
+        self.records = process.lifecycle()
+        self.by_attempt: dict[int | None, list[Record]] = {}
+        for record in self.records:
+            self.by_attempt.setdefault(record.attributes.get(names.ATTEMPT), []).append(record)
+        self.end = next(iter(self.named(names.JOB_END)), None)
+        categories = (Category.INTERIM, Category.METRICS)
+        snapshots = [reader.last_snapshot(process.segments(category)) for category in categories]
+        times = [frame.time_ns / 1e9 for snapshot in snapshots for _, frame in snapshot]
+        self.last_heard = max([process.last_write, *times, *(r.time for r in self.records)])
+
+    def named(self, name: str, attempt: int | None = None) -> list[Record]:
+        return [record for record in self.by_attempt.get(attempt, ()) if record.name == name]
+
+    def was_cleared_away(self, end: Record) -> bool:
+        """Whether it was told to stop only after all of its workers had died for want of a peer."""
+        exits = self.named(names.WORKER_EXIT, end.attributes[names.ATTEMPT])
+        endings = {record.attributes[names.ENDING] for record in exits}
+        cancelled = end.attributes[names.STATUS] == "cancelled"
+        return cancelled and bool(endings) and endings <= {"lost_peer", "timed_out"}
+
+    def ranks(self, attempt: int) -> list[Rank]:
+        """Each rank's last evidence. An older journal has only how it ended."""
+        exits = [Exit.from_attributes(r.attributes) for r in self.named(names.WORKER_EXIT, attempt)]
+        found = {each.rank: Rank(each.rank, each.host, "exited", exit=each) for each in exits}
+        for record in self.named(names.EVIDENCE, attempt):
+            rank = Rank.from_json(json.loads(record.attributes[names.EVIDENCE_JSON]))
+            found[rank.rank] = rank
+        return list(found.values())
+
+    def findings(self, attempt: int) -> tuple[list[Finding], list[Finding]]:
+        """What it found while the attempt ran, and what it found at the end."""
+        records = self.by_attempt.get(attempt, ())
+        is_older = not any(record.name == names.FINDING for record in records)
+        during: list[Finding] = []
+        at_end: list[Finding] = []
+        for record in records:
+            finding, has_ended = _older_finding(record) if is_older else _finding(record)
+            if finding is None:
+                continue
+            if record.attributes.get(names.FINDING_FINAL):
+                at_end += [] if has_ended else [finding]
+                continue
+            same = (f for f in during if f.identity == finding.identity and f.ended_at is None)
+            if known := next(same, None):
+                during.remove(known)
+            if not has_ended:
+                during.append(finding)
+            elif known:
+                during.append(replace(known, ended_at=finding.ended_at))
+        return during, at_end
+
+
+def _finding(record: Record) -> tuple[Finding | None, bool]:
+    if record.name not in (names.FINDING, names.FINDING_END):
+        return None, False
+    return Finding.from_attributes(record.attributes), record.name == names.FINDING_END
+
+
+def _older_finding(record: Record) -> tuple[Finding | None, bool]:
+    """From the events that hangs and stragglers had before there were findings."""
+    facts, has_ended = record.attributes, record.name in (names.HANG_END, names.STRAGGLER_END)
+    if record.name in (names.HANG, names.HANG_END):
+        culprit = Culprit.from_attributes(facts)
+        shown = {"idle_s": facts[names.HANG_IDLE], "stacks": facts.get(names.HANG_GROUPS, [])}
+        shown |= {"cause": culprit.cause, "detail": culprit.detail} if culprit else {}
+        ranks, certain = facts.get(names.HANG_SUSPECTS, []), bool(culprit and culprit.certain)
+        advice = "Read the stack of the rank that the others wait for."
+        found = Finding("hang", "error", record.body, advice, "unknown", ranks, certain, shown)
+    elif record.name in (names.STRAGGLER, names.STRAGGLER_END):
+        rank, advice = facts[names.RANK], "Compare its data and its host's load with the others'."
+        shown = {"lag_s": facts.get(names.LAG), "function": facts.get(names.FUNCTION)}
+        found = Finding(
+            "straggler", "warning", record.body, advice, "unknown", [rank], False, shown, str(rank)
+        )
+    else:
+        return None, False
+    return replace(
+        found,
+        detector=found.kind,
+        attempt=facts[names.ATTEMPT],
+        at=record.time,
+        hosts=[facts[names.CULPRIT_HOST]] if names.CULPRIT_HOST in facts else [],
+        ended_at=record.time if has_ended else None,
+    ), has_ended
+
+
+def _still_open(findings: Sequence[Finding]) -> list[Finding]:
+    """A node that was cut off reports the same stall, and knows less. The best account stays."""
+    found = sorted(
+        (f for f in findings if f.ended_at is None), key=lambda f: (bool(f.ranks), f.certain, f.at)
+    )
+    return list({("cause", "") if is_cause(f) else f.identity: f for f in found}.values())
+
+
+def _worker(record: Record, ended: Exit, verdict: Verdict) -> WorkerSummary:
+    facts = record.attributes
+    return WorkerSummary(
+        ended.rank,
+        ended.host,
+        ended.ending,
+        part_played(ended, verdict),
+        ended.act,
+        ended.code,
+        record.time,
+        facts.get(names.MEMORY),
+        facts.get(names.STACKTRACE, ""),
+        facts.get(names.OUTPUT, ""),
+    )
+
+
+def _verdict_of(end: Record, findings: Sequence[Finding]) -> Verdict:
+    status, summary = end.attributes[names.STATUS], end.body.partition(": ")[2]
+    return Verdict(status, summary, Culprit.from_attributes(end.attributes), None, findings)
+
+
+def _informativeness(verdict: Verdict) -> tuple[bool, bool, bool]:
+    culprit = verdict.culprit
+    settled = verdict.status == "cancelled" or culprit is not None
+    return settled, bool(culprit and culprit.certain), verdict.status == "failed"
+
+
+def summarize(number: int, nodes: Sequence[NodeRecords]) -> tuple[AttemptSummary, list[Finding]]:
+    """Each node gave its verdict on what it could see then. Here we see what all of them saw."""
+    starts = {n: found[0] for n in nodes if (found := n.named(names.ATTEMPT_START, number))}
+    ends = {n: found[0] for n in starts if (found := n.named(names.ATTEMPT_END, number))}
+    ranks = {node: node.ranks(number) for node in starts}
+    recorded = {node: node.findings(number) for node in starts}
+    during = [finding for found, _ in recorded.values() for finding in found]
+    unfinished = [node for node in starts if node not in ends]
+    vanished = [node for node in unfinished if not node.alive and not ranks[node]]
+    lost = [
+        LostNode(
+            starts[node].attributes[names.NODE_RANK],
+            node.host,
+            starts[node].attributes[names.RANKS],
+        )
+        for node in vanished
+        if not node.incomplete
+    ]
+    if any(end.attributes[names.STATUS] == "failed" for end in ends.values()):
+        ends = {node: end for node, end in ends.items() if not node.was_cleared_away(end)}
+    said = frozenset(end.attributes[names.STATUS] for end in ends.values()) - {"succeeded"}
+    reasons = said | {end.attributes.get(names.STOP_REASON, "") for end in ends.values()} - {""}
+    size = next(iter(starts.values())).attributes
+    running = any(node.alive for node in unfinished) and not (said or lost)
+    ended_at = max([end.time for end in ends.values()] or [node.last_heard for node in starts])
+    heard = [rank for found in ranks.values() for rank in found]
+    silent = [Rank(rank, node.host, "silent") for node in lost for rank in node.ranks]
+    open_findings = _still_open(during)
+    evidence = Evidence(heard + silent, size[names.WORLD_SIZE], number, ended_at, final=True)
+    evidence = replace(evidence, stop_reasons=reasons, lost=lost, open_findings=open_findings)
+    verdict = decide(evidence)
+    if running:
+        stall = next((finding for finding in open_findings if finding.is_stall), None)
+        verdict = Verdict("running", stall.summary if stall else "running", findings=open_findings)
+    elif len(heard) < size[names.WORLD_SIZE] and not lost:
+        told = [
+            _verdict_of(end, _still_open([*open_findings, *recorded[node][1]]))
+            for node, end in ends.items()
+        ]
+        verdict = max([verdict, *told], key=_informativeness)
+        if vanished and verdict.status == "succeeded":
+            verdict = Verdict("unknown", "its end could not be written", findings=open_findings)
+    standing = {finding.identity for finding in verdict.findings}
+    passed = [f for f in during if f.ended_at is not None]
+    passed += [replace(f, ended_at=ended_at) for f in open_findings if f.identity not in standing]
+    exits = {rank.rank: rank.exit for rank in heard}
+    workers = [
+        _worker(record, ended, verdict)
+        for node in starts
+        for record in node.named(names.WORKER_EXIT, number)
+        if (ended := exits.get(record.attributes[names.RANK]))
+    ]
+    summary = AttemptSummary(
+        number,
+        verdict.status,
+        verdict.culprit._asdict() if verdict.culprit else None,
+        verdict.summary,
+        verdict.hint,
+        min(start.time for start in starts.values()),
+        None if running else ended_at,
+        size[names.WORLD_SIZE],
+        size[names.NODES],
+        len(starts),
+        sorted(workers, key=lambda worker: worker.rank),
+    )
+    return summary, sorted([*verdict.findings, *passed], key=precedence)

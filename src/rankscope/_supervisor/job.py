@@ -1,0 +1,153 @@
+"""One launch on one node, from its start to its last line."""
+
+import math
+import shlex
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+from rankscope._base import names, settings
+from rankscope._base.records import ERROR, INFO, WARN, SpanRef
+from rankscope._base.state import process
+from rankscope._base.streams import say
+from rankscope._base.threads import Deadline
+from rankscope._diagnosis.verdict import Verdict
+from rankscope._supervisor.attempt import Attempt, Node
+from rankscope._supervisor.exchange import Exchange
+from rankscope._supervisor.reporter import AttemptReporter
+from rankscope._supervisor.supervisor import Policy
+from rankscope._supervisor.timeline import JobKey, Placement, Timeline
+from rankscope._supervisor.webhook import Webhook
+from rankscope._telemetry.pipeline import Pipeline
+
+# How long the job's end waits for the other nodes' accounts, and for the webhook.
+_LAST_SETTLE_S, _LAST_POST_S = 2.0, 1.0
+_SUMMARY_LINES = 5
+
+
+class Job:
+    @staticmethod
+    def on(pipeline: Pipeline, command: Sequence[str], journal: str, report_on: str) -> "Job":
+        """A job that is recorded through this pipeline. `report_on` is the folder to tell of."""
+        parts = (pipeline.cleaner, pipeline.tracer, pipeline.registry)
+        timeline = Timeline(*parts, pipeline.send_event, pipeline.send_spans)
+        chosen = pipeline.settings
+        policy = Policy(settings.hang_timeout(), settings.fails_on_hang(), chosen.shutdown_timeout)
+        node = Node(pipeline.identity, chosen, pipeline.masker, policy, pipeline.congested, journal)
+        url = settings.webhook_url()
+        return Job(node, timeline, Webhook(url) if url else None, command, report_on)
+
+    def __init__(
+        self,
+        node: Node,
+        timeline: Timeline,
+        webhook: Webhook | None,
+        command: Sequence[str],
+        report_on: str,
+    ) -> None:
+        self.timeline = timeline
+        self.status: str | None = None
+        self._node, self._webhook, self._report_on = node, webhook, report_on
+        self._command = node.masker.command(command)
+        self._started_ns = time.time_ns()
+        self._unsettled: list[Attempt] = []
+        self._latest: deque[AttemptReporter] = deque(maxlen=_SUMMARY_LINES)
+        self._error = ""
+        process.on_exit.append(self._on_exit)
+
+    @property
+    def ref(self) -> SpanRef:
+        return self.timeline.ref("job")
+
+    @property
+    def attempt(self) -> Attempt | None:
+        return self._unsettled[-1] if self._unsettled else None
+
+    def start(self, key: JobKey, is_first: bool) -> None:
+        """Once the nodes have agreed on the job's id. One of them sends the trace's root."""
+        timeline = self.timeline
+        if timeline.key is not None:
+            return
+        self._node.identity.update({names.JOB_ID: key.job_id})
+        timeline.begin(key)
+        facts = {names.COMMAND: self._command}
+        body = f"job {key.job_id} starts: {self._command}"
+        event = timeline.event(names.JOB_START, body, facts, self.ref, INFO, self._started_ns)
+        if is_first:
+            outer = SpanRef(key.trace_id, key.outer_span_id)
+            timeline.span(
+                "job", outer, facts, ref=self.ref, until_ns=event.time_ns, events=(event,)
+            )
+
+    def set_state(self, state: str) -> None:
+        if key := self.timeline.key:
+            trace = {names.TRACE_ID: f"{key.trace_id:032x}"}
+            self.timeline.gauge(names.JOB_STATE, names.JOB_STATES[state], trace)
+
+    def begin_attempt(
+        self, place: Placement, ranks: Mapping[int, int], exchange: Exchange, is_first: bool
+    ) -> Attempt:
+        host = self._node.identity.attributes[names.HOST]
+        reporter = AttemptReporter(place, host, self.timeline, self._webhook)
+        reporter.attempt_started(list(ranks.values()), is_first)
+        attempt = Attempt(self._node, reporter, ranks, exchange)
+        self._unsettled = [*(each for each in self._unsettled if not each.is_over), attempt]
+        self._latest.append(reporter)
+        self.set_state("running")
+        return attempt
+
+    def end(self, status: str, error: str = "") -> None:
+        if self.status:
+            return
+        self.status, self._error = status, error
+        fallback = Verdict(status, error or f"the launcher reports that it {status}")
+        settled = [attempt.conclude(fallback, _LAST_SETTLE_S) for attempt in self._unsettled]
+        Deadline(_LAST_SETTLE_S + 3).wait(*settled)
+        # As the workers themselves would have, wait for a console that is slow to read.
+        patience = _LAST_SETTLE_S / 2 if status == "cancelled" else math.inf
+        Deadline(patience).wait(*(attempt.output_shown for attempt in self._unsettled))
+        last = self._latest[-1] if self._latest else None
+        if last and last.verdict and status == "succeeded" and last.verdict.status == "failed":
+            self.status = status = "failed"  # On another node.
+        self.start(JobKey.new(), is_first=True)
+        self.set_state(status)
+        facts = {names.STATUS: status} | ({names.EXCEPTION_MESSAGE: error} if error else {})
+        body = f"job {status}{': ' if error else ''}{error}"
+        severity = {"failed": ERROR, "cancelled": WARN}.get(status, INFO)
+        event = self.timeline.event(names.JOB_END, body, facts, self.ref, severity)
+        if last is None or last.place.node_rank == 0:
+            failure = body if status == "failed" else None
+            since = self._started_ns
+            self.timeline.span(
+                f"job {status}", self.ref, facts, since_ns=since, error=failure, events=(event,)
+            )
+        if self._webhook:
+            Deadline(_LAST_POST_S).wait(self._webhook.is_idle)
+            self._webhook.close()
+
+    def _on_exit(self, fatal_signal: int | None) -> None:
+        self.end("cancelled")
+        last = self._latest[-1] if self._latest else None
+        events = self.timeline.take_loose_events()
+        if events and (last is None or last.place.traces_node):
+            parent = last.node_ref if last else self.ref
+            self.timeline.span("agent", parent, {}, since_ns=events[0].time_ns, events=events)
+        for line in self._summary():
+            say(self._node.masker.mask_now(line))
+
+    def _summary(self) -> list[str]:
+        key = self.timeline.key
+        error = f": {self._error}" if self._error else ""
+        lines = [f"job {key.job_id if key else ''} {self.status}{error}"]
+        advice = None
+        for reporter in self._latest:
+            if verdict := reporter.verdict:
+                lines.append(f"attempt {reporter.place.attempt}: {verdict.summary}")
+                findings = [each for each in verdict.findings if each.severity != "info"]
+                others = [each for each in findings if each.summary not in verdict.summary]
+                lines += [each.headline for each in others[:_SUMMARY_LINES]]
+                advice = verdict.hint or (findings[0].advice if findings else advice)
+        lines += [advice] if advice else []
+        if self._report_on:
+            lines.append(f"for more: rankscope report {shlex.quote(self._report_on)}")
+        return lines

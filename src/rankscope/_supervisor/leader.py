@@ -1,0 +1,122 @@
+"""Putting all nodes' statuses together, and keeping the job's findings up to date.
+
+Node 0 leads. So does any node that is cut off, for as much as it can see.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from rankscope._diagnosis.detectors.straggler import usual_share
+from rankscope._diagnosis.evidence import Evidence, LostNode, Rank
+from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.verdict import Verdict, decide, diagnose, is_cause
+from rankscope._supervisor.exchange import JobStatus, NodeStatus
+from rankscope._supervisor.timeline import Placement
+
+# Workers also stir as they die of a timeout. A recovery is what outlasts that.
+_RECOVERY_S = 4.0
+
+
+class Clock(Protocol):
+    def monotonic(self) -> float: ...
+
+    def time(self) -> float: ...
+
+
+class Listener(Protocol):
+    def finding_began(self, finding: Finding, final: bool) -> None: ...
+
+    def finding_ended(self, finding: Finding, final: bool, replaced: bool) -> None: ...
+
+
+class Leader:
+    def __init__(
+        self, place: Placement, hang_timeout: float, period: float, listener: Listener, clock: Clock
+    ) -> None:
+        self._place, self._hang_timeout, self._period = place, hang_timeout, period
+        self._listener, self._clock = listener, clock
+        self.silent_after = max(5.0, 4 * period)
+        self._nodes: dict[int, NodeStatus] = {}
+        self._heard_at: dict[int, float] = {}
+        self._open: dict[tuple[str, str], Finding] = {}
+        self._missed_at: dict[tuple[str, str], tuple[float, float]] = {}
+        self._serial = 0
+
+    def hear(self, statuses: Mapping[int, NodeStatus]) -> None:
+        for node, status in statuses.items():
+            if node not in self._nodes or status.serial != self._nodes[node].serial:
+                self._nodes[node], self._heard_at[node] = status, self._clock.monotonic()
+
+    def serial_of(self, node: int) -> int | None:
+        return self._nodes[node].serial if node in self._nodes else None
+
+    @property
+    def heard_all_ends(self) -> bool:
+        return sum(status.ended for status in self._nodes.values()) == self._place.nodes
+
+    def _evidence(self, final: bool, hears_others: bool = True) -> Evidence:
+        ranks: list[Rank] = []
+        lost = []
+        for node, status in self._nodes.items():
+            age = self._clock.monotonic() - self._heard_at[node]
+            if status.ended:  # It has been idle ever since.
+                ranks += [r if final else r._replace(idle_s=r.idle_s + age) for r in status.ranks]
+            elif age <= self.silent_after:
+                ranks += status.ranks
+            elif hears_others:
+                ranks += [Rank(r.rank, r.host, "silent", r.idle_s + age) for r in status.ranks]
+                lost.append(LostNode(node, status.ranks[0].host, [r.rank for r in status.ranks]))
+        reasons = {status.stop_reason for status in self._nodes.values()}
+        return Evidence(
+            ranks,
+            self._place.world_size,
+            self._place.attempt,
+            self._clock.time(),
+            self._hang_timeout,
+            self._period,
+            final,
+            frozenset(reason for reason in reasons if reason and reason != "failed"),
+            lost,
+            list(self._open.values()),
+        )
+
+    def assess(self, hears_others: bool) -> JobStatus:
+        evidence = self._evidence(False, hears_others)
+        if not any(status.stop_reason for status in self._nodes.values()):  # Nobody tears down.
+            self._update(diagnose(evidence), final=False)
+        return self._status(usual_share(evidence), None)
+
+    def conclude(self, hears_others: bool) -> JobStatus:
+        verdict = decide(self._evidence(True, hears_others))
+        self._update(verdict.findings, final=True, recovered=verdict.status == "succeeded")
+        return self._status(None, verdict)
+
+    def _status(self, share: float | None, verdict: Verdict | None) -> JobStatus:
+        self._serial += 1
+        findings = self._open.values()
+        stragglers = [finding.ranks[0] for finding in findings if finding.kind == "straggler"]
+        hung = next((finding.ranks[:64] for finding in findings if finding.is_stall), None)
+        return JobStatus(self._serial, share, stragglers, hung, verdict)
+
+    def _update(self, found: Sequence[Finding], final: bool, recovered: bool = True) -> None:
+        now, current = self._clock.monotonic(), {finding.identity for finding in found}
+        has_cause = any(map(is_cause, found))
+        for identity, finding in list(self._open.items()):
+            if identity in current:
+                self._missed_at.pop(identity, None)
+                continue
+            since, at = self._missed_at.setdefault(identity, (now, self._clock.time()))
+            replaced = (has_cause and is_cause(finding)) or not recovered
+            if replaced or final or now - since >= _RECOVERY_S:
+                del self._open[identity], self._missed_at[identity]
+                self._listener.finding_ended(replace(finding, ended_at=at), final, replaced)
+        for finding in found:
+            known = self._open.get(finding.identity)
+            if known is None or _gist(known) != _gist(finding):
+                self._open[finding.identity] = finding
+                self._listener.finding_began(finding, final)
+
+
+def _gist(finding: Finding) -> tuple[object, ...]:
+    return finding.kind, list(finding.ranks), finding.certain

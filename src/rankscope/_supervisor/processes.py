@@ -1,0 +1,118 @@
+"""What the kernel knows of a worker's processes, and the little that is ever done to them."""
+
+import mmap
+import os
+import resource
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+
+import psutil
+
+_PY_SPY_PATIENCE_S = 10
+
+
+def _read(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 2**16)
+    finally:
+        os.close(descriptor)
+
+
+def _pages(pid: int) -> list[int]:
+    """The address space, what is resident, and how much of that is files, in bytes."""
+    return [int(pages) * mmap.PAGESIZE for pages in _read(f"/proc/{pid}/statm").split()[:3]]
+
+
+class Processes:
+    """A worker that the launcher started, and its descendants."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._inherited: dict[int, int] = {}
+        try:
+            self._process: psutil.Process | None = psutil.Process(pid)
+        except psutil.Error:
+            self._process = None
+
+    def is_running(self) -> bool:
+        try:
+            return self._process is not None and self._process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    def is_stopped(self, pid: int) -> bool:
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+        except psutil.Error:
+            return False
+
+    def memory(self) -> tuple[int, int] | None:
+        """The resident bytes of the worker itself, and those that its descendants add."""
+        try:
+            _, resident, files = _pages(self.pid)
+        except OSError:
+            return None
+        added, inherited, parents = 0, {}, [(self.pid, resident - files)]
+        while parents:
+            parent, parents_own = parents.pop()
+            with suppress(OSError):
+                for pid in map(int, _read(f"/proc/{parent}/task/{parent}/children").split()):
+                    _, total, files = _pages(pid)
+                    inherited[pid] = self._shared_with(parent, pid, min(total - files, parents_own))
+                    added += max(total - files - inherited[pid], 0)
+                    parents.append((pid, total - files))
+        self._inherited = inherited
+        return resident, added
+
+    def _shared_with(self, parent: int, pid: int, at_most: int) -> int:
+        """A fork starts with its parent's pages. Reading which it still shares would stall it."""
+        if pid in self._inherited:
+            return self._inherited[pid]
+        return at_most if _read(f"/proc/{pid}/cmdline") == _read(f"/proc/{parent}/cmdline") else 0
+
+    def address_space(self) -> tuple[int, int] | None:
+        """The worker's `ulimit -v`, if it has one, and how much of it is left."""
+        with suppress(OSError):
+            if (limit := resource.prlimit(self.pid, resource.RLIMIT_AS)[0]) > 0:
+                return limit, limit - _pages(self.pid)[0]
+        return None
+
+    def signal_if_caught(self, pid: int, number: int) -> bool:
+        """Without a handler in place, the signal would kill it."""
+        with suppress(OSError):
+            caught = _read(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[0]
+            if int(caught, 16) >> (number - 1) & 1:
+                os.kill(pid, number)
+                return True
+        return False
+
+    def kill(self, pid: int | None = None) -> None:
+        """One process, or else the worker and all its descendants."""
+        with suppress(OSError, psutil.Error):
+            if pid is not None:
+                os.kill(pid, signal.SIGKILL)
+            elif self._process:
+                for process in (self._process, *self._process.children(recursive=True)):
+                    with suppress(psutil.Error):
+                        process.kill()
+
+    def native_stack(self, pid: int) -> list[str]:
+        """The main thread's C frames inside its last Python call, where py-spy can get them."""
+        if (program := shutil.which("py-spy")) is None:
+            return []
+        try:
+            command = [program, "dump", "--native", "--pid", str(pid)]
+            shown = subprocess.run(
+                command, capture_output=True, timeout=_PY_SPY_PATIENCE_S, stdin=subprocess.DEVNULL
+            ).stdout.decode(errors="replace")
+        except (OSError, subprocess.TimeoutExpired):
+            return []
+        frames = []
+        for line in shown.partition(f"Thread {pid} ")[2].split("\n")[1:]:
+            if not line.startswith(" ") or ".py:" in line:
+                break
+            frames.append(f"[native] {line.strip()[:200]}")
+        return frames[:12][::-1]

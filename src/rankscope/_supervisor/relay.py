@@ -1,0 +1,266 @@
+"""The relay: a small process between the workers' pipes and the console. It is run as a script.
+
+It outlives the supervisor, so that the supervisor's death cannot break a worker's `print`. It waits
+for the console, as the worker would have, and never for the supervisor, which gets a copy.
+"""
+
+import errno
+import fcntl
+import json
+import os
+import select
+import socket
+import struct
+import sys
+import termios
+import threading
+import time
+from collections import deque
+
+HEADER = struct.Struct("<BHQ")  # Kind, stream, and a time in nanoseconds or a count of lines.
+DATA, DROPPED, CLOSED, SYNCED, END = range(5)
+SYNC, GOODBYE, TAKEOVER = b"S", b"G", b"T"
+MESSAGE_BYTES = 2**16
+MAX_CONTROL_BYTES = 2**18
+
+_MAX_BACKLOG_BYTES = 32 * 2**20
+# `print` writes a line and its end apart. Waiting for the end keeps other ranks from cutting in.
+_HOLD_S = 0.02
+_BATCH_S = 0.1
+_DRAIN_BYTES = 2**21
+
+
+class Backlog:
+    """What the supervisor has yet to get. When it is full, the oldest goes, and is counted."""
+
+    def __init__(self) -> None:
+        self.wanted = True
+        self.wake_reader, self._wake_writer = os.pipe()
+        self._lock = threading.Lock()
+        self._messages: deque[tuple[int, int, int, bytearray]] = deque()
+        self._growing: dict[int, bytearray] = {}
+        self._dropped = self._bytes = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._messages or self._dropped)
+
+    def add(self, kind: int, stream: int = 0, data: bytes = b"") -> None:
+        if not self.wanted:
+            return
+        with self._lock:
+            if not self or kind != DATA:
+                os.write(self._wake_writer, b"!" if kind != DATA else b".")
+            growing = self._growing.get(stream) if kind == DATA else None
+            if growing is not None and len(growing) + len(data) <= MESSAGE_BYTES:
+                growing += data
+            else:
+                self._growing[stream] = bytearray(data)
+                self._messages.append((kind, stream, time.time_ns(), self._growing[stream]))
+                self._growing = self._growing if kind == DATA else {}
+            self._bytes += len(data)
+            while self._bytes > _MAX_BACKLOG_BYTES:
+                self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        at = next(at for at, message in enumerate(self._messages) if message[0] == DATA)
+        self._dropped += self._remove(at).count(b"\n")
+
+    def _remove(self, at: int) -> bytearray:
+        _, stream, _, data = self._messages[at]
+        del self._messages[at]
+        self._bytes -= len(data)
+        if self._growing.get(stream) is data:
+            del self._growing[stream]
+        return data
+
+    def send(self, link: socket.socket) -> bool:
+        """False if the supervisor has no room for the rest."""
+        try:
+            while self:
+                with self._lock:
+                    if self._dropped:
+                        link.send(HEADER.pack(DROPPED, 0, self._dropped))
+                        self._dropped = 0
+                    else:
+                        link.send(HEADER.pack(*self._messages[0][:3]) + self._messages[0][3])
+                        self._remove(0)
+        except BlockingIOError:
+            return False
+        return True
+
+
+class Copier(threading.Thread):
+    """Copies the streams that lead to one file. A console that blocks holds up only these."""
+
+    def __init__(self, streams: dict[int, tuple[int, int | None]], backlog: Backlog) -> None:
+        """`streams` gives, for each descriptor to read, the stream's number and its console."""
+        super().__init__()
+        self._streams, self._backlog = streams, backlog
+        self._held: dict[int, tuple[float, bytes]] = {}
+        self._sync_reader, self.sync_writer = os.pipe()
+        self._poller = select.epoll()  # Unlike `poll`, it lists in the order of arrival.
+        self._size = b""
+        self._sync_lock = threading.Lock()
+        for descriptor in (*streams, self._sync_reader):
+            os.set_blocking(descriptor, False)
+            self._poller.register(descriptor, select.EPOLLIN)
+
+    def sync(self) -> None:
+        with self._sync_lock:
+            if self.sync_writer < 0:
+                self._backlog.add(SYNCED)
+            else:
+                os.write(self.sync_writer, SYNC)
+
+    def run(self) -> None:
+        is_terminal = any(map(os.isatty, self._streams))
+        while self._streams:
+            idle_wait = 0.5 if is_terminal else None
+            for descriptor, _ in self._poller.poll(_HOLD_S / 2 if self._held else idle_wait):
+                if descriptor == self._sync_reader:
+                    self._answer_syncs()
+                else:
+                    self._read(descriptor)
+            for descriptor, (since, _) in list(self._held.items()):
+                if time.monotonic() - since >= _HOLD_S:
+                    self._release(descriptor)
+            if is_terminal:
+                self._follow_window()
+        with self._sync_lock:
+            os.close(self.sync_writer)
+            self.sync_writer = -1
+        self._answer_syncs()
+
+    def _answer_syncs(self) -> None:
+        for _ in os.read(self._sync_reader, 64):
+            for descriptor in list(self._streams):
+                budget = _DRAIN_BYTES  # A writer that goes on must not keep us here for ever.
+                while budget > 0 and (size := self._read(descriptor)):
+                    budget -= size
+                self._release(descriptor)
+            self._backlog.add(SYNCED)
+
+    def _read(self, descriptor: int) -> int:
+        if descriptor not in self._streams:
+            return 0
+        since, held = self._held.get(descriptor, (0.0, b""))
+        try:
+            data = os.read(descriptor, MESSAGE_BYTES - len(held))
+        except BlockingIOError:
+            return 0
+        except OSError:  # How a terminal says that it has no writer left.
+            data = b""
+        if not data:
+            self._release(descriptor)
+            self._close(descriptor)
+            return 0
+        self._held.pop(descriptor, None)
+        text = held + data
+        end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
+        end = len(text) if len(text) - end > MESSAGE_BYTES // 2 else end
+        if end < len(text):
+            self._held[descriptor] = (since if held and not end else time.monotonic(), text[end:])
+        self._pass_on(descriptor, text[:end])
+        return len(data)
+
+    def _release(self, descriptor: int) -> None:
+        self._pass_on(descriptor, self._held.pop(descriptor, (0.0, b""))[1])
+
+    def _pass_on(self, descriptor: int, data: bytes) -> None:
+        if not data or descriptor not in self._streams:
+            return
+        stream, console = self._streams[descriptor]
+        self._backlog.add(DATA, stream, data)
+        while data and console is not None:
+            try:
+                data = data[os.write(console, data) :]
+            except BlockingIOError:
+                select.select([], [console], [])
+            except OSError as error:
+                if error.errno in (errno.EPIPE, errno.EIO):  # The workers must find it gone too.
+                    for each in list(self._streams):
+                        self._close(each)
+                return  # A full disk may have room for the next line.
+
+    def _close(self, descriptor: int) -> None:
+        if descriptor in self._streams:
+            self._backlog.add(CLOSED, self._streams.pop(descriptor)[0])
+            self._held.pop(descriptor, None)
+            self._poller.unregister(descriptor)
+            os.close(descriptor)
+
+    def _follow_window(self) -> None:
+        try:
+            console = next(console for _, console in self._streams.values() if console)
+            if (size := fcntl.ioctl(console, termios.TIOCGWINSZ, bytes(8))) != self._size:
+                self._size = size
+                for descriptor in self._streams:
+                    fcntl.ioctl(descriptor, termios.TIOCSWINSZ, size)
+        except (OSError, StopIteration):
+            pass
+
+
+def _start_takeover(command: list[str], descriptors: list[int], state: bytes) -> None:
+    """The supervisor has died. Another process exports what its workers still print."""
+    import subprocess
+
+    process = subprocess.Popen(
+        [*command, *map(str, descriptors)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        pass_fds=descriptors,
+    )
+    assert process.stdin
+    with process.stdin:
+        process.stdin.write(state)
+
+
+def _serve(plan: dict, backlog: Backlog, copiers: list[Copier]) -> None:  # type: ignore[type-arg]
+    link = socket.socket(fileno=plan["link"])
+    link.setblocking(False)
+    poller = select.poll()
+    poller.register(backlog.wake_reader, select.POLLIN)
+    state, has_room, orphaned, ended, due = b"", True, False, False, 0.0
+    while not (ended and not backlog):
+        poller.register(link, select.POLLIN | (0 if has_room else select.POLLOUT))
+        wait = max(due - time.monotonic(), 0) if backlog and has_room else 0.5
+        for descriptor, events in poller.poll(wait * 1000):
+            if descriptor == backlog.wake_reader:
+                due = 0.0 if b"!" in os.read(descriptor, 4096) else time.monotonic() + _BATCH_S
+            elif events & (select.POLLIN | select.POLLHUP):
+                order = link.recv(MAX_CONTROL_BYTES)
+                if order in (GOODBYE, b""):
+                    return
+                state = order[1:] if order.startswith(TAKEOVER) else state
+                for copier in copiers if order == SYNC else ():
+                    copier.sync()
+        if time.monotonic() >= due:
+            has_room = backlog.send(link)
+        if not orphaned and os.getppid() != plan["parent"]:
+            orphaned = True
+            _start_takeover(plan["takeover"], plan["inherited"], state)
+            for descriptor in plan["inherited"]:
+                os.close(descriptor)
+        if orphaned and not ended and not any(copier.is_alive() for copier in copiers):
+            ended = True
+            backlog.add(END)
+
+
+def main(plan: dict) -> None:  # type: ignore[type-arg]
+    backlog = Backlog()
+    copiers = [
+        Copier({source: (stream, console) for stream, source, console in streams}, backlog)
+        for streams in plan["files"]
+    ]
+    for copier in copiers:
+        copier.start()
+    try:
+        _serve(plan, backlog, copiers)
+    except OSError:
+        pass  # Nobody takes the copy any more. The console is served all the same.
+    finally:
+        backlog.wanted = False
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

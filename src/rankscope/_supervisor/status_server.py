@@ -1,0 +1,120 @@
+"""The supervisor's end of the workers' connections. It needs no disk, and never waits."""
+
+import json
+import os
+import re
+import select
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from rankscope._base import secrets, status
+from rankscope._base.errors import Guard, warn_once
+
+_CREDENTIALS = struct.Struct("3i")  # Process, user and group.
+
+
+@dataclass
+class Inbox:
+    """What has come from one rank."""
+
+    statuses: deque[status.Status] = field(default_factory=lambda: deque(maxlen=8))
+    pid: int | None = None
+    """Of the process that is connected now. An `exec` closes its connection."""
+    stack_pipe: int = -1
+
+    def read_stack(self) -> str:
+        try:
+            return os.read(self.stack_pipe, 2**16).decode(errors="replace")
+        except OSError:
+            return ""
+
+    def set_stack_pipe(self, descriptor: int) -> None:
+        with suppress(OSError):
+            os.close(self.stack_pipe)
+        self.stack_pipe = descriptor
+        if descriptor >= 0:
+            os.set_blocking(descriptor, False)
+            os.set_inheritable(descriptor, False)
+
+
+class StatusServer:
+    def __init__(
+        self,
+        add_patterns: Callable[[Sequence[re.Pattern[str]]], None],
+        listener: socket.socket | None = None,
+    ) -> None:
+        self.address = f"rankscope/{os.urandom(8).hex()}"
+        if listener is None:
+            listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            listener.bind(f"\0{self.address}")
+            listener.listen(1024)
+        listener.setblocking(False)
+        self.listener = listener
+        self._add_patterns = add_patterns
+        self._inboxes: dict[int, Inbox] = {}
+        self._lines: dict[int, tuple[socket.socket, Inbox, int]] = {}
+        self._poller = select.poll()
+        self._poller.register(listener, select.POLLIN)
+        self._lock = threading.RLock()
+
+    def inbox(self, local_rank: int) -> Inbox:
+        return self._inboxes.setdefault(local_rank, Inbox())
+
+    def poll(self) -> None:
+        """Take in all that has arrived."""
+        with self._lock, Guard("hearing from the workers"):
+            while self.listener.fileno() >= 0 and (ready := self._poller.poll(0)):
+                for descriptor, _ in sorted(ready, key=lambda each: each[0] not in self._lines):
+                    if descriptor in self._lines:
+                        self._receive(descriptor)
+                    else:
+                        self._accept()
+
+    def _accept(self) -> None:
+        line, name = self.listener.accept()
+        given = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid, user, _ = _CREDENTIALS.unpack(given)
+        if os.geteuid() not in (user, 0):  # An abstract socket has no permissions of its own.
+            line.close()
+            return
+        local_rank = os.fsdecode(name or "").rpartition("/")[2]
+        inbox = self.inbox(int(local_rank)) if local_rank.isdigit() else Inbox()
+        inbox.pid = pid
+        self._lines[line.fileno()] = (line, inbox, pid)
+        self._poller.register(line, select.POLLIN)
+
+    def _receive(self, descriptor: int) -> None:
+        line, inbox, pid = self._lines[descriptor]
+        try:
+            data, passed, _, _ = socket.recv_fds(line, status.MAX_BYTES, 1, socket.MSG_DONTWAIT)
+        except OSError:
+            data, passed = b"", []
+        if passed:
+            inbox.set_stack_pipe(passed[0])
+        if not data:
+            inbox.pid = None if inbox.pid == pid else inbox.pid
+            self._poller.unregister(descriptor)
+            self._lines.pop(descriptor)[0].close()
+            return
+        message = json.loads(data)
+        if "secrets" in message:
+            self._add_patterns([re.compile(*each) for each in message["patterns"]])
+            secrets.learn(message["secrets"])
+        elif message.get("version") == status.VERSION:
+            inbox.statuses.append(message)
+        elif message:
+            warn_once("a worker runs another version of rankscope; only its output is observed")
+
+    def close(self) -> None:
+        with self._lock:
+            for line, _, _ in self._lines.values():
+                line.close()
+            for inbox in self._inboxes.values():
+                inbox.set_stack_pipe(-1)
+            self._lines.clear()
+            self.listener.close()

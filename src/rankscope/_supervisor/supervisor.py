@@ -1,0 +1,230 @@
+"""Watching one attempt's workers on one node, a step at a time. It starts no thread itself."""
+
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from rankscope._base import names, status
+from rankscope._base.errors import Guard, warn, warn_once
+from rankscope._base.records import Attributes
+from rankscope._diagnosis.detectors.straggler import lag_of
+from rankscope._diagnosis.evidence import Rank
+from rankscope._diagnosis.verdict import Verdict
+from rankscope._supervisor import exchange as protocol
+from rankscope._supervisor.exchange import Exchange, JobStatus, NodeStatus
+from rankscope._supervisor.leader import Clock, Leader, Listener
+from rankscope._supervisor.timeline import Placement
+from rankscope._supervisor.worker import WatchedWorker
+
+# The exchange sees at most about this many statuses a second, whatever the job's size.
+_POSTS_PER_SECOND = 100
+_SETTLE_S = 12.0
+_SETTLE_POLL_S = 0.05
+# The store may end with the leader's process, so the others get this long to read the verdict.
+_LINGER_S = 0.2
+_LEADERS_KEY = "job"
+
+
+class Policy(NamedTuple):
+    hang_timeout: float
+    fails_on_hang: bool = False
+    flush_timeout: float = 2.0
+    """How long a worker may take to flush on SIGTERM."""
+
+
+class Reporter(Listener, Protocol):
+    def gauge(self, name: str, value: float, attributes: Attributes, unit: str = "") -> None: ...
+
+    def mask(self, value: Any) -> Any: ...
+
+    def attempt_ended(self, verdict: Verdict) -> None: ...
+
+
+class Supervisor:
+    def __init__(
+        self,
+        place: Placement,
+        workers: Sequence[WatchedWorker],
+        exchange: Exchange,
+        reporter: Reporter,
+        policy: Policy,
+        clock: Clock,
+        hear_workers: Callable[[], None],
+        memory_limit: Callable[[], tuple[int, int]],
+    ) -> None:
+        self._place, self._workers, self._exchange = place, workers, exchange
+        self._reporter, self._policy, self._clock = reporter, policy, clock
+        self._hear_workers, self._memory_limit = hear_workers, memory_limit
+        self._period = max(status.INTERVAL_S, place.nodes / _POSTS_PER_SECOND)
+        self._leader = Leader(place, policy.hang_timeout, self._period, reporter, clock)
+        self._status = NodeStatus(0, ())
+        self._job, self._job_heard_at = JobStatus(), clock.monotonic()
+        self._next_round = 0.0
+        self._teardown: tuple[float, int] | None = None
+        self._ending: NodeStatus | None = None
+        self._settling_since = self._concluded_at = self._give_up_at = float("inf")
+        self.looking = threading.RLock()
+        """Held by whichever thread is looking at the workers."""
+        self.ended_a_hang = self.posted_end = self.done = False
+
+    # What the launcher calls, from its own thread
+
+    def begin_teardown(self, stop_signal: int) -> None:
+        self._teardown = (self._clock.monotonic(), stop_signal)
+
+    def end(self, ranks: Sequence[Rank], reason: str | None) -> None:
+        """The workers are gone. The verdict follows in later steps, so no restart waits for it."""
+        self._ending = NodeStatus(-1, ranks, reason, ended=True)
+
+    def hurry(self, patience: float) -> None:
+        self._give_up_at = min(self._give_up_at, self._clock.monotonic() + patience)
+
+    # The steps
+
+    def step(self) -> float:
+        """Returns how long to wait before the next."""
+        if self._ending is None:
+            with Guard("watching the workers"), self.looking:
+                self._look()
+            with Guard("assessing the job"):
+                if self._clock.monotonic() >= self._next_round:
+                    self._next_round = self._clock.monotonic() + self._period - 0.05
+                    self._confer(post=True)
+                self._act()
+                self._show()
+            return status.INTERVAL_S
+        self.done = True  # Unless settling goes well, and has more to do.
+        with Guard("settling the attempt's verdict"):
+            self.done = self._settle(self._ending)
+        lingering = self._clock.monotonic() - self._settling_since > 2
+        return self._period if lingering else _SETTLE_POLL_S * self._period * 2
+
+    def _look(self) -> None:
+        self._hear_workers()
+        now, timeout = self._clock.monotonic(), self._policy.hang_timeout
+        for worker in self._workers:
+            worker.look(now)
+        if self._teardown:
+            began, stop_signal = self._teardown
+            if stop_signal == signal.SIGTERM and now - began > self._policy.flush_timeout + 1:
+                for worker in self._workers:
+                    worker.end_overdue_flush(now)
+        if self._teardown or self.ended_a_hang:
+            self._status = self._status._replace(
+                serial=self._status.serial + 1, stop_reason="failed"
+            )
+            return
+        ranks = [self._evidence(worker, now) for worker in self._workers]
+        for worker, rank in zip(self._workers, ranks, strict=True):
+            if (
+                timeout
+                and rank.idle_s >= timeout / 2
+                and any(each.has_begun or each.stack.get("waits_in") for each in ranks)
+            ):
+                worker.investigate(now)
+        self._status = NodeStatus(self._status.serial + 1, ranks)
+
+    def _evidence(self, worker: WatchedWorker, now: float) -> Rank:
+        rank = worker.evidence(now)
+        added: dict[str, Any] = {
+            k: self._reporter.mask(rank.parts[k]) for k in ("errors", "printed") if k in rank.parts
+        }
+        if windows := worker.memory.growing():
+            limit, free = shared = self._memory_limit()
+            own = worker.processes.address_space() if worker.processes else None
+            if own and own[1] < free:
+                limit, free = own
+            added["memory"] = {
+                "total": worker.memory.total,
+                "children": worker.memory.children,
+                "windows": windows,
+                "limit": limit,
+                "free": free,
+                "shared": (limit, free) == shared,
+            }
+        return rank._replace(parts=rank.parts | added) if added else rank
+
+    def _confer(self, post: bool) -> None:
+        me, exchange, leader = self._place.node_rank, self._exchange, self._leader
+        if post and me:
+            exchange.post(str(me), self._status.to_json())
+        leader.hear({me: self._status})
+        if me == 0:
+            others = [str(node) for node in range(1, self._place.nodes)]
+            for node, fields in self._read(others).items():
+                if fields["serial"] != leader.serial_of(int(node)):
+                    leader.hear({int(node): NodeStatus.from_json(fields)})
+            self._job = leader.assess(hears_others=exchange.connected)
+            if not leader.heard_all_ends:
+                exchange.post(_LEADERS_KEY, self._job.to_json())
+            return
+        fields, now = self._read([_LEADERS_KEY]).get(_LEADERS_KEY), self._clock.monotonic()
+        if fields and fields["serial"] != self._job.serial:
+            self._job, self._job_heard_at = JobStatus.from_json(fields), now
+        elif not self._job.verdict and (
+            not exchange.connected or now - self._job_heard_at > 2 * leader.silent_after
+        ):
+            self._job = leader.assess(hears_others=False)._replace(serial=self._job.serial)
+
+    def _read(self, keys: Sequence[str]) -> dict[str, Any]:
+        found = self._exchange.read(keys) if keys else {}
+        usable = {
+            key: each for key, each in found.items() if each.get("version") == protocol.VERSION
+        }
+        if len(usable) < len(found):
+            warn_once("another node runs a different version of rankscope, and is not heard")
+        return usable
+
+    def _act(self) -> None:
+        is_due = self._policy.fails_on_hang and self._job.hung is not None
+        if is_due and not (self.ended_a_hang or self._teardown):
+            self.ended_a_hang = True
+            warn("ending this attempt, as RANKSCOPE_ON_HANG=fail asks")
+            with self.looking:
+                for worker in self._workers:
+                    worker.kill()
+
+    def _show(self) -> None:
+        gauge, job, now = self._reporter.gauge, self._job, self._clock.monotonic()
+        gauge(names.JOB_HUNG, int(job.hung is not None), {})
+        paces = {rank.rank: rank.parts.get("pace") for rank in self._status.ranks}
+        for worker in self._workers:
+            rank = {names.RANK: worker.rank}
+            gauge(names.WORKER_UP, int(worker.running), rank)
+            gauge(names.WORKER_SILENCE, int(worker.silence(now)), rank, "s")
+            gauge(names.WORKER_HUNG, int(worker.rank in (job.hung or ())), rank)
+            gauge(names.WORKER_STRAGGLING, int(worker.rank in job.stragglers), rank)
+            if worker.memory.total:
+                gauge(names.WORKER_MEMORY, worker.memory.total, rank, "By")
+            if (pace := paces.get(worker.rank)) and job.usual_share is not None:
+                lag = lag_of(pace["shares"], pace["step_s"], job.usual_share)
+                gauge(names.COLLECTIVE_LAG, lag, rank, "s")
+
+    def _settle(self, ending: NodeStatus) -> bool:
+        now, leads, exchange = self._clock.monotonic(), self._place.node_rank == 0, self._exchange
+        if now >= self._concluded_at:
+            return now >= self._concluded_at + _LINGER_S
+        if not self.posted_end:
+            self._job = JobStatus(self._job.serial, verdict=self._job.verdict)
+            self._show()
+            self._status, self._settling_since = ending, now
+            self._leader.hear({self._place.node_rank: ending})
+            if not leads:
+                exchange.post(str(self._place.node_rank), ending.to_json())
+            self.posted_end = True
+            if ending.stop_reason:
+                self.hurry(max(_SETTLE_S, 3 * self._period) * (1 if leads else 1.25))
+        # A node whose workers finished has nothing to learn, unless it leads.
+        if exchange.connected and (ending.stop_reason or leads) and now < self._give_up_at:
+            self._confer(post=False)
+            if not (self._job.verdict or (leads and self._leader.heard_all_ends)):
+                return False
+        if self._job.verdict is None:
+            self._job = self._leader.conclude(hears_others=leads and exchange.connected)
+            if leads:
+                exchange.post(_LEADERS_KEY, self._job.to_json())
+        assert self._job.verdict
+        self._reporter.attempt_ended(self._job.verdict)
+        self._concluded_at = self._clock.monotonic()
+        return not (leads and exchange.connected and ending.stop_reason)

@@ -1,0 +1,251 @@
+"""One worker, as its supervisor sees it."""
+
+import signal
+import time
+from typing import Any, NamedTuple
+
+from rankscope._base import names, stacks, status
+from rankscope._base.records import Attributes, SpanRef, take
+from rankscope._base.threads import start_thread
+from rankscope._diagnosis import errors
+from rankscope._diagnosis.evidence import Condition, Rank
+from rankscope._diagnosis.exits import Departure, classify
+from rankscope._diagnosis.wait_graph import gave_up
+from rankscope._supervisor.memory import MemoryHistory
+from rankscope._supervisor.output import RecentOutput
+from rankscope._supervisor.processes import Processes
+from rankscope._supervisor.status_server import Inbox
+
+_UNRESPONSIVE_S = 3 * status.INTERVAL_S
+_STALL_S = 2 * status.INTERVAL_S
+# After a wait has failed, its rank may make this many more calls as it cleans up.
+_CLEAN_UP_CALLS = 3
+_WARM_UP_STEPS = 3
+_MEMORY_INTERVAL_S = 0.9
+
+
+class Teardown(NamedTuple):
+    """The launcher's stopping of its workers."""
+
+    began: float
+    """By the wall clock, like the times that workers report."""
+    cancelled: bool = False
+    overran: bool = False
+    """It took so long that the launcher resorted to SIGKILL."""
+    out_of_memory: bool = False
+    signal: int = signal.SIGTERM
+    shortages: tuple[str, ...] = ()
+
+
+def _calls(parts: dict[str, Any]) -> int | None:
+    """How many collectives, sends and receives it has made, if it has said."""
+    groups = (parts.get("collectives") or {}).get("groups")
+    if groups is None:
+        return None
+    transfers = sum(
+        sent + received for *_, sent, received in parts.get("p2p", {}).get("counts", ())
+    )
+    return transfers + sum(group["recent"][-1]["seq"] for group in groups.values())
+
+
+class WatchedWorker:
+    def __init__(
+        self,
+        rank: int,
+        local_rank: int,
+        host: str,
+        span: SpanRef,
+        inbox: Inbox,
+    ) -> None:
+        self.rank, self.local_rank, self.host, self.span = rank, local_rank, host, span
+        self.output, self.memory = RecentOutput(), MemoryHistory()
+        self.running = True
+        self.alive_at_teardown = self.killed_by_us = False
+        self.processes: Processes | None = None
+        self._inbox = inbox
+        self._status: status.Status | None = None
+        self._heard_at = self._moved_at = self._measured_at = 0.0
+        self._seen_alive = time.time()
+        self._moves, self._longest_pause = 0, 0.0
+        self._stall: tuple[Rank, int] | None = None
+        self._stack_requested = False
+        self._fetched: dict[str, Any] = {}
+        """Parts that we got from outside, during this stall."""
+
+    def attach(self, processes: Processes, now: float) -> None:
+        self.processes, self._heard_at, self._moved_at = processes, now, now
+
+    @property
+    def _parts(self) -> dict[str, Any]:
+        return self._status["parts"] if self._status else {}
+
+    def silence(self, now: float) -> float:
+        return now - self._heard_at if self.running and self._inbox.pid else 0.0
+
+    def look(self, now: float) -> None:
+        news = take(self._inbox.statuses, 64)
+        for each in news:
+            self._receive(each, now)
+        if not (self.running and self.processes):
+            return
+        self.running = (bool(news) and self._inbox.pid is not None) or self.processes.is_running()
+        if self.running:
+            self._seen_alive = time.time()
+            if now - self._measured_at >= _MEMORY_INTERVAL_S and (used := self.processes.memory()):
+                self._measured_at = now
+                is_training = self._parts.get("steps", 0) >= _WARM_UP_STEPS or self._moves > 4
+                self.memory.add(now, *used, is_training and now - self._moved_at < 30)
+
+    def _receive(self, new: status.Status, now: float) -> None:
+        old, self._status, self._heard_at = self._status, new, now
+        self._stack_requested = False
+        self._fetched.pop("stack", None)
+        if old and (old["pid"], old["progress"]) == (new["pid"], new["progress"]):
+            return
+        steps, before = new["parts"].get("steps", 0), old["parts"].get("steps", 0) if old else 0
+        if before < _WARM_UP_STEPS <= steps or not self._moves:  # Start-up has its own rhythm.
+            self._longest_pause = 0.0
+        else:
+            self._longest_pause = max(self._longest_pause, round(now - self._moved_at, 1))
+        self._moves += new["has_begun"]
+        self._moved_at, self._fetched = now, {}
+        if steps > before or not steps:
+            self.output.forget_survived(2 * _STALL_S)
+        if self._stall and (
+            steps > self._stall[0].parts.get("steps", 0) + 1 or self._moves > self._stall[1] + 8
+        ):
+            self._stall = None
+
+    def _condition(self, now: float) -> Condition:
+        if not self.running:
+            return "exited"
+        if self._status is None or self._inbox.pid is None or self._status["blind"]:
+            return "unobserved"
+        if now - self._heard_at <= _UNRESPONSIVE_S:
+            return "running"
+        is_stopped = self.processes is not None and self.processes.is_stopped(self._inbox.pid)
+        return "stopped" if is_stopped else "unresponsive"
+
+    def evidence(self, now: float) -> Rank:
+        current = self._current(now)
+        if not self.running or gave_up(current):
+            return self._as_it_stood(current)
+        if current.idle_s >= max(_STALL_S, self._stall[0].idle_s if self._stall else 0):
+            self._stall = (current, self._moves)
+        return current
+
+    def _current(self, now: float) -> Rank:
+        parts: dict[str, Any] = (
+            self._parts
+            | self._fetched
+            | {"moves": self._moves, "longest_pause_s": self._longest_pause}
+        )
+        if "errors" in parts:
+            parts["errors"] = [
+                {k: v for k, v in e.items() if k != "traceback"} for e in parts["errors"]
+            ]
+        idle = now - self._moved_at
+        if (idle >= _STALL_S or not self.running) and (printed := self.output.matches()):
+            parts["printed"] = printed
+        if self._status and self._status["failed_probes"]:
+            parts["failed_probes"] = self._status["failed_probes"]
+        has_begun = bool(self._status and self._status["has_begun"])
+        return Rank(self.rank, self.host, self._condition(now), round(idle, 2), has_begun, parts)
+
+    def _as_it_stood(self, current: Rank) -> Rank:
+        """A wait that fails stirs its worker, so go by the stall before that, if it led to this."""
+        if self._stall is None or (
+            current.condition == "exited" and not self._ended_badly(current)
+        ):
+            return current
+        stall, moves = self._stall
+        calls, before = _calls(current.parts), _calls(stall.parts) or 0
+        if self._moves > moves + 2 if calls is None else calls > before + _CLEAN_UP_CALLS:
+            return current
+        if calls is not None and _calls(stall.parts) is None:  # Too short to have been read.
+            return stall._replace(parts=current.parts | {"stack": stall.stack})
+        later = {key: current.parts[key] for key in ("errors", "printed") if key in current.parts}
+        return stall._replace(parts=stall.parts | later)
+
+    def _ended_badly(self, current: Rank) -> bool:
+        return not (self._status and self._status["ended_at"]) or gave_up(current)
+
+    def investigate(self, now: float) -> None:
+        """Ask, once in a long stall, for what the worker cannot tell us itself."""
+        pid, processes, fetched = self._inbox.pid, self.processes, self._fetched
+        if pid is None or processes is None:
+            return
+        condition = self._condition(now)
+        if condition == "unresponsive" and status.STACK_SIGNAL and "stack" not in fetched:
+            dump = self._inbox.read_stack()
+            if not self._stack_requested:
+                self._stack_requested = processes.signal_if_caught(pid, status.STACK_SIGNAL)
+            elif frames := stacks.frames_in_dump(dump):
+                place = stacks.describe_place(frames)
+                fetched["stack"] = {"frames": stacks.render(frames), "place": place, "waits_in": ""}
+        is_waiting = self._parts.get("stack", {}).get("waits_in") or self._parts.get(
+            "collectives", {}
+        ).get("oldest")
+        if "native_stack" not in fetched and (
+            condition == "unresponsive" or (condition == "running" and not is_waiting)
+        ):
+            fetched["native_stack"] = []
+            start_thread("py-spy", lambda: fetched.update(native_stack=processes.native_stack(pid)))
+
+    def kill(self) -> None:
+        if self.processes and self.running and not self.killed_by_us:
+            self.killed_by_us = self.alive_at_teardown = True
+            self.processes.kill()
+
+    def end_overdue_flush(self, now: float) -> None:
+        """Our flush on SIGTERM needs the GIL. Without us the worker would be dead by now."""
+        delayed = self._status and self._status["delays_sigterm"] and not self.killed_by_us
+        if delayed and self.processes and self._condition(now) == "unresponsive":
+            self.killed_by_us = True
+            self.processes.kill(self._inbox.pid)
+
+    def conclude(self, code: int | None, teardown: Teardown, now: float) -> tuple[Rank, Attributes]:
+        """The last evidence, and the longer texts that go with it."""
+        self.running = False
+        self.look(now)
+        ended_at = self._status["ended_at"] if self._status else None
+        if ended_at and ended_at > teardown.began and self.alive_at_teardown:
+            ended_at = None
+        current = self._current(now)
+        parts = current.parts | {"memory": {"peak": self.memory.peak}}
+        parts |= {"shortages": list(teardown.shortages)} if teardown.shortages else {}
+        told = errors.fatal_error(self._parts) or {}
+        if (
+            self._status is None
+            and code == 1
+            and (printed := self.output.printed_error(self._seen_alive))
+        ):
+            told, parts["errors"] = printed, [printed | {"traceback": ""}]
+        crash = self.output.crash if code else ""
+        seen = Departure(
+            code,
+            self._seen_alive,
+            ended_at,
+            self.alive_at_teardown,
+            teardown.signal,
+            teardown.cancelled,
+            teardown.overran or self.killed_by_us,
+            teardown.out_of_memory,
+            stacks.locate(stacks.frames_in_dump(crash)),
+        )
+        ended = classify(self.rank, self.host, seen, parts)
+        rank = current._replace(parts=parts, exit=ended)
+        if ended.ending != "finished":
+            rank = rank._replace(condition="running" if self._status else "unobserved")
+            stood = self._as_it_stood(rank)
+            rank = stood._replace(parts=parts | stood.parts, exit=ended)
+        has_error = ended.error_type or (ended.ending == "finished" and told.get("interrupted"))
+        texts = {
+            names.LOCAL_RANK: self.local_rank,
+            names.PID: self.processes.pid if self.processes else None,
+            names.STACKTRACE: (told.get("traceback", self.output.traceback) if has_error else "")
+            or crash,
+            names.OUTPUT: self.output.text(),
+            names.MEMORY: self.memory.peak or None,
+        }
+        return rank, {key: value for key, value in texts.items() if value not in (None, "")}

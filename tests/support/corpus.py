@@ -1,0 +1,87 @@
+"""The jobs under tests/faults: what each must be found to be, and running one to see."""
+
+import ast
+import re
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from support import ROOT
+from support.jobs import RANKSCOPE_RUN
+
+FOLDER = ROOT / "tests/faults"
+HANG_TIMEOUT_S = 8
+# Some jobs never end by themselves. They are cancelled this long after their first error finding.
+_PATIENCE_S, _LONGEST_S = 14, 120
+
+
+class Case(NamedTuple):
+    path: Path
+    ranks: int
+    blame: object = None
+    """`faulty` for the rank that is drawn, a fixed rank, or None if no one rank is to blame."""
+    says: tuple = ()
+    source: str = ""
+
+    @property
+    def name(self):
+        return f"{self.path.parent.name}/{self.path.stem}"
+
+    @property
+    def is_healthy(self):
+        return self.path.parent.name == "healthy"
+
+    def culprit(self, faulty):
+        return faulty if self.blame == "faulty" else self.blame
+
+
+def load(name):
+    path = FOLDER / f"{name}.py"
+    assigned = (n for n in ast.parse(path.read_text()).body if isinstance(n, ast.Assign))
+    [stated] = [node.value for node in assigned if getattr(node.targets[0], "id", "") == "CASE"]
+    return Case(path, **ast.literal_eval(stated))
+
+
+def cases(pattern="*/*"):
+    return [load(f"{path.parent.name}/{path.stem}") for path in sorted(FOLDER.glob(f"{pattern}.py"))]
+
+
+def start(job, case, faulty, launcher=RANKSCOPE_RUN, **variables):
+    variables = {"RANKSCOPE_HANG_TIMEOUT": HANG_TIMEOUT_S, "PYTHONPATH": FOLDER} | variables
+    place = {"workers": case.ranks, "static": True, "launcher": launcher}
+    return job.node(case.path, **place, FAULTY_RANK=faulty, GLOO_SOCKET_IFNAME="lo", **variables)
+
+
+def run_to_end(agent):
+    give_up = time.monotonic() + _LONGEST_S
+    while agent.process.poll() is None:
+        if re.search(r"^rankscope: (no progress|deadlock|rank \d+ on|unequal|the ranks)", agent.stderr, re.M):
+            give_up = min(give_up, time.monotonic() + _PATIENCE_S)
+        if time.monotonic() > give_up:
+            agent.process.terminate()
+            break
+        time.sleep(0.1)
+    return agent.wait()
+
+
+def alarms(report):
+    """Every finding that was raised as an error or a warning, even if it then passed."""
+    return [finding for finding in report["findings"] if finding["kind"] != "not_observed"]
+
+
+def grade(case, faulty, findings):
+    """`right`; `vague` if no rank, or too little, is named; `wrong`; or `wrong and certain`."""
+    if case.is_healthy:
+        return "wrong" if findings else "right"
+    if not findings:
+        return "vague"
+    first, culprit = findings[0], case.culprit(faulty)
+    named = next(iter(first["ranks"]), None)
+    if named is not None and named != culprit:
+        return "wrong and certain" if first["certain"] else "wrong"
+    explained = all(re.search(pattern, first["summary"], re.IGNORECASE) for pattern in case.says)
+    return "right" if named == culprit and explained else "vague"
+
+
+def live_verdict(agent):
+    return re.findall(r"^rankscope: attempt \d+: (.*)$", agent.stderr, re.MULTILINE)
