@@ -1,4 +1,4 @@
-"""What the jobs in reported/ and healthy/ share. They run under torchrun, on CPU, with gloo."""
+"""What the jobs in these folders share. They run under torchrun, on CPU, with gloo."""
 
 import os
 import tempfile

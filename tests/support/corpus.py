@@ -43,7 +43,9 @@ def load(name):
 
 
 def cases(pattern="*/*"):
-    return [load(f"{path.parent.name}/{path.stem}") for path in sorted(FOLDER.glob(f"{pattern}.py"))]
+    return [
+        load(f"{path.parent.name}/{path.stem}") for path in sorted(FOLDER.glob(f"{pattern}.py"))
+    ]
 
 
 def start(job, case, faulty, launcher=RANKSCOPE_RUN, **variables):
@@ -55,7 +57,11 @@ def start(job, case, faulty, launcher=RANKSCOPE_RUN, **variables):
 def run_to_end(agent):
     give_up = time.monotonic() + _LONGEST_S
     while agent.process.poll() is None:
-        if re.search(r"^rankscope: (no progress|deadlock|rank \d+ on|unequal|the ranks)", agent.stderr, re.M):
+        if re.search(
+            r"^rankscope: (no progress|deadlock|rank \d+ on|unequal|the ranks|two threads)",
+            agent.stderr,
+            re.M,
+        ):
             give_up = min(give_up, time.monotonic() + _PATIENCE_S)
         if time.monotonic() > give_up:
             agent.process.terminate()

@@ -19,6 +19,9 @@ class ProcessState:
         self.warned: set[object] = set()
         self.drops: deque[tuple[Any, str, int]] = deque()
 
+        self.console_mid_line = False
+        """The workers' last output on standard error did not end its line, as a bar does not."""
+
         self.secrets: set[str] = set()
         self.patched: set[tuple[str, str]] = set()
 

@@ -69,6 +69,8 @@ class Collective(TypedDict):
     """Whether this call has followed the same predecessor before. None if there is no history."""
     first_time: bool
     """Whether this is the first recorded call from its line."""
+    in_thread: bool
+    """Whether a Python thread other than the main one made it."""
     pending: bool
     started: bool | None
     """Whether the device has reached it. Only known with NCCL's timing on."""

@@ -8,6 +8,7 @@ import select
 import sys
 from typing import TextIO
 
+from rankscope._base.state import process
 from rankscope._base.text import printable
 
 _SAY_TIMEOUT_S = 0.2
@@ -32,7 +33,8 @@ def write(stream: TextIO, text: str) -> None:
 
 def say(message: str) -> None:
     """One line on standard error. It is given up if nobody reads, so that exit cannot hang."""
-    line = f"rankscope: {printable(message)}\n".encode("utf-8", "backslashreplace")
+    start, process.console_mid_line = "\n" * process.console_mid_line, False
+    line = f"{start}rankscope: {printable(message)}\n".encode("utf-8", "backslashreplace")
     try:
         # In a process that started with it closed, descriptor 2 may be any file.
         if sys.__stderr__ and select.select([], [2], [], _SAY_TIMEOUT_S)[1]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rankscope._base import names
 from rankscope._base.errors import reraise_signal
-from rankscope._base.masking import QUICK_S, Masker
+from rankscope._base.masking import MASK, QUICK_S, Masker
 from rankscope._base.records import Attributes
 
 MAX_TEXT = 65_536
@@ -72,6 +72,7 @@ class Cleaner:
         self._names: dict[str, str] = {}
         self._labels: dict[str, str] = {}
         self._masked_labels: dict[str, str] = {}
+        self._twins: dict[str, int] = {}
 
     def forget(self) -> None:
         """There are new secrets, which what was cleaned before may hold."""
@@ -98,9 +99,9 @@ class Cleaner:
             label = self.masker.mask_now(text, QUICK_S)
             if label != text and len(self._masked_labels) < _CACHED_NAMES:
                 # A number and not a checksum, from which a weak password could be guessed.
-                stems = [each.partition("~")[0] for each in self._masked_labels.values()]
-                twins = stems.count(label.partition("~")[0])
-                label = self._masked_labels[text] = f"{label}~{twins + 1}" if twins else label
+                twins = self._twins[label] = self._twins.get(label, 0) + 1
+                label = label.replace(MASK, f"{MASK}{twins}", 1) if twins > 1 else label
+                self._masked_labels[text] = label
             elif len(text) <= MAX_NAME and len(self._labels) < _CACHED_NAMES:
                 self._labels[text] = label
         return _encodable(label, limit)

@@ -32,7 +32,7 @@ def blame(
     if own and (len(waiters) < len(leavers) or (len(waiters) == len(leavers) and is_new)):
         where = f" at {own['place']}" if own["place"] else ""
         summary = (
-            f"{waiters[0].name} entered{inside[3:]}{where} alone: "
+            f"{waiters[0].name} entered{inside[3:]} alone{where and ','}{where}: "
             f"{rank_list(stalls.numbers(leavers))} had finished without calling it"
         )
         advice = "Every rank of a group must call each of its collectives, equally often."

@@ -59,7 +59,8 @@ def gist(message: str) -> str:
     """One line of a message. A loader's worker puts its own error last, after a traceback."""
     lines = [line.strip() for line in message.strip().split("\n")]
     is_relayed = "Original Traceback" in message
-    return (f"{lines[0]} {lines[-1]}" if is_relayed else lines[0])[:400]
+    line = f"{lines[0]} {lines[-1]}" if is_relayed else lines[0]
+    return line if len(line) <= 300 else f"{line[:300].rpartition(' ')[0] or line[:300]} ..."
 
 
 def describe(error: Error) -> str:

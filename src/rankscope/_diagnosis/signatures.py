@@ -81,7 +81,7 @@ SIGNATURES = (
         "infiniband_fatal",
         "cause",
         "network",
-        ("async fatal event",),
+        ("async fatal event", "async event : port error", "async event: port error"),
         "This host's network adapter or its link has failed. Check `ibstat`.",
     ),
     Signature(
@@ -147,11 +147,17 @@ SIGNATURES = (
         "timed_out",
         "unknown",
         ("Timed out waiting", "Timed out after", "wait timeout after", "Socket Timeout",
-         "timeout caused pair closure", "Wait timeout"),
+         "Wait timeout"),
         _PEER,
         needs_library=True,
     ),
-    Signature("monitored_barrier", "timed_out", "unknown", ("pass monitoredBarrier",), _PEER),
+    Signature(
+        "gloo_timeout",
+        "timed_out",
+        "unknown",
+        ("pass monitoredBarrier", "Application timeout caused pair closure"),
+        _PEER,
+    ),
     Signature(
         "nccl_dump_signal",
         "lost_peer",

@@ -67,6 +67,13 @@ class Channel:
         except OSError:
             self.close()  # It is gone, or the job has closed our descriptor. Connect again.
 
+    def has_request(self) -> bool:
+        """Whether the supervisor has asked for detail since the last call."""
+        try:
+            return bool(self._line and self._line.recv(16, socket.MSG_DONTWAIT))
+        except OSError:
+            return False
+
     def close(self) -> None:
         line, self._line = self._line, None
         try:

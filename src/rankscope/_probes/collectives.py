@@ -103,7 +103,7 @@ class FlightRecorder(Probe):
 
     def read(self, moment: Moment) -> Collectives | None:
         if moment.in_detail and self._native and not (self._detail and self._is_current()):
-            self._read_detail()
+            self._read_detail(moment.requested)
         if self._detail and self._is_current() and self._detail[1]:
             return self._detail[1]
         found = [counters.pending for _, _, counters in self._counters.values()]
@@ -112,16 +112,16 @@ class FlightRecorder(Probe):
     def _is_current(self) -> bool:
         return self._detail is not None and self._detail[0] == self._moves
 
-    def _read_detail(self) -> None:
+    def _read_detail(self, requested: bool) -> None:
         dumps: dict[str, bytes] = {}
-        if dump := getattr(self._native, _DUMPS["gloo"], None):
-            dumps["gloo"] = b""
+        # To name the frames, torch imports its compiler. That takes seconds, and is not ours to do.
+        with_frames = "_inductor" in vars(sys.modules["torch"])
         if hasattr(self._native, _DUMPS["nccl"]):
-            if (raw := self._read_nccl()) is None:
+            if (raw := self._read_nccl(with_frames, requested)) is None:
                 return
             dumps["nccl"] = raw
-        if dump:
-            dumps["gloo"] = dump(True, True, False)
+        if dump := getattr(self._native, _DUMPS["gloo"], None):
+            dumps["gloo"] = dump(True, with_frames, False)
         parts = [read_entries(b, pickle.loads(raw), self._ranks) for b, raw in dumps.items() if raw]
         parts = sorted(
             (p for p in parts if p["groups"] or p["pending"]), key=lambda p: p["pending"]
@@ -129,14 +129,20 @@ class FlightRecorder(Probe):
         groups = {key: group for part in parts for key, group in part["groups"].items()}
         self._detail = (self._moves, parts[-1] | {"groups": groups} if parts else {})
 
-    def _read_nccl(self) -> bytes | None:
+    def _read_nccl(self, with_frames: bool, requested: bool) -> bytes | None:
         """None while it cannot be had, and empty if it never will."""
         if self._is_capturing():  # A query from any thread would break the capture.
+            return None
+        is_outstanding = self._nccl_dump is not None and not self._nccl_dump[1].done
+        if not is_outstanding and not (self.on_device and self._counters["nccl"][2].pending):
+            # CUDA is asked only about what is pending.
+            return bytes(getattr(self._native, _DUMPS["nccl"])(True, with_frames, False))
+        if not requested:
             return None
         if self._nccl_dump is None or (
             self._nccl_dump[1].done and self._nccl_dump[0] != self._moves
         ):
-            self._nccl_dump = (self._moves, NcclDump(self._native))
+            self._nccl_dump = (self._moves, NcclDump(self._native, with_frames))
         with Guard("reading NCCL's flight recorder"):
             raw = self._nccl_dump[1].result(_CUDA_PATIENCE_S)
             return raw if self._nccl_dump[0] == self._moves else None

@@ -156,6 +156,7 @@ def _summary(
         "place": stacks.describe_place(_frames(entry)),
         "usual": usual,
         "first_time": first_time,
+        "in_thread": any(file.endswith("/threading.py") for file, _, _ in _frames(entry)[:1]),
         "pending": pending,
         "started": entry["state"] != "scheduled" if timed else None,
     }

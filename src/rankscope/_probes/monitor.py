@@ -38,13 +38,16 @@ class Monitor:
         self._seen = {probe.name: 0 for probe in probes}
         self._progress = 0
         self._moved_at = clock()
-        self._has_begun = self._failing = False
+        self._has_begun = self._failing = self._requested = False
         self._ended_at: float | None = None
         self._failed: dict[str, str] = {}
 
     def start(self) -> None:
         self.report()
         start_thread("monitor", self._run)
+
+    def request_detail(self) -> None:
+        self._requested = True
 
     def _run(self) -> None:
         jitter = random.Random()  # A fixed interval could fall into step with the training loop.
@@ -89,13 +92,18 @@ class Monitor:
         moved, blind = self._note_progress()
         now = self._clock()
         if moved:
-            self._progress, self._moved_at = self._progress + 1, now
+            self._progress, self._moved_at, self._requested = self._progress + 1, now, False
         if ending and self._ended_at is None:
             self._ended_at = time.time()
         self._failing |= failing
         idle = now - self._moved_at
         stalled = self._detail_after is not None and idle >= self._detail_after
-        moment = Moment(idle, stalled or self._failing, self._ended_at is not None)
+        moment = Moment(
+            idle,
+            stalled or self._failing,
+            self._ended_at is not None,
+            self._requested or (ending and failing),
+        )
         parts = {probe.name: self._ask(probe, probe.read, moment) for probe in self._probes}
         failed, self._failed = self._failed, {}
         self._send(

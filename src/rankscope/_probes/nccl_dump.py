@@ -1,7 +1,8 @@
 """Reading NCCL's recorded collectives without the GIL.
 
 That dump asks CUDA about each pending collective, and CUDA can hang. torch's Python binding would
-hang with the GIL held, and freeze the job. Its control-plane server answers on a C++ thread.
+hang with the GIL held, and freeze the job. Its control-plane server answers on a C++ thread. That
+server prints as it starts and stops, so it is used only once a stall is known to be abnormal.
 """
 
 import os
@@ -31,13 +32,14 @@ def ask_server(native: Any, handler: str) -> bytes:
 class NcclDump:
     """One request, on a thread that is left behind if CUDA never answers."""
 
-    def __init__(self, native: Any) -> None:
+    def __init__(self, native: Any, with_frames: bool) -> None:
+        self._handler = f"dump_nccl_trace_pickle?includestacktraces={str(with_frames).lower()}"
         self._outcome: list[bytes | Exception] = []
         start_thread("nccl-dump", lambda: self._fetch(native))
 
     def _fetch(self, native: Any) -> None:
         try:
-            self._outcome.append(ask_server(native, "dump_nccl_trace_pickle"))
+            self._outcome.append(ask_server(native, self._handler))
         except Exception as error:
             self._outcome.append(error)
 

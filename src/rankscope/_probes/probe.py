@@ -9,6 +9,8 @@ class Moment(NamedTuple):
     in_detail: bool = False
     """It has stalled for long enough, or is failing, so costly reads are worth their while."""
     ending: bool = False
+    requested: bool = False
+    """The stall is known to be abnormal, so even a read that the job can notice is in order."""
 
 
 class Probe:

@@ -75,6 +75,8 @@ class Worker:
     def _send(self, message: status.Status) -> None:
         self._secrets.send()  # In case an earlier try failed.
         self._channel.send(message)
+        if self._channel.has_request():
+            self._monitor.request_detail()
 
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None

@@ -16,6 +16,7 @@ from contextlib import suppress
 
 from rankscope._base.errors import Guard, count_dropped, warn_once
 from rankscope._base.helpers import start_helper
+from rankscope._base.state import process
 from rankscope._base.threads import Condition, start_thread
 from rankscope._instruments.tail.stream import LineStream
 from rankscope._supervisor import relay
@@ -29,6 +30,7 @@ class Pipe:
 
     def __init__(self, console: int | None) -> None:
         self.console = console
+        self.shares_stderr = bool(console and sys.__stderr__ and os.path.sameopenfile(console, 2))
         self.reader = self.writer = -1
         if console is not None and os.isatty(console):
             self.reader, self.writer = os.openpty()
@@ -70,10 +72,10 @@ os.register_at_fork(after_in_child=_close_pipes_in_child)
 class CopyReader:
     """Turns the relay's messages into log records."""
 
-    def __init__(self, streams: Sequence[LineStream], on_closed: Callable[[int], None]) -> None:
+    def __init__(self, streams: Sequence[LineStream], pipes: Sequence[Pipe] = ()) -> None:
         self.progress = self.syncs = 0
         self.ended = False
-        self._streams, self._on_closed = streams, on_closed
+        self._streams, self._pipes = streams, pipes
 
     def read(self, link: socket.socket, may_read: bool = True) -> None:
         """Take one message, if one comes soon."""
@@ -93,6 +95,8 @@ class CopyReader:
         kind, stream, number = relay.HEADER.unpack_from(message)
         data = message[relay.HEADER.size :]
         if kind == relay.DATA:
+            if self._pipes and self._pipes[stream].shares_stderr:
+                process.console_mid_line = not data.endswith(b"\n")
             try:
                 self._streams[stream].feed(data, number)
             except Exception:
@@ -100,8 +104,8 @@ class CopyReader:
                 raise
         elif kind == relay.DROPPED:
             count_dropped("logs", "queue_full", number)
-        elif kind == relay.CLOSED:
-            self._on_closed(stream)
+        elif kind == relay.CLOSED and self._pipes:
+            self._pipes[stream].close_reader()
         self.syncs += kind == relay.SYNCED
         self.ended |= kind == relay.END
 
@@ -124,7 +128,7 @@ class Capture:
     ) -> None:
         self._pipes, self._listener = pipes, listener
         self._takeover_state, self._is_congested = takeover_state, is_congested
-        self._reader = CopyReader(streams, lambda stream: pipes[stream].close_reader())
+        self._reader = CopyReader(streams, pipes)
         self._finishing = self._workers_live_on = False
         self._done = threading.Event()
         self._sent_state = b""

@@ -66,6 +66,8 @@ class JobStatus(NamedTuple):
     hung: Sequence[int] | None = None
     """The suspects, while the job is stalled."""
     verdict: Verdict | None = None
+    wants_detail: bool = False
+    """A stall is abnormal, and ranks that wait on a device should say for what."""
 
     def to_json(self) -> dict[str, Any]:
         verdict: Any = self.verdict and self.verdict._asdict() | {

@@ -16,6 +16,7 @@ from rankscope._supervisor.timeline import Placement
 
 # Workers also stir as they die of a timeout. A recovery is what outlasts that.
 _RECOVERY_S = 4.0
+_ALL_WAITING_S = 4.0
 
 
 class Clock(Protocol):
@@ -85,7 +86,9 @@ class Leader:
         evidence = self._evidence(False, hears_others)
         if not any(status.stop_reason for status in self._nodes.values()):  # Nobody tears down.
             self._update(diagnose(evidence), final=False)
-        return self._status(usual_share(evidence), None)
+        return self._status(usual_share(evidence), None)._replace(
+            wants_detail=_is_abnormal(evidence)
+        )
 
     def conclude(self, hears_others: bool) -> JobStatus:
         verdict = decide(self._evidence(True, hears_others))
@@ -116,6 +119,15 @@ class Leader:
             if known is None or _gist(known) != _gist(finding):
                 self._open[finding.identity] = finding
                 self._listener.finding_began(finding, final)
+
+
+def _is_abnormal(evidence: Evidence) -> bool:
+    """In an innocent pause, such as a checkpoint, some rank is busy outside any collective."""
+    waits = [r.idle_s for r in evidence.ranks if (r.parts.get("collectives") or {}).get("pending")]
+    if not (waits and evidence.hang_timeout):
+        return False
+    all_wait = len(waits) == evidence.world_size and min(waits) >= _ALL_WAITING_S
+    return all_wait or max(waits) >= evidence.hang_timeout / 2
 
 
 def _gist(finding: Finding) -> tuple[object, ...]:

@@ -26,6 +26,12 @@ class Inbox:
     pid: int | None = None
     """Of the process that is connected now. An `exec` closes its connection."""
     stack_pipe: int = -1
+    line: socket.socket | None = None
+
+    def request_detail(self) -> None:
+        with suppress(OSError):
+            if self.line:
+                self.line.send(b"detail", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def read_stack(self) -> str:
         try:
@@ -84,7 +90,7 @@ class StatusServer:
             return
         local_rank = os.fsdecode(name or "").rpartition("/")[2]
         inbox = self.inbox(int(local_rank)) if local_rank.isdigit() else Inbox()
-        inbox.pid = pid
+        inbox.pid, inbox.line = pid, line
         self._lines[line.fileno()] = (line, inbox, pid)
         self._poller.register(line, select.POLLIN)
 

@@ -177,6 +177,8 @@ class Supervisor:
         return usable
 
     def _act(self) -> None:
+        for worker in self._workers if self._job.wants_detail else ():
+            worker.request_detail()
         is_due = self._policy.fails_on_hang and self._job.hung is not None
         if is_due and not (self.ended_a_hang or self._teardown):
             self.ended_a_hang = True

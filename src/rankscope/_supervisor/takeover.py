@@ -37,7 +37,7 @@ def main(link: socket.socket, listener: socket.socket, state: State) -> None:
     pipeline.identity.update(inherited | {names.PROCESS_KIND: "child"})
     server = StatusServer(pipeline.masker.add_patterns, listener)
     streams = [WorkerLines(*each, RecentOutput(), server.poll) for each in state.streams]
-    reader = CopyReader(streams, lambda stream: None)
+    reader = CopyReader(streams)
     while not reader.ended:
         with Guard("reading the workers' output"):
             reader.read(link, not pipeline.congested())

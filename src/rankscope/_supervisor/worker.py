@@ -37,6 +37,12 @@ class Teardown(NamedTuple):
     shortages: tuple[str, ...] = ()
 
 
+def lacks_detail(parts: dict[str, Any]) -> bool:
+    """Whether it has a collective pending, and has not said which."""
+    recorded = parts.get("collectives") or {}
+    return bool(recorded.get("pending")) and "groups" not in recorded
+
+
 def _calls(parts: dict[str, Any]) -> int | None:
     """How many collectives, sends and receives it has made, if it has said."""
     groups = (parts.get("collectives") or {}).get("groups")
@@ -169,6 +175,10 @@ class WatchedWorker:
 
     def _ended_badly(self, current: Rank) -> bool:
         return not (self._status and self._status["ended_at"]) or gave_up(current)
+
+    def request_detail(self) -> None:
+        if lacks_detail(self._parts):
+            self._inbox.request_detail()
 
     def investigate(self, now: float) -> None:
         """Ask, once in a long stall, for what the worker cannot tell us itself."""

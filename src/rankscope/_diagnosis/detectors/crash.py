@@ -70,6 +70,8 @@ def detect(evidence: Evidence) -> list[Finding]:
     likeness = _likeness(first)
     alike = sorted(each.rank for each in (first, *others, *late) if _likeness(each) == likeness)
     if len(alike) > max(evidence.world_size / 2, 1):
+        if named := _named_by_all(evidence, first, alike):
+            return [named]
         return [_common_failure(evidence, first, alike)]
     return [_first_failure(evidence, first, others, [rank for rank in alike if rank != first.rank])]
 
@@ -136,6 +138,18 @@ def _first_failure(
     facts = {"cause": first.cause, "detail": first.detail, "location": first.location}
     ranks = list(dict.fromkeys([first.rank, *alike, *rivals]))
     return Finding(first.cause, "error", summary, advice, category, ranks, certain, facts)
+
+
+def _named_by_all(evidence: Evidence, first: Exit, alike: list[int]) -> Finding | None:
+    """Every rank but one fails alike, and their error speaks of that one."""
+    rest = evidence.pick(evidence.by_rank.keys() - alike)
+    mentioned = re.findall(r"(?:rank|process) (\d+)", first.message, re.IGNORECASE)
+    if len(alike) + 1 < evidence.world_size or len(rest) != 1 or str(rest[0].rank) not in mentioned:
+        return None
+    summary = f"{rest[0].name} differs from all the others, each of which {first.act}"
+    advice = "Find what makes that rank different: its data, its files or its arguments."
+    facts = {"cause": first.cause, "detail": first.detail, "location": first.location}
+    return Finding(first.cause, "error", summary, advice, "code", [rest[0].rank], False, facts)
 
 
 def _common_failure(evidence: Evidence, first: Exit, alike: list[int]) -> Finding:

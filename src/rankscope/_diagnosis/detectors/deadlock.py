@@ -7,7 +7,7 @@ from rankscope._base.text import rank_list
 from rankscope._diagnosis import errors, stalls
 from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.finding import Finding
-from rankscope._diagnosis.wait_graph import WaitGraph, find_collective
+from rankscope._diagnosis.wait_graph import WaitGraph, find_collective, groups_of
 
 _STUCK_S = 4.0
 
@@ -43,12 +43,26 @@ def _suspects(evidence: Evidence, circle: Sequence[Rank]) -> tuple[list[Rank], s
     if astray and len(astray) <= list(usual.values()).count(True):
         return astray, "broke its usual order of calls"
 
-    def call(rank: Rank) -> str:
-        return str(rank.stack.get("place"))
+    return _out_of_step(evidence, graph, circle), "is out of step with the groups like its own"
 
-    # Ranks that only watch the circle are where its innocent members are.
-    odd = stalls.minority(evidence.pick(graph.waits), call)
-    return [rank for rank in odd if rank in circle], "is on a different line from the rest"
+
+def _out_of_step(evidence: Evidence, graph: WaitGraph, circle: Sequence[Rank]) -> list[Rank]:
+    """In a mesh, the sibling groups show how many collectives a group should have had by now."""
+    for waiter in circle:
+        wait = graph.waits[waiter.rank]
+        if wait.collective is None:
+            continue
+        key, seq = wait.collective
+        siblings = {
+            group["recent"][-1]["seq"]
+            for rank in evidence.ranks
+            for other, group in groups_of(rank).items()
+            if other != key and group["label"] == groups_of(waiter)[key]["label"]
+        }
+        if len(siblings) == 1:
+            went_on = siblings.pop() >= seq
+            return evidence.pick(wait.awaited or ()) if went_on else [waiter]
+    return []
 
 
 def detect(evidence: Evidence) -> list[Finding]:

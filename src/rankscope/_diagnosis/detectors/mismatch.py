@@ -113,6 +113,8 @@ def _odd_call(mismatch: _Mismatch) -> tuple[_Call | None, bool]:
     """The call that is out of line, and whether that is more than a good guess."""
     calls = sorted(mismatch.calls, key=lambda call: len(call.ranks))
     size = len(members(mismatch.group)) or math.inf
+    if _is_race(mismatch):
+        return None, False
     failing = [c for c in calls if all(_raised(rank) for rank in c.ranks)]
     if len(failing) == 1 and (len(failing[0].ranks) <= size / 2):
         return failing[0], True
@@ -129,6 +131,11 @@ def _odd_call(mismatch: _Mismatch) -> tuple[_Call | None, bool]:
             if not odd:
                 break
     return None, False
+
+
+def _is_race(mismatch: _Mismatch) -> bool:
+    """Two threads share the group, so which comes first on a rank is chance."""
+    return len({call.collective["in_thread"] for call in mismatch.calls if call.collective}) > 1
 
 
 def _raised(rank: Rank) -> bool:
@@ -160,6 +167,9 @@ def _describe(mismatch: _Mismatch, odd: _Call | None) -> tuple[str, str]:
     equal_sizes = "Ranks must give it equal sizes and types. Pad, or exchange the sizes first."
     first, second = (odd or rest[-1]).collective, rest[0].collective
     is_size = first is None or second is None or _differs_in_size_alone(first, second)
+    if _is_race(mismatch):
+        advice = "Give the background thread a process group of its own."
+        return f"two threads race for {which}: {others}", advice
     if odd is None:
         return f"the ranks disagree on {which}: {others}", equal_sizes if is_size else equal_calls
     who = odd.ranks[0].name if len(odd.ranks) == 1 else rank_list(stalls.numbers(odd.ranks))
@@ -167,7 +177,7 @@ def _describe(mismatch: _Mismatch, odd: _Call | None) -> tuple[str, str]:
         gave = f"{plural(_elements(first), 'element')} to {_say(odd)}" if first else _say(odd)
         return f"unequal tensors in {which}: {who} gave {gave}; {others}", equal_sizes
     if first["first_time"] and "barrier" not in first["op"]:
-        return f"{who} entered {_say(odd)} alone, as {which}; {others}", equal_calls
+        return f"{who} entered {which} alone, with {_say(odd)}; {others}", equal_calls
     if first["usual"] and second and not second["usual"]:
         return f"{who} made one more {_say(odd)} than the rest, as {which}; {others}", equal_calls
     return f"{who} seems to have skipped {which}, and went on to {_say(odd)}; {others}", equal_calls

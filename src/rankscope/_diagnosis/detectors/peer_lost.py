@@ -1,6 +1,7 @@
-"""Ranks lost a peer, and no rank is known to have failed or left."""
+"""Ranks lost a peer, though no rank has failed or left."""
 
-from rankscope._diagnosis import errors, signatures
+from rankscope._base.text import rank_list
+from rankscope._diagnosis import errors, signatures, stalls
 from rankscope._diagnosis.evidence import Evidence
 from rankscope._diagnosis.finding import Finding
 
@@ -19,6 +20,13 @@ def detect(evidence: Evidence) -> list[Finding]:
     victims = evidence.ended("lost_peer", "timed_out")
     if not (evidence.final and victims) or evidence.was_told_to_stop():
         return []
+    for rank in evidence.ended("stopped"):
+        if blocked := stalls.blocking_error(rank):  # It was still alive, and had its own trouble.
+            kind, words, category, advice = blocked
+            lost = rank_list(stalls.numbers(victims))
+            summary = f"{rank.name} {words}, and then {lost} lost contact with a peer"
+            facts = {"cause": kind, "detail": words}
+            return [Finding(kind, "error", summary, advice, category, [rank.rank], False, facts)]
     first = min(victims, key=lambda rank: rank.exit.time if rank.exit else 0)
     assert first.exit
     trouble = "timed out waiting for" if first.ending == "timed_out" else "lost contact with"

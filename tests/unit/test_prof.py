@@ -438,3 +438,24 @@ def test_torch_compile_with_fullgraph_compiles_and_times_from_outside_only():
                 assert torch.equal(step(x), x + 1)
         assert captured.metric("inside.distribution").count == 20
     """)
+
+
+def test_span_as_a_decorator_times_coroutines_and_generators_as_they_run(captured):
+    @rankscope.span("waits", size=2)
+    async def waits():
+        await asyncio.sleep(0.05)
+        rankscope.prof(abs, name="inner")(1)
+
+    @rankscope.span("yields")
+    def yields():
+        time.sleep(0.05)
+        yield 1
+
+    asyncio.run(waits())
+    assert list(yields()) == [1]
+    spans = {span.name: span for span in captured.spans}
+    assert all(spans[name].end_ns - spans[name].start_ns >= 45e6 for name in ("waits", "yields"))
+    assert (spans["waits"].attributes["size"], spans["inner"].parent_id) == (
+        2,
+        spans["waits"].span_id,
+    )

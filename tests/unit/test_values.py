@@ -298,3 +298,13 @@ def test_every_event_is_in_the_logs_whatever_the_span_keeps(exported):
     assert [log.attributes["number"] for log in sink.logs] == list(range(200))
     assert {log.span_id for log in sink.logs} == {span.span_id}
     assert len(span.raw.events) + span.raw.dropped_events_count == 200
+
+
+def test_values_near_the_largest_float_are_recorded(exported):
+    for value in (1.7e308, 1.79e308, 10**308, -1.7e308):
+        put_metric("huge", value, kind="histogram")
+        put_metric("huge_total", abs(value))
+    sink = exported()
+    [histogram] = sink.latest("huge")
+    assert (histogram.value, histogram.raw.max) == (4, 1.79e308)
+    assert math.isfinite(histogram.raw.sum) and math.isfinite(sink.total("huge_total"))

@@ -1,0 +1,120 @@
+"""Stand-ins for what this machine lacks: NCCL's flight recorder, and a job of any size."""
+
+from rankscope._diagnosis.evidence import Evidence, Rank
+from rankscope._diagnosis.exits import Exit
+from rankscope._probes.flight_recorder import read_entries
+
+
+class Recorder:
+    """One rank's flight recorder, with the habits of the real one for that backend."""
+
+    def __init__(self, groups, backend="nccl", timing=False):
+        self.groups, self.backend, self.timing = groups, backend, timing
+        self.entries, self.status = [], {}
+        self._collectives, self._transfers = dict.fromkeys(groups, 0), dict.fromkeys(groups, 0)
+
+    def _add(self, group, op, sizes, line, is_p2p):
+        entry = {
+            "pg_id": list(self.groups).index(group),
+            "process_group": (group, "default_pg" if group == "0" else group),
+            "collective_seq_id": self._collectives[group],
+            "p2p_seq_id": self._transfers[group],
+            "is_p2p": is_p2p,
+            "profiling_name": f"{self.backend}:{op}",
+            "input_sizes": sizes,
+            "input_dtypes": ["Float"] * len(sizes),
+            "frames": [{"filename": "/job/train.py", "line": line, "name": "step"}],
+            "state": "scheduled",
+            "retired": False,
+        }
+        self.entries.append(entry)
+        return entry
+
+    def _enqueue(self, entry, number, stage):
+        names = [f"last_{each}_collective" for each in ("enqueued", "started", "completed")]
+        status = self.status.setdefault(str(entry["pg_id"]), dict.fromkeys(names, -1))
+        status[names[0]] = number
+        if self.timing and stage != "queued":
+            status[names[1]], entry["state"] = number, "started"
+        if stage == "done":
+            status[names[2]], entry["state"], entry["retired"] = number, "completed", True
+            entry |= {"duration_ms": 1.0} if self.timing else {}
+        return self
+
+    def call(self, group="0", op="all_reduce", size=8, line=10, stage="done"):
+        """`stage` is `done`, `started` on the device, or only `queued` by the host."""
+        self._collectives[group] += 1
+        entry = self._add(group, op, [[size]], line, False)
+        return self._enqueue(entry, self._collectives[group], stage)
+
+    def train(self, steps=5, groups=("0",)):
+        for _ in range(steps):
+            for line, group in enumerate(groups, 10):
+                self.call(group, line=line)
+        return self
+
+    def batch(self, group="0", stage="done"):
+        """Its sends and receives never retire, and it writes its own number into the counters."""
+        self._transfers[group] += 1
+        for op in ("send 0->1", "recv 0<-1"):
+            self._add(group, op, [[8]], 20, True)
+        entry = self._add(group, "coalesced", [], 20, False)
+        return self._enqueue(entry, self._transfers[group], stage)
+
+    def capture_send(self, group="0"):
+        """Inside a CUDA graph: an entry that the watchdog never sees."""
+        self._transfers[group] += 1
+        self._add(group, "send 0->1", [[8]], 30, True)
+        return self
+
+    @property
+    def dump(self):
+        return {"entries": self.entries, "pg_status": self.status}
+
+    def part(self):
+        return read_entries(self.backend, self.dump, self.groups)
+
+
+def rank(number, recorder=None, idle_s=500.0, at="train.py:50", waits_in="", host=None, **parts):
+    stack = {"frames": [f"{at} in step"], "place": at, "waits_in": waits_in, "cpu_share": 0.0}
+    parts = (
+        {"steps": 50, "stack": stack}
+        | ({"collectives": recorder.part()} if recorder else {})
+        | parts
+    )
+    return Rank(number, host or f"node{number // 8}", "running", idle_s, True, parts)
+
+
+def ended(number, ending, code=1, time=0.0, error="", message="", host="a", location="a.py:1"):
+    exit = Exit(number, host, ending, code, time, error, message, location if error else "")
+    return Rank(number, host, "exited", has_begun=True, exit=exit)
+
+
+def evidence(ranks, **known):
+    return Evidence(ranks, **{"world_size": len(ranks), "hang_timeout": 480.0} | known)
+
+
+def three_dimensional(world_size, stuck, tensor=8, stages=10):
+    """Tensor, pipeline and data parallel. One rank stops, and the wait spreads from it."""
+    ranks, block = [], tensor * stages
+    for number in range(world_size):
+        row, column = number // tensor, number % block
+        groups = {"0": range(world_size), "tp": range(row * tensor, (row + 1) * tensor)}
+        groups |= {"dp": range(column, world_size, block)}
+        recorder = Recorder({name: list(each) for name, each in groups.items() if name != "0"})
+        recorder.train(12, ("tp", "dp"))
+        parts = {}
+        if number // tensor == stuck // tensor:
+            recorder.call("tp", stage="queued") if number != stuck else None
+        elif number // block == stuck // block:
+            peer = number + (tensor if number < stuck else -tensor)
+            recorder.call("tp").batch("tp", stage="queued")
+            parts["p2p"] = {
+                "counts": [("pp", peer, 12, 13)],
+                "last": [("recv", peer, [8])],
+                "usual": True,
+            }
+        else:
+            recorder.call("tp").call("dp", line=11, stage="queued")
+        ranks.append(rank(number, recorder, **parts))
+    return ranks

@@ -1,0 +1,273 @@
+"""Supervisors driven step by step, with a passed-in clock, fake workers and no process."""
+
+import json
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+from rankscope._base import names, status
+from rankscope._base.records import NO_SPAN
+from rankscope._probes.monitor import Monitor
+from rankscope._probes.probe import Probe
+from rankscope._supervisor.exchange import NoExchange
+from rankscope._supervisor.memory import memory_limit, oom_kills
+from rankscope._supervisor.status_server import Inbox
+from rankscope._supervisor.supervisor import Policy, Supervisor
+from rankscope._supervisor.timeline import MAX_TRACED_NODES, Placement
+from rankscope._supervisor.worker import Teardown, WatchedWorker
+from support.simulated import Recorder
+
+
+class Clock:
+    now = 100.0
+
+    def monotonic(self):
+        return self.now
+
+    time = monotonic
+
+
+class FakeWorker(Probe):
+    """The probes and processes of a worker, behind a real monitor."""
+
+    name, counts = "steps", "training"
+
+    def __init__(self, rank, size, clock, hang_timeout):
+        self.state, self.steps, self.pid, self.kills, self.details = "training", 0, 1, [], 0
+        self.inbox, self.size = Inbox(pid=1), size
+        self.inbox.request_detail = lambda: self.monitor.request_detail()
+        self.watched = WatchedWorker(rank, rank, f"host{rank}", NO_SPAN, self.inbox)
+        self.watched.attach(self, clock.now)
+        recorder = Probe()
+        recorder.name, recorder.read = "collectives", self._collectives
+        self.monitor = Monitor(
+            [self, recorder], self._send, rank, hang_timeout, clock=clock.monotonic
+        )
+
+    def _send(self, message):
+        self.inbox.statuses.append(json.loads(json.dumps(message)))
+
+    def _collectives(self, moment):
+        if not moment.in_detail:
+            return None
+        if self.state == "waiting" and not (moment.requested or self.details):
+            return {"pending": True}  # As on NCCL.
+        self.details += 1
+        recorder = Recorder({"0": list(range(self.size))}).train()
+        return (recorder.call(stage="queued") if self.state == "waiting" else recorder).part()
+
+    def progress(self):
+        if self.state == "broken":
+            raise OSError("Too many open files")
+        return self.steps
+
+    def read(self, moment):
+        return self.steps
+
+    def advance(self):
+        self.steps += self.state in ("training", "broken")
+        if self.state != "frozen" and not self.kills:
+            self.monitor.report()
+
+    def is_running(self):
+        return not self.kills
+
+    def kill(self, pid=None):
+        self.kills.append(pid)
+
+    is_stopped = signal_if_caught = lambda *_: False
+    memory = lambda self: None  # noqa: E731
+    native_stack = lambda self, pid: []  # noqa: E731
+
+
+class Reporter:
+    def __init__(self):
+        self.began, self.ended, self.gauges, self.verdict = [], [], {}, None
+
+    def finding_began(self, finding, final):
+        self.began.append(finding)
+
+    def finding_ended(self, finding, final, replaced):
+        self.ended.append(finding)
+
+    def gauge(self, name, value, attributes, unit=""):
+        self.gauges[(name, *attributes.values())] = value
+
+    def mask(self, value):
+        return value
+
+    def attempt_ended(self, verdict):
+        self.verdict = verdict
+
+
+class Link:
+    def __init__(self, store):
+        self.store, self.connected = store, True
+
+    def post(self, key, message):
+        self.store |= {key: json.dumps(message)} if self.connected else {}
+
+    def read(self, keys):
+        return {k: json.loads(self.store[k]) for k in keys if self.connected and k in self.store}
+
+
+class Cluster:
+    """One rank on each node."""
+
+    def __init__(self, size=3, hang_timeout=60, fails_on_hang=False):
+        self.clock, self.nodes, store = Clock(), [], {}
+        for rank in range(size):
+            worker = FakeWorker(rank, size, self.clock, hang_timeout)
+            link, reporter = Link(store) if size > 1 else NoExchange(), Reporter()
+            policy, place = Policy(hang_timeout, fails_on_hang), Placement(0, rank, size, size)
+            supervisor = Supervisor(
+                place, [worker.watched], link, reporter, policy, self.clock, bool, tuple
+            )
+            self.nodes.append(
+                SimpleNamespace(
+                    worker=worker, link=link, said=reporter, supervisor=supervisor, up=True
+                )
+            )
+        self.said = self.nodes[0].said
+        self.run(10)
+
+    def run(self, seconds, *states):
+        for node, state in zip(self.nodes, states, strict=False):
+            node.worker.state = state
+        for _ in range(int(seconds / status.INTERVAL_S)):
+            self.clock.now += status.INTERVAL_S
+            for node in reversed(self.nodes):
+                if node.up and not node.supervisor.done:
+                    node.worker.advance(), node.supervisor.step()
+        return self
+
+    def end(self, index, code, reason):
+        node, now = self.nodes[index], self.clock.now
+        rank, _ = node.worker.watched.conclude(code, Teardown(now), now)
+        node.supervisor.end([rank], reason)
+
+
+def test_a_hang_is_found_at_the_timeout_once_and_every_node_hears_of_it():
+    cluster = Cluster().run(59, "waiting", "idle", "waiting")
+    assert cluster.said.began == []
+    cluster.run(300)
+    assert [(f.kind, f.ranks, f.hosts) for f in cluster.said.began] == [("hang", [1], ["host1"])]
+    hung = [node.said.gauges[names.WORKER_HUNG, n] for n, node in enumerate(cluster.nodes)]
+    assert hung == [0, 1, 0] and not any(node.worker.kills for node in cluster.nodes)
+
+
+def test_pauses_just_under_the_timeout_never_add_up_to_a_hang():
+    cluster = Cluster()
+    for _ in range(10):
+        cluster.run(58, "idle", "waiting", "waiting").run(1, "training", "training", "training")
+    assert cluster.said.began == []
+    assert [
+        finding.kind for finding in cluster.run(65, "idle", "waiting", "waiting").said.began
+    ] == ["hang"]
+
+
+def test_a_hang_ends_only_when_progress_lasts():
+    cluster = Cluster().run(70, "waiting", "idle", "waiting")
+    assert cluster.run(2, "training", "training", "training").said.ended == []
+    assert len(cluster.run(4).said.ended) == 1 and cluster.said.gauges[(names.JOB_HUNG,)] == 0
+
+
+def test_a_timeout_of_zero_takes_no_dump_and_raises_no_alarm():
+    cluster = Cluster(hang_timeout=0).run(600, "waiting", "idle", "waiting")
+    assert cluster.said.began == [] and not any(node.worker.details for node in cluster.nodes)
+
+
+def test_a_probe_that_fails_says_so_is_not_read_as_a_hang_and_recovers():
+    cluster = Cluster(size=1).run(300, "broken")
+    assert [(f.kind, f.severity) for f in cluster.said.began] == [("not_observed", "info")]
+    assert "Too many open files" in cluster.said.began[0].summary
+    assert len(cluster.run(10, "training").said.ended) == 1
+    assert cluster.run(65, "idle").said.began[-1].kind == "hang"
+
+
+def test_if_asked_every_node_ends_its_workers_and_the_culprit_stays_on_record():
+    cluster = Cluster(fails_on_hang=True).run(70, "waiting", "idle", "waiting")
+    assert [node.worker.kills for node in cluster.nodes] == [[None]] * 3
+    for index in range(3):
+        cluster.end(index, -signal.SIGKILL, "hang")
+    for node in cluster.run(3).nodes:
+        assert (node.said.verdict.status, node.said.verdict.culprit[:3]) == (
+            "failed",
+            (1, "host1", "hang"),
+        )
+
+
+def test_a_node_that_vanishes_is_named():
+    cluster = Cluster()
+    cluster.nodes[2].up = False
+    cluster.run(6, "waiting", "waiting")
+    for index in (0, 1):
+        cluster.nodes[index].worker.watched.output.add(["gloo: Connection closed by peer"])
+        cluster.end(index, 1, "failed")
+    assert cluster.run(20).said.verdict.culprit[:3] == (2, "host2", "node_lost")
+
+
+def test_a_node_that_is_cut_off_raises_its_own_alarm_and_blames_nobody():
+    cluster = Cluster()
+    cluster.nodes[1].link.connected = False
+    [finding] = cluster.run(70, "waiting", "waiting", "waiting").nodes[1].said.began
+    assert finding.ranks == [] and "no word from 2 ranks" in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("delays", "connected", "state", "killed"),
+    [(True, True, "frozen", True), (False, True, "frozen", False), (True, False, "frozen", False)],
+    ids=["our flush lacks the GIL", "the job's own handler", "it has called exec"],
+)
+def test_only_a_worker_that_we_keep_alive_is_killed_before_its_grace_is_up(
+    monkeypatch, delays, connected, state, killed
+):
+    monkeypatch.setattr("rankscope._telemetry.termination.stands_in_for_default", lambda: delays)
+    cluster = Cluster(size=1)
+    [node] = cluster.nodes
+    node.worker.inbox.pid = 1 if connected else None
+    node.supervisor.begin_teardown(signal.SIGTERM)
+    assert bool(cluster.run(25, state) and node.worker.kills) == killed
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "files"),
+    [
+        ("0::/job/step", "job", ("memory.max", "memory.current", "memory.events")),
+        ("0::/outside", ".", ("memory.max", "memory.current", "memory.events")),
+        (
+            "4:memory:/job",
+            "memory/job",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.oom_control"),
+        ),
+    ],
+)
+def test_the_limit_and_the_oom_counter_of_either_cgroup_version(
+    tmp_path, membership, folder, files
+):
+    assert oom_kills(tmp_path) is None
+    texts = (
+        "1000\n",
+        "900\n",
+        "oom_kill_disable 0\noom_kill 2\n",
+        "inactive_file 50\ntotal_inactive_file 50\n",
+    )
+    paths = [f"sys/fs/cgroup/{folder}/{file}" for file in (*files, "memory.stat")]
+    for path, text in (("proc/self/cgroup", membership), *zip(paths, texts, strict=True)):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    assert (oom_kills(tmp_path), memory_limit(tmp_path)) == (2, (1000, 150))
+
+
+@pytest.mark.parametrize("nodes", [1, 8, 128, 312, 313, 1250, 12_500])
+def test_an_attempts_spans_stay_near_ten_thousand_at_any_size(nodes):
+    places = [Placement(0, node, nodes, 8 * nodes) for node in range(nodes)]
+    spans = sum(6 * p.traces_node + 8 * (2 * p.traces_workers + p.span_quota) for p in places)
+    assert min(nodes, MAX_TRACED_NODES) * 6 <= spans <= 10_000
+
+
+def test_cuda_is_asked_early_only_if_every_rank_waits():
+    cluster = Cluster().run(15, "waiting", "idle", "waiting")
+    assert [node.worker.details > 0 for node in cluster.nodes] == [False, True, False]
+    assert all(node.worker.details for node in Cluster().run(6, *["waiting"] * 3).nodes)
