@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO := rankscope-runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint backends dashboards bench faults scale smoke
+.PHONY: demo test lint backends dashboards bench faults peers compat scale soak smoke
 
 # One stamp per extra: `make demo` need not install the test tools.
 $(VENV)/.with-%: pyproject.toml
@@ -25,6 +25,7 @@ lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 backends:
 	.ci/install-backends
@@ -41,7 +42,7 @@ smoke: $(VENV)/.with-demo
 	$(PYTHON) -m venv $@
 	$@/bin/python -m pip install --quiet 'logfire>=4'
 
-bench faults scale: export PYTHONPATH := tests
+bench faults peers scale soak: export PYTHONPATH := tests
 
 bench: $(VENV)/.with-dev .venv-logfire
 	$(BIN)/python benchmarks/overhead.py
@@ -49,6 +50,10 @@ bench: $(VENV)/.with-dev .venv-logfire
 
 faults: $(VENV)/.with-dev
 	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/stragglers.py
+
+soak: $(VENV)/.with-dev
+	$(BIN)/python benchmarks/soak.py
 
 scale: $(VENV)/.with-dev
 	$(BIN)/python benchmarks/scale.py

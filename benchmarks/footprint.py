@@ -12,12 +12,11 @@ from contextlib import ExitStack, contextmanager
 from itertools import product
 
 import psutil
-from faults import fresh_job
 
 from rankscope._base.settings import PROTOCOLS
 from support import BIN, free_address, loopback, python, run
 from support.collector import Collector, Rotel
-from support.jobs import FAULTY, RANKSCOPE_RUN
+from support.jobs import FAULTY, RANKSCOPE_RUN, fresh_job
 
 LAUNCHERS = {"torchrun": (BIN / "torchrun",), "rankscope": RANKSCOPE_RUN}
 
@@ -133,6 +132,10 @@ def restarts() -> None:
 IDLE = "import time; print('up'); time.sleep(600)"
 
 
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
 def agent() -> None:
     """Both agents are watched over the same minute. rotel keeps connections open, as is usual."""
     with ExitStack() as stack:
@@ -145,11 +148,13 @@ def agent() -> None:
             (script := job.folder / "idle.py").write_text(IDLE)
             node = job.node(script, workers=8, launcher=launcher, **rotel.env())
             node.wait_for("up", 8)
-            agents[name] = psutil.Process(node.process.pid)
+            process = psutil.Process(node.process.pid)
+            helpers = [each for each in process.children() if str(script) not in each.cmdline()]
+            agents[name] = [process, *helpers]
         time.sleep(6)
-        before = {name: sum(process.cpu_times()[:2]) for name, process in agents.items()}
+        before = {name: cpu_seconds(processes) for name, processes in agents.items()}
         time.sleep(60)
-        shares = {name: (sum(agents[name].cpu_times()[:2]) - before[name]) / 0.6 for name in agents}
+        shares = {name: (cpu_seconds(agents[name]) - before[name]) / 0.6 for name in agents}
     assert collector.total("rankscope.worker.up") == 8
     print(
         f"idle agent with 8 workers: {shares['rankscope']:.2f}% of a core, torchrun {shares['torchrun']:.2f}%"

@@ -29,7 +29,7 @@ def test_a_hang_names_its_rank_and_line_and_nothing_is_killed(job, fault):
     assert re.fullmatch(r"gloo:all_reduce #\d+", waiter["last_collective"]) and waiter["waiting"]
     assert ("in barrier" if fault == "skip" else "in misbehave") in suspect["stack"]
     assert (suspect["condition"] == "unresponsive") == (fault == "spin")
-    assert "rankscope: no progress for" in agent.stderr
+    assert f"rankscope: {hang['summary']}" in agent.stderr
     assert "Stack of rank 1" in cli("report", agent.journal).stdout
     assert outcomes(job.report()) == ["running", ("running",)]
     agent.process.terminate()  # Even the rank that holds the GIL must then go.
@@ -90,13 +90,14 @@ def test_a_straggler_is_named_with_its_slow_function(job, function, options, nod
     until(lambda: (found := lags()).get(1, 0) > found.get(0, 1))
 
 
-def test_a_healthy_job_whose_rank_0_pauses_to_checkpoint_raises_no_alarm(job):
-    pauses = ["--checkpoint-s=1", "--checkpoint-every=25", "--load-s=0.03", "--compute-s=0.03"]
-    agent = job.node(FAULTY, "--ddp", "--steps=100", *pauses, RANKSCOPE_HANG_TIMEOUT=30)
-    assert agent.wait() == 0
-    report = job.report()
-    assert (report["hangs"], report["stragglers"], report["headlines"]) == ([], [], [])
-    assert len(job.telemetry().latest("rankscope.collective.lag")) == 2
+def test_pauses_that_add_up_to_the_timeout_are_no_hang_and_one_that_outlasts_it_is(job):
+    pauses = ["--checkpoint-s=2", "--checkpoint-every=20", "--load-s=0.03", "--compute-s=0.03"]
+    fault = ["--fault=sleep", "--at=110", "--steps=200"]
+    agent = job.node(FAULTY, "--ddp", *pauses, *fault, RANKSCOPE_HANG_TIMEOUT=7)
+    hang, report = hang_of(job), job.report()
+    struck = float(re.search(r"about to sleep at ([\d.]+)", agent.stdout)[1])
+    assert [(f["kind"], f["ranks"]) for f in report["findings"]] == [("hang", [1])]
+    assert hang["at"] > struck and len(job.telemetry().latest("rankscope.collective.lag")) == 2
 
 
 def test_a_node_keeps_watching_when_the_stores_host_stops_answering(job):
@@ -116,8 +117,8 @@ def test_stopping_a_stuck_agent_after_the_job_has_failed_does_not_make_it_cancel
     first = job.node(*arguments, nodes="2", static=True)
     stuck = job.node("--monitor-interval=3600", *arguments, nodes="2", workers=1, static=True)
     assert first.wait() == 1
-    [worker] = psutil.Process(stuck.process.pid).children()
+    worker = psutil.Process(int(re.search(r"pid (\d+)", stuck.stdout)[1]))
     until(lambda: worker.status() == "zombie")
     stuck.process.terminate()
-    assert stuck.wait() == 1 and "was told to stop" in stuck.stderr
+    assert stuck.wait() == 1 and "SignalException" in stuck.stderr
     assert outcomes(job.report()) == ["failed", ("failed", 1, "hang")]

@@ -197,7 +197,8 @@ JOBS = {
         | {f"later/{n}.py": "MINE = 0" for n in ("logging", "uuid", "socket", "wrapt")},
     ),
     "sees no module that it did not import": Awkward(
-        'print(sorted({n.split(".")[0] for n in sys.modules} - {"sitecustomize"}), sys.path[1:])', "'signal'"
+        'print(sorted({n.split(".")[0] for n in sys.modules} - {"sitecustomize"}), sys.path[1:])',
+        "'signal'",
     ),
     "configures protobuf": Awkward(
         """
@@ -346,6 +347,11 @@ JOBS = {
         """,
         "exitcode  : 1",
         1,
+    ),
+    "is run by path, in a spawned process": Awkward(
+        "print('out'); print('err', file=sys.stderr); os.system('echo shell')",
+        "shell",
+        options=("--run-path",),
     ),
     "is teed and restarted": Awkward(
         """

@@ -24,6 +24,7 @@ class Collector(Telemetry):
         self.address = free_address()
         self.requests = []
         self.decodes_at_once = True
+        self.grpc_compression = None
         self.answer = lambda request: None
         self._lock = threading.Lock()
         self._stop = None
@@ -118,7 +119,7 @@ class Collector(Telemetry):
 
                 return grpc.unary_unary_rpc_method_handler(export)
 
-        server = grpc.server(ThreadPoolExecutor(4), [Handler()])
+        server = grpc.server(ThreadPoolExecutor(4), [Handler()], compression=self.grpc_compression)
         if tls := self.tls:
             pair = (tls.server_key.read_bytes(), tls.server_certificate.read_bytes())
             roots = tls.authority.read_bytes() if tls.mutual else None

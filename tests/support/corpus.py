@@ -13,6 +13,9 @@ FOLDER = ROOT / "tests/faults"
 HANG_TIMEOUT_S = 8
 # Some jobs never end by themselves. They are cancelled this long after their first error finding.
 _PATIENCE_S, _LONGEST_S = 14, 120
+_ALARM = re.compile(
+    r"^rankscope: (no progress|deadlock|ranks? \d|unequal|the ranks|two threads)", re.MULTILINE
+)
 
 
 class Case(NamedTuple):
@@ -57,11 +60,7 @@ def start(job, case, faulty, launcher=RANKSCOPE_RUN, **variables):
 def run_to_end(agent):
     give_up = time.monotonic() + _LONGEST_S
     while agent.process.poll() is None:
-        if re.search(
-            r"^rankscope: (no progress|deadlock|rank \d+ on|unequal|the ranks|two threads)",
-            agent.stderr,
-            re.M,
-        ):
+        if _ALARM.search(agent.stderr):
             give_up = min(give_up, time.monotonic() + _PATIENCE_S)
         if time.monotonic() > give_up:
             agent.process.terminate()

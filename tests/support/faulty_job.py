@@ -71,7 +71,7 @@ def main(*arguments):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     dist.barrier()
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=options.timeout))
-    print(f"rank {rank} of {dist.get_world_size()} is training, pid {os.getpid()}")
+    print(f"rank {rank} of {dist.get_world_size()} is training, pid {os.getpid()}", flush=True)
     print(f"WARNING from rank {rank}", file=sys.stderr)
 
     def done(step):

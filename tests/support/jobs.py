@@ -2,8 +2,9 @@
 
 import json
 import subprocess
+import tempfile
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -51,6 +52,10 @@ class Agent:
 
     def wait(self):
         return self.process.wait(200)
+
+    def findings(self):
+        """What the report holds just now."""
+        return json.loads(cli("report", self.journal, "--json").stdout)["findings"]
 
     def _note_family(self):
         for process in list(self._family):
@@ -104,6 +109,12 @@ class Job:
     def close(self):
         for agent in self.agents:
             agent.kill_all()
+
+
+@contextmanager
+def fresh_job():
+    with tempfile.TemporaryDirectory() as folder, closing(Job(Path(folder))) as job:
+        yield job
 
 
 def outcomes(report):

@@ -69,7 +69,7 @@ def describe_place(frames: Sequence[StackFrame]) -> str:
         f"{file.rpartition('/')[2]}:{line}{'' if name.startswith('<') else f' in {name}'}"
         for file, line, name in reversed(own)
     ]
-    return ", called from ".join(places)
+    return ", called from ".join(dict.fromkeys(places))
 
 
 def render(frames: Iterable[StackFrame]) -> list[str]:

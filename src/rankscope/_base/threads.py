@@ -37,8 +37,8 @@ class Wakeup:
             pass
 
 
-class Request:
-    """Something asked of another thread. Calling it says whether that thread is done."""
+class Completion:
+    """Of work that was asked of another thread. Calling it says whether the work is done."""
 
     done = False
 

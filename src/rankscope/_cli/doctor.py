@@ -128,6 +128,8 @@ def _overview(settings: Settings) -> dict[str, str]:
         f"every {settings.export_interval:g} s",
         "exit waits": f"{settings.shutdown_timeout:g} s without progress",
         "hang timeout": f"{config.hang_timeout():g} s",
+        "on a hang": "ends the attempt" if config.fails_on_hang() else "reports it",
+        "webhook": "set" if config.webhook_url() else "none",
         "SIGTERM": "flushes" if settings.handle_signals else "left alone",
         "secrets": "masked" if settings.mask_secrets else "not masked",
     }

@@ -115,6 +115,13 @@ SIGNATURES = (
         "The host probably ran out of memory. Use fewer loader workers, or ask for more.",
     ),
     Signature(
+        "loader_worker_died",
+        "cause",
+        "unknown",
+        (") exited unexpectedly",),
+        "A loader worker was killed, most often for memory. Rerun with num_workers=0 to see more.",
+    ),
+    Signature(
         "storage",
         "cause",
         "resource",

@@ -66,7 +66,10 @@ class WaitGraph:
         if (is_blocked or recorded.get("transfer_pending")) and (wait := self._transfer_wait(rank)):
             return wait
         if failed and recorded.get("last") and "p2p" not in parts:
-            return self._collective_wait(rank, *recorded["last"])
+            wait = self._collective_wait(rank, *recorded["last"])
+            # An abort leaves no time for a dump, so its last known collective may be long over.
+            if wait is None or wait.awaited or errors.fatal_error(parts):
+                return wait
         # With records that show nothing pending, other torch code is no sign of waiting.
         unrecorded = "groups" not in recorded and (waits_in or recorded.get("pending"))
         return Wait("") if failed or waits_in == "call" or unrecorded else None

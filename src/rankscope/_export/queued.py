@@ -16,7 +16,7 @@ from rankscope._base.records import (
     Span,
     count_items,
 )
-from rankscope._base.threads import Condition, Pacer, Request, Wakeup, start_thread
+from rankscope._base.threads import Completion, Condition, Pacer, Wakeup, start_thread
 from rankscope._export.destination import Destination
 
 Item = Log | Lines | Span | Snapshot | Encoded
@@ -62,7 +62,7 @@ class ExportQueue:
         self.pace = Pacer()
         self._name, self._signal, self._deliver, self._end = name, signal, deliver, end
         self._items: deque[tuple[Item, int]] = deque()
-        self._requests: deque[tuple[Request, int]] = deque()
+        self._requests: deque[tuple[Completion, int]] = deque()
         self._in_hand: list[Item] = []
         self._bytes = self._put = self._taken = 0
         self._arrival, self._hurry = Wakeup(), Wakeup()
@@ -86,7 +86,7 @@ class ExportQueue:
         return self._bytes > QUEUE_BYTES[self._signal] // 8
 
     def drain(self) -> Condition:
-        request = Request()
+        request = Completion()
         self._requests.append((request, self._put))
         self.pace.hurried = True
         self._hurry.set()

@@ -67,7 +67,7 @@ class NodeRecords:
         """Whether it was told to stop only after all of its workers had died for want of a peer."""
         exits = self.named(names.WORKER_EXIT, end.attributes[names.ATTEMPT])
         endings = {record.attributes[names.ENDING] for record in exits}
-        cancelled = end.attributes[names.STATUS] == "cancelled"
+        cancelled = "cancelled" in map(end.attributes.get, (names.STATUS, names.STOP_REASON))
         return cancelled and bool(endings) and endings <= {"lost_peer", "timed_out"}
 
     def ranks(self, attempt: int) -> list[Rank]:
@@ -213,9 +213,9 @@ def summarize(number: int, nodes: Sequence[NodeRecords]) -> tuple[AttemptSummary
         verdict = max([verdict, *told], key=_informativeness)
         if vanished and verdict.status == "succeeded":
             verdict = Verdict("unknown", "its end could not be written", findings=open_findings)
-    standing = {finding.identity for finding in verdict.findings}
+    current = {finding.identity for finding in verdict.findings}
     passed = [f for f in during if f.ended_at is not None]
-    passed += [replace(f, ended_at=ended_at) for f in open_findings if f.identity not in standing]
+    passed += [replace(f, ended_at=ended_at) for f in open_findings if f.identity not in current]
     exits = {rank.rank: rank.exit for rank in heard}
     workers = [
         _worker(record, ended, verdict)

@@ -114,10 +114,10 @@ def _headlines(
         if attempt.status not in ("succeeded", "rescaled") and attempt.summary != "running"
     ][-5:]
     lines += {attempt.hint for attempt in report.attempts if attempt.hint}
-    standing = [f for f in findings if f.ended_at is None and f.severity != "info"]
+    current = [f for f in findings if f.ended_at is None and f.severity != "info"]
     told = {attempt.attempt: attempt.summary for attempt in report.attempts}
     # Of what many attempts found alike, the last attempt's account is enough.
-    others = {(f.kind, *f.ranks): f for f in standing if f.summary not in told[f.attempt]}
+    others = {(f.kind, *f.ranks): f for f in current if f.summary not in told[f.attempt]}
     lines += [finding.headline for finding in list(others.values())[-_MAX_HEADLINES:]]
     waiting = [
         node

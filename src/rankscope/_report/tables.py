@@ -67,7 +67,7 @@ def culprits(report: Report, most: int) -> list[tuple[int, WorkerSummary]]:
     return found[-most:]
 
 
-def standing(report: Report) -> list[dict[str, Any]]:
+def actionable(report: Report) -> list[dict[str, Any]]:
     """The last findings that call for action, each attempt's root cause first."""
     return [finding for finding in report.findings if finding["severity"] != "info"][
         -_MAX_FINDINGS:
@@ -83,7 +83,7 @@ def findings(report: Report) -> Table:
             rank_list(each["ranks"]) + "?" * (not each["certain"]) if each["ranks"] else "",
             each["advice"],
         ]
-        for each in standing(report)
+        for each in actionable(report)
     ]
     return Table("What to do", (">attempt", "finding", "category", "to blame", "advice"), rows)
 
@@ -91,7 +91,7 @@ def findings(report: Report) -> Table:
 def waits(report: Report) -> Table:
     """Who waited for whom, in the last finding that says."""
     found = [
-        each["evidence"]["waits"] for each in standing(report) if each["evidence"].get("waits")
+        each["evidence"]["waits"] for each in actionable(report) if each["evidence"].get("waits")
     ]
     keys = ("ranks", "operation", "tensors", "waits_for", "place")
     rows = [[str(row.get(key, "")) for key in keys] for row in (found[-1] if found else ())]

@@ -94,9 +94,10 @@ class Supervisor:
                 self._act()
                 self._show()
             return status.INTERVAL_S
-        self.done = True  # Unless settling goes well, and has more to do.
+        done = True  # Unless settling goes well, and has more to do.
         with Guard("settling the attempt's verdict"):
-            self.done = self._settle(self._ending)
+            done = self._settle(self._ending)
+        self.done = done
         lingering = self._clock.monotonic() - self._settling_since > 2
         return self._period if lingering else _SETTLE_POLL_S * self._period * 2
 

@@ -193,12 +193,10 @@ class WatchedWorker:
             elif frames := stacks.frames_in_dump(dump):
                 place = stacks.describe_place(frames)
                 fetched["stack"] = {"frames": stacks.render(frames), "place": place, "waits_in": ""}
-        is_waiting = self._parts.get("stack", {}).get("waits_in") or self._parts.get(
-            "collectives", {}
-        ).get("oldest")
-        if "native_stack" not in fetched and (
-            condition == "unresponsive" or (condition == "running" and not is_waiting)
-        ):
+        pending = self._parts.get("collectives", {}).get("oldest")
+        is_waiting = pending or self._parts.get("stack", {}).get("waits_in")
+        is_stuck = condition == "unresponsive" or (condition == "running" and not is_waiting)
+        if is_stuck and "native_stack" not in fetched:
             fetched["native_stack"] = []
             start_thread("py-spy", lambda: fetched.update(native_stack=processes.native_stack(pid)))
 

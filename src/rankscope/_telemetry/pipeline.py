@@ -21,7 +21,7 @@ from rankscope._base.records import (
 from rankscope._base.settings import Settings
 from rankscope._base.streams import say
 from rankscope._base.text import plural
-from rankscope._base.threads import Condition, Deadline, Pacer, Request, Wakeup, start_thread
+from rankscope._base.threads import Completion, Condition, Deadline, Pacer, Wakeup, start_thread
 from rankscope._base.values import Cleaner
 from rankscope._export.destination import Destination
 from rankscope._export.destinations import open_destination, open_destinations
@@ -74,7 +74,7 @@ class Pipeline:
         self.registry.observers += [d.observe_values for d in self._default if d.wants_values]
         self._dropped: Counter[tuple[Signal, str]] = Counter()
         self._lost = self._lost_at_last_flush = 0
-        self._requests: deque[Request] = deque()
+        self._requests: deque[Completion] = deque()
         self._last_request: Condition = lambda: True
         self._wakeup = Wakeup()
         self._pace = Pacer()
@@ -238,7 +238,7 @@ class Pipeline:
 
     def flush(self, deadline: Deadline) -> bool:
         """True if all is delivered in time, and nothing was lost since the last flush."""
-        collected = self._last_request = Request()
+        collected = self._last_request = Completion()
         self._requests.append(collected)
         self._hurry()
         drained = deadline.wait(collected, *(source.drain() for source in list(self._sources)))

@@ -8,7 +8,7 @@ import small_job as job
 import torch
 from small_job import FAULTY, RANK
 
-CASE = {"ranks": 2, "blame": "faulty", "says": ["Killed"]}
+CASE = {"ranks": 2, "blame": "faulty", "says": ["Killed|exited unexpectedly"]}
 
 
 class Leaky(torch.utils.data.Dataset):

@@ -20,15 +20,17 @@ def _is_usual(graph: WaitGraph, rank: Rank) -> bool | None:
 
 
 def _short_counts(evidence: Evidence, graph: WaitGraph, circle: Sequence[Rank]) -> list[Rank]:
-    """Ranks that have posted fewer sends or receives than nearly every other count in the job."""
+    """Ranks that have posted fewer sends or receives than is usual in the job."""
     counts = {
         rank.rank: [n for pair in (graph.posted(rank.rank) or {}).values() for n in pair if n]
         for rank in evidence.ranks
     }
     tally = Counter(count for each in counts.values() for count in each).most_common(2)
-    if len(tally) < 2 or tally[0][1] < 3 or tally[1][1] > 1:
+    if len(tally) < 2 or tally[0][1] < 3 or tally[1][1] == tally[0][1]:
         return []
-    return [rank for rank in circle if any(count != tally[0][0] for count in counts[rank.rank])]
+    off = [rank for rank in circle if any(count != tally[0][0] for count in counts[rank.rank])]
+    # A stage that still waits for its input is short of output through no fault of its own.
+    return off if len(off) == 1 else [rank for rank in off if graph.waits[rank.rank].collective]
 
 
 def _suspects(evidence: Evidence, circle: Sequence[Rank]) -> tuple[list[Rank], str]:

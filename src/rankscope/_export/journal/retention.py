@@ -41,7 +41,7 @@ def claim_check(directory: str) -> bool:
 
 def _worth(segment: Segment, is_newest: bool) -> float:
     if is_newest and segment.category.worth < Category.ERRORS.worth:
-        return Category.EVENTS.worth + 0.5  # A dead rank's last words and last totals.
+        return Category.EVENTS.worth + 0.5  # A dead rank's last lines and totals.
     if segment.category is Category.METRICS and segment.number % _LANDMARK_EVERY == 0:
         return 0.5
     return segment.category.worth

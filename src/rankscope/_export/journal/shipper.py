@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from rankscope._base.errors import Guard, count_dropped, warn_once
 from rankscope._base.records import Signal
 from rankscope._base.settings import Target
-from rankscope._base.threads import Condition, Request, Wakeup, start_thread
+from rankscope._base.threads import Completion, Condition, Wakeup, start_thread
 from rankscope._export.journal import frames, layout, reader, retention
 from rankscope._export.journal.frames import Frame, NewerFormat
 from rankscope._export.journal.layout import Category, Cursor, Segment
@@ -243,7 +243,7 @@ class ShipperThread:
     def __init__(self, shipper: Shipper) -> None:
         self.shipper = shipper
         self.stuck = False
-        self._requests: deque[Request] = deque()
+        self._requests: deque[Completion] = deque()
         self._wakeup = Wakeup()
         self._closed = False
         start_thread("shipper", self._run)
@@ -254,7 +254,7 @@ class ShipperThread:
         return self.stuck or bool(self._requests)
 
     def drain(self) -> Condition:
-        request = Request()
+        request = Completion()
         self._requests.append(request)
         for sender in self.shipper.senders.values():
             sender.hurry()

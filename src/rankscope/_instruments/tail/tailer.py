@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rankscope._base.errors import Guard, count_dropped, describe, warn_once
 from rankscope._base.records import Attributes, SpanRef
 from rankscope._base.state import process
-from rankscope._base.threads import Condition, Pacer, Request, Wakeup, start_thread
+from rankscope._base.threads import Completion, Condition, Pacer, Wakeup, start_thread
 from rankscope._instruments.tail.follower import Follower, OpenFile
 from rankscope._instruments.tail.lines import Splitter, decode_block
 from rankscope._instruments.tail.stream import LineStream
@@ -147,13 +147,13 @@ class Tailer:
         """With an `idle_interval`, files that have been quiet for a while are read less often."""
         self._idle_interval = max(idle_interval, interval, 0.001)
         self.progress = 0
-        self.all_read = Request()
+        self.all_read = Completion()
         """Done once `finish` was called and every file has been read to its end."""
         self._files = files
         self._interval = max(interval, 0.001)
         self._wakeup = Wakeup()
         self._pace = Pacer()
-        self._requests: deque[Request] = deque()
+        self._requests: deque[Completion] = deque()
         self._finishing = False
         self._ended = False
 
@@ -167,7 +167,7 @@ class Tailer:
         self._wakeup.set()
 
     def drain(self) -> Condition:
-        request = Request()
+        request = Completion()
         self._requests.append(request)
         self._wakeup.set()
         return lambda: request.done or self._ended

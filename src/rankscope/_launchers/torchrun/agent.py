@@ -1,5 +1,6 @@
 """Telling the supervisor what one torchrun agent does: rendezvous, workers, and their ends."""
 
+import json
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ from rankscope._base.records import INFO, Attributes, SpanEvent
 from rankscope._launchers import boot_variables
 from rankscope._launchers.torchrun.agreement import Agreement
 from rankscope._launchers.torchrun.bridge import TorchEvent
+from rankscope._launchers.torchrun.entry import PIPES_VARIABLE
 from rankscope._launchers.torchrun.store_exchange import StoreExchange, can_share
 from rankscope._supervisor.attempt import Attempt
 from rankscope._supervisor.exchange import Exchange, NoExchange
@@ -55,8 +57,14 @@ class ObservedAgent:
                 env.update(attempt.variables(local_rank) | boot_variables(os.environ | env))
             paths = {"stdout": destinations.stdouts, "stderr": destinations.stderrs}
             wanted = {(local, name): paths[name][local] for local in envs for name in paths}
-            for (local_rank, name), path in attempt.capture(wanted).items():
-                paths[name][local_rank] = path
+            pipes = attempt.capture(wanted)
+            for local_rank, env in envs.items():
+                own = {name: path for (local, name), path in pipes.items() if local == local_rank}
+                if callable(self._agent.get_worker_group().spec.entrypoint):
+                    env[PIPES_VARIABLE] = json.dumps(own)
+                else:
+                    for name, path in own.items():
+                        paths[name][local_rank] = path
         return destinations
 
     def _begin_attempt(self, envs: dict[int, dict[str, str]]) -> Attempt:
@@ -161,6 +169,7 @@ class _Teardown:
             self._attempt = attempt if is_stop_request(interruption) else None
             raise
         with Guard("collecting the workers' exits"):
+            del context.close  # A cycle through this wrapper would keep torch's descriptors open.
             overran = time.monotonic() - began >= given.get("timeout", _TORCH_GRACE_S)
             attempt.end(_exit_codes(context), reason, overran)
 

@@ -1,11 +1,21 @@
 """A function entry point, observed. It gets its variables too late for `sitecustomize`."""
 
-import sys
+import json
+import os
 from collections.abc import Callable
 from typing import Any
 
 from rankscope._base.errors import Guard
 from rankscope._telemetry import runtime
+
+# torch redirects a function's streams only to what it can seek in, so we open the pipes ourselves.
+PIPES_VARIABLE = "_RANKSCOPE_PIPES"
+
+
+def _write_to_pipes() -> None:
+    for name, path in json.loads(os.environ.pop(PIPES_VARIABLE, "{}")).items():
+        with open(path, "wb") as pipe:
+            os.dup2(pipe.fileno(), {"stdout": 1, "stderr": 2}[name])
 
 
 class Entry:
@@ -19,8 +29,8 @@ class Entry:
         with Guard("observing this worker"):
             from rankscope._probes.worker import start
 
+            _write_to_pipes()
             worker = start()
-            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         try:
             return self._function(*args)
         except BaseException as raised:
@@ -29,5 +39,4 @@ class Entry:
         finally:
             if worker:
                 worker.end(error)
-                # torch is about to point the streams back at the console, or kill this process.
-                runtime.flush()
+                runtime.flush()  # torch may be about to kill this process.

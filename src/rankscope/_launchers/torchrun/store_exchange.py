@@ -88,9 +88,8 @@ class StoreExchange:
                 store = _connect_again(self._source) if store is None else store
                 value, self._failed_at = call(store), None
             except Exception as error:
-                if store is None and not isinstance(
-                    error, RuntimeError
-                ):  # Not the network's doing.
+                is_network = isinstance(error, RuntimeError)
+                if store is None and not is_network:
                     warn_once(f"cannot hear the other nodes ({describe(error)})", key="exchange")
                 store, value, self._failed_at = None, None, time.monotonic()
             result.set_result(value)

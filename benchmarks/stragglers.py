@@ -1,26 +1,15 @@
-"""Injects faults into real jobs, and scores rankscope's verdicts beside torchrun's.
-
-make faults                                     everything, in about 25 minutes
-python benchmarks/faults.py hangs --runs 5      with PYTHONPATH=tests
-"""
+"""Slows one rank of real jobs, and scores the verdicts. Healthy jobs must raise no alarm."""
 
 import argparse
 import random
-import re
 import statistics
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
 from support import run, until
-from support.jobs import FAULTY, Job
+from support.jobs import FAULTY, Job, fresh_job
 
 HANG_TIMEOUT_S = 5
-HANGS = ("sleep", "deadlock", "spin", "SIGSTOP", "skip")
 STEP = ("--ddp", "--prof", "--load-s=0.02", "--compute-s=0.02")
 # Each is tried with the fault in data loading, and in compute. The last has skewed clocks.
 LAYOUTS = (
@@ -33,16 +22,6 @@ LAYOUTS = (
 STRAGGLER_PATIENCE_S = 40
 
 Scores = dict[str, object]
-
-
-@contextmanager
-def fresh_job() -> Iterator[Job]:
-    with tempfile.TemporaryDirectory() as folder:
-        job = Job(Path(folder))
-        try:
-            yield job
-        finally:
-            job.close()
 
 
 def launch(job: Job, size: int, nodes: int, *arguments: str, **variables: object) -> None:
@@ -59,53 +38,6 @@ def launch(job: Job, size: int, nodes: int, *arguments: str, **variables: object
             static=True,
             **variables,
         )
-
-
-def torchruns_culprit(job: Job) -> int | None:
-    match = re.search(r"Root Cause.*?rank\s+: (\d+)", job.agents[0].stderr, re.DOTALL)
-    return int(match[1]) if match else None
-
-
-def crash(fault: str, cause: str) -> Callable[[int, int, int], Scores]:
-    def trial(number: int, size: int, rank: int) -> Scores:
-        with fresh_job() as job:
-            launch(job, size, 1, f"--fault={fault}", f"--rank={rank}")
-            job.agents[0].wait()
-            culprit = job.report()["attempts"][0]["culprit"] or {}
-            right = [culprit.get(key) for key in ("rank", "cause", "certain")] == [
-                rank,
-                cause,
-                True,
-            ]
-            return {"rankscope": right, "torchrun": torchruns_culprit(job) == rank}
-
-    return trial
-
-
-def hang(number: int, size: int, rank: int) -> Scores:
-    """The collective times out soon after our report, so that torchrun gives a verdict too."""
-    fault = HANGS[number % len(HANGS)]
-    with fresh_job() as job:
-        arguments = (f"--fault={fault}", f"--rank={rank}", f"--timeout={HANG_TIMEOUT_S + 5}")
-        launch(job, size, 1, *arguments, RANKSCOPE_HANG_TIMEOUT=HANG_TIMEOUT_S)
-        agent = job.agents[0]
-        if fault == "SIGSTOP":  # Or torchrun would wait half a minute for it to stop.
-            agent.wait_for("closing signal")
-            pid = re.search(rf"rank {rank} of .* pid (\d+)", agent.stdout)[1]
-            psutil.Process(int(pid)).resume()
-        agent.wait()
-        report = job.report()
-        struck = float(re.search(r"about to \S+ at ([\d.]+)", agent.stdout)[1])
-        found = report["hangs"][0] if report["hangs"] else {"rank": None, "at": time.time()}
-        culprit = report["attempts"][0]["culprit"] or {}
-        late = found["at"] - struck - HANG_TIMEOUT_S
-        return {
-            "fault": fault,
-            "rankscope": found["rank"] == rank and 0 <= late + 0.5 <= 5.5,
-            "final verdict": (culprit.get("rank"), culprit.get("cause")) == (rank, "hang"),
-            "torchrun": torchruns_culprit(job) == rank,
-            "seconds past the timeout": late,
-        }
 
 
 def straggler(number: int, size: int, rank: int) -> Scores:
@@ -150,17 +82,11 @@ def healthy(number: int, size: int, rank: int) -> Scores:
         report = job.report()
         return {
             "case": " ".join((*options, *pause, f"nodes={nodes}")),
-            "no alarm": not (any(statuses) or report["hangs"] or report["stragglers"]),
+            "no alarm": not (any(statuses) or report["findings"]),
         }
 
 
-TRIALS = {
-    "exceptions": crash("raise", "exception"),
-    "kills": crash("SIGKILL", "signal"),
-    "hangs": hang,
-    "stragglers": straggler,
-    "healthy": healthy,
-}
+TRIALS = {"stragglers": straggler, "healthy": healthy}
 
 
 def summarize(results: list[Scores]) -> str:

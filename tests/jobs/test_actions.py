@@ -1,0 +1,155 @@
+"""What a finding sets off: warnings while there is still time, the webhook, and a restart."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+import textwrap
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from support import BIN, cli, loopback, run, until, warnings_in
+from support.jobs import FAULTY, RANKSCOPE_RUN, outcomes
+
+SECRET_PATH = "/services/T0123/B0456/w9Qz7LkPq2Xv"
+
+
+@pytest.fixture
+def webhook():
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            server.posts.append((self.path, json.loads(body)))
+            self.send_response(200), self.end_headers()
+
+    with HTTPServer((loopback(), 0), Handler) as server:
+        server.posts, server.url = [], "http://{}:{}".format(*server.server_address) + SECRET_PATH
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def script(job, code):
+    (path := job.folder / "job.py").write_text(textwrap.dedent(code))
+    return path
+
+
+def test_a_hang_on_two_nodes_is_posted_once_and_the_url_is_a_secret(job, webhook):
+    shell = f'echo "$RANKSCOPE_WEBHOOK_URL"; exec {sys.executable} {FAULTY} --fault=sleep'
+    variables = {"RANKSCOPE_WEBHOOK_URL": webhook.url, "RANKSCOPE_HANG_TIMEOUT": 4}
+    variables |= {"RANKSCOPE_ON_HANG": "fail"}
+    place = {"nodes": "2", "workers": 1, "static": True}
+    agents = [job.node("--no-python", "sh", "-c", shell, **place, **variables) for _ in range(2)]
+    assert [agent.wait() for agent in agents] == [1, 1]
+    [(path, post)] = webhook.posts
+    assert (path, post["kind"], post["ranks"]) == (SECRET_PATH, "hang", [1])
+    assert re.search(r"rank 1 on host .* faulty_job\.py:\d+", post["text"])
+    assert SECRET_PATH in agents[0].stdout and SECRET_PATH not in cli("dump", *job.journals).stdout
+
+
+def test_a_webhook_that_never_answers_delays_no_restart(job, silent_url):
+    fails_once = "import os; 1 / int(os.environ['TORCHELASTIC_RESTART_COUNT'])"
+    url = silent_url + SECRET_PATH
+    agent = job.node(
+        "--max-restarts=1", script(job, fails_once), workers=1, RANKSCOPE_WEBHOOK_URL=url
+    )
+    assert agent.wait() == 0
+    assert "cannot post" not in agent.stderr  # The job was over before the post had timed out.
+    assert outcomes(job.report()) == ["succeeded", ("failed", 0, "exception"), ("succeeded",)]
+
+
+def test_a_webhook_that_refuses_gives_one_warning_without_its_url(job):
+    url = f"http://{loopback()}:9{SECRET_PATH}"
+    agent = job.node("--max-restarts=2", script(job, "1 / 0"), workers=1, RANKSCOPE_WEBHOOK_URL=url)
+    assert agent.wait() == 1 and SECRET_PATH not in agent.stderr
+    assert sum("cannot post a finding" in line for line in warnings_in(agent.stderr)) == 1
+
+
+@pytest.fixture
+def two_networks():
+    """Prefixes for commands, in two network namespaces that a cable joins."""
+    if run(["unshare", "-rn", "ip", "link", "add", "n0", "type", "veth"], check=False).returncode:
+        pytest.skip("this user cannot make network namespaces")
+    holders = []
+
+    def hold(*command):
+        waits = [*command, "sh", "-c", "echo; exec cat"]
+        holders.append(subprocess.Popen(waits, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        holders[-1].stdout.readline()
+        return ("nsenter", "-t", str(holders[-1].pid), "-U", "-n", "--preserve-credentials")
+
+    first = hold("unshare", "-rn")
+    second = hold(*first, "unshare", "-n")
+    run([*first, *shlex.split(f"ip link add n1 type veth peer name n2 netns {holders[1].pid}")])
+    for number, inside in enumerate((first, second), 1):
+        address = f"ip address add 10.0.0.{number}/24 dev n{number}"
+        run([*inside, "sh", "-c", f"ip link set lo up && {address} && ip link set n{number} up"])
+    yield first, second
+    for holder in holders:
+        holder.communicate()
+
+
+def test_a_hang_across_two_networks_ends_in_a_restart_and_a_finished_job(job, two_networks):
+    variables = {"RANKSCOPE_ON_HANG": "fail", "RANKSCOPE_HANG_TIMEOUT": 5}
+    variables |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+    meeting = ["--nnodes=2", "--max-restarts=2", "--rdzv-backend=c10d", "--rdzv-id=1"]
+    # A node that restarts because another has does not count it, so the job keeps count itself.
+    fault = f"$(mkdir {job.folder}/began-$RANK && echo --fault=sleep)"
+    shell = f"exec {sys.executable} {FAULTY} {fault}"
+    for number, inside in enumerate(two_networks, 1):
+        place = ["--rdzv-endpoint=10.0.0.1:29400", f"--local-addr=10.0.0.{number}"]
+        place += [f"--rdzv-conf=is_host={int(number == 1)}"]
+        command = [*inside, *RANKSCOPE_RUN, *meeting, *place, "--no-python", "sh", "-c", shell]
+        job.start(command, GLOO_SOCKET_IFNAME=f"n{number}", **variables)
+    assert [agent.wait() for agent in job.agents] == [0, 0]
+    report = job.report()
+    assert outcomes(report) == ["succeeded", ("failed", 1, "hang"), ("succeeded",)]
+    assert "in misbehave" in report["hangs"][0]["groups"][0]["stack"]
+
+
+def test_a_pause_far_beyond_the_jobs_rhythm_is_warned_of_long_before_the_timeout(job):
+    agent = job.node(FAULTY, "--ddp", "--fault=deadlock", "--at=50", "--steps=100")
+    agent.wait_for("a pause of")
+    [finding] = agent.findings()
+    assert (finding["kind"], finding["severity"], finding["ranks"]) == (
+        "long_pause",
+        "warning",
+        [1],
+    )
+    assert "in misbehave" in finding["summary"]
+
+
+def test_py_spy_adds_the_native_frames_of_a_stuck_rank(job):
+    with subprocess.Popen(
+        [sys.executable, "-c", "print(flush=True); input()"], stdin=-1, stdout=-1
+    ) as other:
+        other.stdout.readline()
+        allowed = run([BIN / "py-spy", "dump", "--pid", other.pid], check=False).returncode == 0
+        other.communicate(b"\n")
+    if not allowed:
+        pytest.skip("py-spy may not look into other processes here")
+    agent = job.node(FAULTY, "--fault=sleep", RANKSCOPE_HANG_TIMEOUT=6, PATH=f"{BIN}:/usr/bin:/bin")
+    agent.wait_for("no progress for")
+    assert re.search(r"\[native\] .*libc", job.report()["hangs"][0]["groups"][0]["stack"])
+
+
+def test_growing_memory_shows_on_the_console_as_an_event_and_in_all_three_reports(job):
+    code = """
+        import os, resource, time, torch
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + 2**32, size + 2**32))
+        optimizer, kept = torch.optim.SGD([torch.zeros(1, requires_grad=True)]), []
+        while True:
+            kept += [b"x" * 2**22] if len(kept) < 400 else []
+            optimizer.step(), time.sleep(0.05)
+    """
+    agent = job.node(script(job, code), workers=1)
+    agent.wait_for(said := "the memory of rank 0")
+    [event] = until(lambda: job.telemetry().events("rankscope.finding"))
+    assert (event.attributes["finding.kind"], event.severity) == ("memory_growth", "WARN")
+    assert [(each["kind"], each["ranks"]) for each in agent.findings()] == [("memory_growth", [0])]
+    page = job.folder / "report.html"
+    assert said in cli("report", agent.journal, "--html", page).stdout and said in page.read_text()
