@@ -52,6 +52,21 @@ faults: $(VENV)/.with-dev
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/stragglers.py
 
+.venv-peers:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet torch==2.13.0 numpy nvidia-resiliency-ext==0.4.1
+
+peers: $(VENV)/.with-dev .venv-peers
+	$(BIN)/python benchmarks/peers.py
+
+# Other releases of torch, as conda-forge builds them for the CPU. It needs micromamba.
+.venv-torch-%:
+	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge python=3.11 pip 'pytorch=$*.*=cpu_generic*'
+	$@/bin/python -m pip install --quiet --editable . pytest pytest-timeout pytest-xdist hypothesis
+
+compat: .venv-torch-2.4 .venv-torch-2.7 .venv-torch-2.9
+	for each in $^; do $$each/bin/python -m pytest -q -m compat tests/jobs || exit; done
+
 soak: $(VENV)/.with-dev
 	$(BIN)/python benchmarks/soak.py
 

@@ -37,6 +37,7 @@ def script(job, code):
     return path
 
 
+@pytest.mark.compat
 def test_a_hang_on_two_nodes_is_posted_once_and_the_url_is_a_secret(job, webhook):
     shell = f'echo "$RANKSCOPE_WEBHOOK_URL"; exec {sys.executable} {FAULTY} --fault=sleep'
     variables = {"RANKSCOPE_WEBHOOK_URL": webhook.url, "RANKSCOPE_HANG_TIMEOUT": 4}

@@ -37,6 +37,7 @@ def test_a_hang_names_its_rank_and_line_and_nothing_is_killed(job, fault):
     assert outcomes(job.report()) == ["cancelled", ("cancelled", 1, "hang")]
 
 
+@pytest.mark.compat
 def test_a_stopped_rank_on_another_node_is_named_and_so_is_its_recovery(job):
     arguments = [FAULTY, "--fault=SIGSTOP", "--rank=2"]
     first = job.node(*arguments, nodes="2", workers=2, static=True, **WATCHFUL)
@@ -51,6 +52,7 @@ def test_a_stopped_rank_on_another_node_is_named_and_so_is_its_recovery(job):
     assert report["hangs"][-1]["resumed"] and "progress resumed after" in first.stderr
 
 
+@pytest.mark.compat
 def test_death_by_collective_timeout_is_the_fault_of_the_rank_that_hung(job):
     agent = job.node(FAULTY, "--fault=sleep", "--rank=1", "--timeout=6")
     assert agent.wait() == 1

@@ -80,6 +80,7 @@ def test_success_is_one_trace_with_logs_metrics_and_torchs_own_telemetry(job, co
     assert "nothing to send" in cli("replay", agent.journal, **collector.env).stdout
 
 
+@pytest.mark.compat
 def test_an_exception_with_a_restart_while_the_collector_never_answers(job, silent_url):
     """If any part of a restart waited for the network, it would wait for an hour."""
     stuck = {"OTEL_EXPORTER_OTLP_ENDPOINT": silent_url, "OTEL_EXPORTER_OTLP_TIMEOUT": 3600}
@@ -118,6 +119,7 @@ def test_an_exception_with_a_restart_while_the_collector_never_answers(job, sile
         ("exit", "exit", "exit code 3"),
     ],
 )
+@pytest.mark.compat
 def test_a_rank_that_dies_without_an_exception(job, fault, cause, detail):
     agent = job.node(FAULTY, f"--fault={fault}", static=True)
     assert agent.wait() == 1 and "ChildFailedError" in agent.stderr
@@ -170,6 +172,7 @@ def test_a_node_stuck_in_rendezvous_shows_at_once(job, collector, static):
 
 
 @pytest.mark.parametrize("static", [False, True])
+@pytest.mark.compat
 def test_two_agents_with_a_failure_on_one(job, static):
     arguments = [FAULTY, "--fault=raise", "--rank=1", "--once"]
     agents = [
@@ -236,6 +239,7 @@ with rankscope.span("whole run"):
     )
 
 
+@pytest.mark.compat
 def test_the_loss_of_one_node_of_two(job):
     agents = [job.node(FAULTY, "--steps=1000000", nodes="2", workers=1, static=True) for _ in "ab"]
     for agent in agents:
@@ -255,6 +259,7 @@ def test_no_python_through_torchruns_logs_specs_option(job):
 
 
 @pytest.mark.parametrize("start_method", ["spawn", "fork"])
+@pytest.mark.compat
 def test_a_function_entry_point(job, start_method):
     code = f"""
 from faulty_job import main

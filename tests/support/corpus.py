@@ -1,15 +1,20 @@
 """The jobs under tests/faults: what each must be found to be, and running one to see."""
 
 import ast
+import gzip
+import json
 import re
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+from rankscope._base.text import printable
 from support import ROOT
 from support.jobs import RANKSCOPE_RUN
 
 FOLDER = ROOT / "tests/faults"
+EVIDENCE = FOLDER / "evidence.jsonl.gz"
 HANG_TIMEOUT_S = 8
 # Some jobs never end by themselves. They are cancelled this long after their first error finding.
 _PATIENCE_S, _LONGEST_S = 14, 120
@@ -51,10 +56,11 @@ def cases(pattern="*/*"):
     ]
 
 
-def start(job, case, faulty, launcher=RANKSCOPE_RUN, **variables):
+def start(job, case, faulty, launcher=RANKSCOPE_RUN, before=(), static=True, **variables):
     variables = {"RANKSCOPE_HANG_TIMEOUT": HANG_TIMEOUT_S, "PYTHONPATH": FOLDER} | variables
-    place = {"workers": case.ranks, "static": True, "launcher": launcher}
-    return job.node(case.path, **place, FAULTY_RANK=faulty, GLOO_SOCKET_IFNAME="lo", **variables)
+    variables |= {"FAULTY_RANK": faulty, "GLOO_SOCKET_IFNAME": "lo"}
+    place = {"workers": case.ranks, "static": static, "launcher": launcher}
+    return job.node(*before, case.path, **place, **variables)
 
 
 def run_to_end(agent):
@@ -90,3 +96,38 @@ def grade(case, faulty, findings):
 
 def live_verdict(agent):
     return re.findall(r"^rankscope: attempt \d+: (.*)$", agent.stderr, re.MULTILINE)
+
+
+def live_is_reported(agent, report):
+    return live_verdict(agent) == [printable(each["summary"]) for each in report["attempts"]]
+
+
+def last_evidence(job):
+    """What a job of one attempt recorded, without the paths and names of the machine."""
+    telemetry, standing = job.telemetry(), {}
+    for log in sorted(telemetry.logs, key=lambda log: log.raw.time_unix_nano):
+        if log.name.startswith("rankscope.finding") and not log.attributes["finding.final"]:
+            key = log.attributes["finding.detector"], log.attributes["finding.key"]
+            standing[key] = log.all if log.name == "rankscope.finding" else None
+    [end] = telemetry.events("rankscope.attempt.end")
+    found = {
+        "ranks": [
+            json.loads(e.all["evidence.json"]) for e in telemetry.events("rankscope.evidence")
+        ],
+        "open_findings": [
+            {key: value for key, value in each.items() if key.startswith(("finding.", "job.att"))}
+            for each in filter(None, standing.values())
+        ],
+        "stop_reasons": [end.attributes.get("attempt.stop_reason", "")],
+        "live": end.body.partition(": ")[2],
+    }
+    text = re.sub(rf"\b{re.escape(end.all['host.name'])}\b", "node-a", json.dumps(found))
+    for path, plain in ((job.folder, "/scratch"), (sys.prefix, "/env"), (ROOT, "/job")):
+        text = text.replace(str(path), plain)
+    return json.loads(text.replace(sys.base_prefix, "/usr"))
+
+
+def stored():
+    """The last evidence of each case, as `benchmarks/faults.py --store` kept it."""
+    lines = gzip.decompress(EVIDENCE.read_bytes()).splitlines() if EVIDENCE.exists() else ()
+    return {each["case"]: each for each in map(json.loads, lines)}

@@ -362,3 +362,15 @@ def test_evidence_survives_json_and_keys_from_a_later_version():
     ranks = three_dimensional(160, 9)
     later = [json.loads(json.dumps(each.to_json())) | {"new": 1} for each in ranks]
     assert first(list(map(Rank.from_json, later))) == first(ranks)
+
+
+def test_ranks_that_go_at_another_pace_are_not_compared():
+    def stragglers(own_step_s):
+        paces = [(0.4, 0.02), (0.4, 0.02), (0.05, own_step_s), (0.05, own_step_s)]
+        ranks = [
+            rank(n, idle_s=0.0, pace={"shares": [share] * 12, "step_s": step_s, "functions": {}})
+            for n, (share, step_s) in enumerate(paces)
+        ]
+        return [finding.ranks for finding in diagnose(evidence(ranks))]
+
+    assert (stragglers(0.02), stragglers(0.1)) == ([[2], [3]], [])

@@ -61,6 +61,10 @@ def find_absence(evidence: Evidence, patience: float) -> Absence | None:
     )
 
 
+def is_creating_group(rank: Rank) -> bool:
+    return any(frame.endswith(" in new_group") for frame in rank.stack.get("frames", ()))
+
+
 def _act(rank: Rank) -> str:
     recent = [each for group in groups_of(rank).values() for each in group["recent"]]
     if any(each["pending"] and each["started"] is False for each in recent):
@@ -79,6 +83,8 @@ def _by_elimination(
         outside = [rank for rank in stalled if rank.rank not in waits]
         return outside if len(outside) < len(stalled) else [], "seems to hold up the others", False
     if roots:
+        if all(map(is_creating_group, roots)):  # They wait for ranks that made another call.
+            return [], "", False
         return roots, "did not arrive", False
     if traced:
         return [], "", False

@@ -90,11 +90,14 @@ def who_waits(
     found.sort(
         key=lambda each: (direct.isdisjoint(waits[each[0].rank].awaited or ()), each[0].rank)
     )
-    clauses = [
-        f"{rank_list(numbers(each))} wait{'s' * (len(each) == 1)} in "
-        f"{waits[each[0].rank].operation or _call_of(each[0])}"
-        for each in found[:_MAX_WAITS_SAID]
-    ]
+    clauses = []
+    for each in found[:_MAX_WAITS_SAID]:
+        wait, verb = waits[each[0].rank], "waits" if len(each) == 1 else "wait"
+        # Sibling groups of a mesh share a name, and differ in whom they wait for.
+        is_indirect = wait.collective and wait.awaited and direct.isdisjoint(wait.awaited)
+        whom = f" for {rank_list(list(wait.awaited or ()))}" if is_indirect else ""
+        operation = wait.operation or _call_of(each[0])
+        clauses.append(f"{rank_list(numbers(each))} {verb}{whom} in {operation}")
     if rest := sum(map(len, found[_MAX_WAITS_SAID:])):
         clauses.append(f"{rest:,} more wait in other operations")
     return clauses

@@ -2,7 +2,7 @@
 
 from rankscope._base.text import rank_list
 from rankscope._diagnosis import departures, stalls
-from rankscope._diagnosis.absence import Absence, find_absence
+from rankscope._diagnosis.absence import Absence, find_absence, is_creating_group
 from rankscope._diagnosis.evidence import Evidence
 from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.wait_graph import WaitGraph
@@ -100,7 +100,9 @@ def _without_suspect(
     parts = [f"{stalled}, and the evidence does not single out a rank", *waiting]
     parts += [f"rank {placed.rank} is at {placed.stack['place']}"] if placed else []
     advice = "Compare the ranks' stacks, and look at what they all depend on."
-    if all_came:
+    if any(map(is_creating_group, evidence.ranks)):
+        advice = "Every rank must call new_group for every group, in the same order, member or not."
+    elif all_came:
         parts.append("every member has entered it")
         advice = (
             "Suspect the network or a GPU. TORCH_NCCL_ENABLE_TIMING=1 lets a stuck GPU be named."

@@ -6,7 +6,7 @@ matter how far apart the hosts' clocks are.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from statistics import fmean, median, median_high
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ MIN_SHARE = 0.10
 _SIGNIFICANCE = 5
 _MIN_LAG_S = 0.001
 _MAX_STRAGGLERS = 8
+_OTHER_PACE = 1.5
 
 
 class _Pace(NamedTuple):
@@ -51,13 +52,34 @@ def lag_of(shares: Sequence[float], step_s: float, usual: float) -> float:
     return max(usual - fmean(shares), 0.0) * step_s
 
 
+def _in_lockstep(paces: Sequence[_Pace]) -> list[list[_Pace]]:
+    """Ranks that wait for one another take equally long over a step. Only they can be compared."""
+    found: list[list[_Pace]] = []
+    for pace in sorted(paces, key=lambda pace: pace.step_s):
+        if not found or pace.step_s > _OTHER_PACE * found[-1][-1].step_s:
+            found.append([])
+        found[-1].append(pace)
+    return found
+
+
 def detect(evidence: Evidence) -> list[Finding]:
     """The steadily late ranks, worst first. One that is known gets less benefit of the doubt."""
     known = {finding.ranks[0]: finding for finding in evidence.open("straggler")}
     paces = [pace for pace in _paces(evidence) if len(pace.shares) >= MIN_WINDOWS]
-    usual = _usual_share(paces)
-    if usual is None or evidence.final:
+    if len(paces) < 2 or evidence.final:
         return list(known.values())
+    late = [(*each, peers) for peers in _in_lockstep(paces) for each in _late(peers, known)]
+    late.sort(key=lambda each: -each[0])
+    return [
+        known.get(pace.rank) or _finding(evidence, pace, peers, lag, gap)
+        for lag, gap, pace, peers in late[:_MAX_STRAGGLERS]
+    ]
+
+
+def _late(paces: Sequence[_Pace], known: Container[int]) -> list[tuple[float, float, _Pace]]:
+    """Each late rank's lag, in seconds and as a share of the step."""
+    if (usual := _usual_share(paces)) is None:
+        return []
     lately = median_high(fmean(pace.shares[-MIN_WINDOWS:]) for pace in paces)
     late = []
     for pace in paces:
@@ -71,11 +93,7 @@ def detect(evidence: Evidence) -> list[Finding]:
             is_late = steady and gap >= max(MIN_SHARE, _SIGNIFICANCE * noise)
         if is_late and gap * pace.step_s >= _MIN_LAG_S:
             late.append((gap * pace.step_s, gap, pace))
-    late.sort(key=lambda each: -each[0])
-    return [
-        known.get(pace.rank) or _finding(evidence, pace, paces, lag, gap)
-        for lag, gap, pace in late[:_MAX_STRAGGLERS]
-    ]
+    return late
 
 
 def _finding(

@@ -1,0 +1,67 @@
+"""Runs every job under tests/faults, with the faulty rank drawn at random, and scores the verdict."""
+
+import argparse
+import gzip
+import json
+import random
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from support import corpus
+from support.jobs import fresh_job
+
+
+class Result(NamedTuple):
+    case: corpus.Case
+    grade: str
+    live_is_reported: bool
+    evidence: dict
+
+
+def draw(case: corpus.Case, seed: int) -> int:
+    return random.Random(f"{case.name} {seed}").randrange(case.ranks)
+
+
+def trial(case: corpus.Case, seed: int) -> Result:
+    faulty = draw(case, seed)
+    with fresh_job() as job:
+        status = corpus.run_to_end(agent := corpus.start(job, case, faulty))
+        report = job.report()
+        alarms, same = corpus.alarms(report), corpus.live_is_reported(agent, report)
+        evidence = corpus.last_evidence(job) | {"case": case.name, "faulty": faulty}
+    grade = "wrong" if case.is_healthy and status else corpus.grade(case, faulty, alarms)
+    said = alarms[0]["summary"] if alarms else f"no alarm, and exit status {status}"
+    doubt = "" if same else " (the live verdict differs)"
+    print(f"{grade}{doubt}: {case.name}, rank {faulty} of {case.ranks}: {said[:300]}", flush=True)
+    return Result(case, grade, same, evidence)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*/*"], help="such as 'reported/*'")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--at-once", type=int, default=1, help="how many jobs run together")
+    parser.add_argument("--store", action="store_true", help="keep the evidence, for the tests")
+    options = parser.parse_args()
+    cases = [case for pattern in options.patterns for case in corpus.cases(pattern)]
+    with ThreadPoolExecutor(options.at_once) as pool:
+        results = list(pool.map(lambda case: trial(case, options.seed), cases))
+    for folder in sorted({each.case.path.parent.name for each in results}):
+        grades = Counter(each.grade for each in results if each.case.path.parent.name == folder)
+        print(f"{folder}: {', '.join(f'{count} {grade}' for grade, count in grades.most_common())}")
+    same = sum(each.live_is_reported for each in results)
+    print(f"the live verdict is the report's in {same} of {len(results)}")
+    if options.store:
+        stored = corpus.stored() | {each.case.name: each.evidence for each in results}
+        text = "".join(json.dumps(stored[name]) + "\n" for name in sorted(stored))
+        corpus.EVIDENCE.write_bytes(gzip.compress(text.encode(), mtime=0))
+    faults = [each.grade for each in results if not each.case.is_healthy]
+    false_alarm = any(each.case.is_healthy and each.grade != "right" for each in results)
+    too_few = faults.count("right") < 0.95 * len(faults)
+    return int(too_few or "wrong and certain" in faults or false_alarm or same < len(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,29 @@
+"""A few of the jobs that `make faults` runs. The evidence of all is in test_stored_evidence.py."""
+
+import pytest
+
+from support import corpus
+
+QUICK = (
+    "invented/all_fail_alike",
+    "invented/barrier_in_finally",
+    "invented/caught_by_all",
+    "invented/feeder_thread_dies",
+    "invented/groups_in_other_order",
+    "invented/skipped_send",
+    "invented/unequal_shapes",
+    "invented/watchdog_timeout",
+    "reported/cuda_ecc_error",
+    "reported/metric_on_rank_zero",
+    "healthy/alarming_text",
+    "healthy/ring_without_collectives",
+)
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_the_verdict_is_right_and_the_same_live_and_in_the_report(job, name):
+    case = corpus.load(name)
+    corpus.run_to_end(agent := corpus.start(job, case, faulty=1, RANKSCOPE_HANG_TIMEOUT=10))
+    report = job.report()
+    assert corpus.grade(case, 1, corpus.alarms(report)) == "right", report["findings"]
+    assert corpus.live_is_reported(agent, report)
