@@ -15,6 +15,7 @@ QUICK = (
     "invented/watchdog_timeout",
     "reported/cuda_ecc_error",
     "reported/metric_on_rank_zero",
+    "held_out/expert_without_tokens",
     "healthy/alarming_text",
     "healthy/ring_without_collectives",
 )

@@ -173,12 +173,16 @@ def _describe(mismatch: _Mismatch, odd: _Call | None) -> tuple[str, str]:
     if odd is None:
         return f"the ranks disagree on {which}: {others}", equal_sizes if is_size else equal_calls
     who = odd.ranks[0].name if len(odd.ranks) == 1 else rank_list(stalls.numbers(odd.ranks))
-    if first is None or is_size:
+    if first is None or second is None or is_size:
         gave = f"{plural(_elements(first), 'element')} to {_say(odd)}" if first else _say(odd)
         return f"unequal tensors in {which}: {who} gave {gave}; {others}", equal_sizes
     if first["first_time"] and "barrier" not in first["op"]:
         return f"{who} entered {which} alone, with {_say(odd)}; {others}", equal_calls
-    if first["usual"] and second and not second["usual"]:
+    before = next(
+        (each for each in mismatch.group["recent"] if each["seq"] == mismatch.seq - 1), None
+    )
+    repeats = before is not None and _differs_in_size_alone(before, first)
+    if first["usual"] and (repeats or not second["usual"]):
         return f"{who} made one more {_say(odd)} than the rest, as {which}; {others}", equal_calls
     return f"{who} seems to have skipped {which}, and went on to {_say(odd)}; {others}", equal_calls
 
