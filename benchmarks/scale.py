@@ -3,18 +3,23 @@
 import json
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 
 import yaml
 from simulation import RANKS_PER_NODE, write_node
 
+from rankscope._diagnosis.evidence import Rank
+from rankscope._diagnosis.verdict import diagnose
 from rankscope._export.otlp.messages import data_points, item_lists
 from rankscope._supervisor.timeline import Placement
 from support import BIN, ROOT, run, until
 from support.collector import Collector, Rotel
+from support.simulated import evidence, three_dimensional
 from support.telemetry import REQUESTS, attributes_of
 
 NODES, SECONDS, CULPRIT = 128, 60, 617
@@ -120,7 +125,24 @@ def many_ranks(folder: Path) -> None:
     )
 
 
+def judging(world_size: int = 10_000, stuck: int = 6_173) -> None:
+    """As the leader does it: from the nodes' JSON to the findings."""
+    posted = [json.dumps(rank.to_json()) for rank in three_dimensional(world_size, stuck)]
+    took: dict[str, list[float]] = {"reading": [], "judging": []}
+    for _ in range(5):
+        began = time.perf_counter()
+        ranks = [Rank.from_json(json.loads(text)) for text in posted]
+        read = time.perf_counter()
+        [finding] = diagnose(evidence(ranks))
+        took["reading"].append(read - began)
+        took["judging"].append(time.perf_counter() - read)
+        assert (finding.ranks, finding.certain) == ([stuck], True)
+    times = ", ".join(f"{name} {median(found):.2f} s" for name, found in took.items())
+    print(f"a hang of {world_size:,} ranks in 3D parallel groups: {times}", flush=True)
+
+
 if __name__ == "__main__":
+    judging()
     for seconds in (220, 2200):
         with tempfile.TemporaryDirectory() as folder:
             large_journal(Path(folder), seconds)

@@ -1,5 +1,6 @@
 """Journals of a job that is too large to run here, written by the real encoder and writer."""
 
+import json
 import random
 import time
 from pathlib import Path
@@ -16,6 +17,8 @@ from rankscope._export.journal.writer import Writer
 from rankscope._export.otlp.encoding import Encoder, no_pause
 from rankscope._supervisor.timeline import Placement
 from rankscope._telemetry.registry import Registry
+from support.simulated import Recorder
+from support.simulated import rank as simulated_rank
 
 RANKS_PER_NODE, FUNCTIONS, METRICS, EXPORT_S = 8, 20, 10, 5
 GAUGES = (
@@ -24,6 +27,7 @@ GAUGES = (
     names.WORKER_HUNG,
     names.WORKER_STRAGGLING,
     names.COLLECTIVE_LAG,
+    names.WORKER_MEMORY,
 )
 
 
@@ -83,11 +87,7 @@ def write_node(
         for rank, worker in workers.items():
             train(worker, draw)
             worker.export(now)
-            labels = place | {
-                names.RANK: rank,
-                names.IOSTREAM: "stdout",
-                names.FILE_PATH: "/tmp/0.stdout",
-            }
+            labels = place | {names.RANK: rank, names.IOSTREAM: "stdout"}
             times = range(now, now + len(bodies))
             agent.write(
                 Category.LINES,
@@ -106,6 +106,10 @@ def write_node(
             now / 1e9,
             "ValueError",
         )
+        recorder = Recorder({"0": range(shape.world_size)}).train(50).call(stage="queued")
+        last = simulated_rank(rank, recorder, host=folder.name)._replace(exit=ending)
+        facts = {names.RANK: rank, names.EVIDENCE_JSON: json.dumps(last.to_json())}
+        agent.event(names.EVIDENCE, place | facts, now)
         agent.event(names.WORKER_EXIT, place | ending.attributes(), now)
     agent.event(names.ATTEMPT_END, place | {names.STATUS: "failed"}, now)
     agent.event(names.JOB_END, {names.STATUS: "failed"}, now)

@@ -4,8 +4,9 @@ import pytest
 
 from support import corpus
 
+ON_ANY_TORCH = ("invented/all_fail_alike", "invented/sleeps", "invented/stage_stuck")
 QUICK = (
-    "invented/all_fail_alike",
+    *(pytest.param(name, marks=pytest.mark.compat) for name in ON_ANY_TORCH),
     "invented/barrier_in_finally",
     "invented/caught_by_all",
     "invented/feeder_thread_dies",

@@ -52,7 +52,6 @@ def test_a_stopped_rank_on_another_node_is_named_and_so_is_its_recovery(job):
     assert report["hangs"][-1]["resumed"] and "progress resumed after" in first.stderr
 
 
-@pytest.mark.compat
 def test_death_by_collective_timeout_is_the_fault_of_the_rank_that_hung(job):
     agent = job.node(FAULTY, "--fault=sleep", "--rank=1", "--timeout=6")
     assert agent.wait() == 1

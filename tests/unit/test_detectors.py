@@ -374,3 +374,9 @@ def test_ranks_that_go_at_another_pace_are_not_compared():
         return [finding.ranks for finding in diagnose(evidence(ranks))]
 
     assert (stragglers(0.02), stragglers(0.1)) == ([[2], [3]], [])
+
+
+def test_without_records_the_rank_that_aborts_on_unequal_tensors_is_not_blamed():
+    aborted = ended(0, "failed", -6, message="op.preamble.length <= op.nbytes. 22 vs 10")
+    verdict = decide(evidence([aborted, ended(1, "stopped", -15)], final=True))
+    assert (verdict.status, verdict.culprit) == ("failed", None) and "unequal" in verdict.summary

@@ -76,7 +76,7 @@ def _wait_classes(evidence: Evidence, waiters: Iterable[int]) -> list[list[Rank]
     waits = evidence.derive(WaitGraph).waits
 
     def key(rank: Rank) -> object:
-        return waits[rank.rank].operation, waits[rank.rank].collective
+        return waits[rank.rank].operation or _call_of(rank), waits[rank.rank].collective
 
     return classes(evidence.pick(sorted(set(waiters) & waits.keys())), key)[::-1]
 

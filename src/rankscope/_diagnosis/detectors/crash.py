@@ -113,6 +113,9 @@ def _first_failure(
     rank = evidence.by_rank[first.rank]
     addition, category, advice = _meaning(rank, first)
     summary = f"{rank.name} {first.act}{addition}"
+    if _signature(first) is signatures.BY_NAME["gloo_sizes"]:  # No records say whose size is odd.
+        summary = f"ranks gave one collective unequal tensors, and on the smaller one {summary}"
+        return Finding("collective_mismatch", "error", summary, advice, category)
     rivals = [
         other.rank
         for other in others
