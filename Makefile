@@ -47,6 +47,7 @@ bench faults peers scale soak: export PYTHONPATH := tests
 bench: $(VENV)/.with-dev .venv-logfire
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/stock.py
 
 faults: $(VENV)/.with-dev
 	$(BIN)/python benchmarks/faults.py

@@ -132,3 +132,12 @@ def test_the_page_stays_small_and_hostile_names_stay_text(browser, tmp_path):
     assert seen.page.locator("#curves h3").first.inner_text() == hostile + "0"
     assert seen.page.locator("img, a[href]").count() == 0
     assert (seen.page.evaluate("window.hacked"), seen.problems) == (None, [])
+
+
+def test_the_verdicts_of_a_format_1_journal_come_out_as_findings():
+    findings = json.loads(cli("report", FORMAT_1, "--json").stdout)["findings"]
+    assert [(f["attempt"], f["kind"], f["severity"], f["ranks"]) for f in findings] == [
+        (0, "exception", "error", [1]),
+        (1, "straggler", "warning", [0]),
+        (1, "hang", "info", [1]),
+    ]

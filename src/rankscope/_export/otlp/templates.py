@@ -1,4 +1,4 @@
-"""Messages that are filled in once and then only corrected, since a job's events repeat.
+"""Messages that are filled in once and then only updated, since a job's events repeat.
 
 A template is taken out of its table while in use, so no other thread or signal handler finds it.
 """
@@ -12,27 +12,27 @@ from rankscope._base.records import Attributes, Log, Span
 from rankscope._export.otlp.fields import set_ids, set_log, set_span, set_value
 from rankscope._export.otlp.messages import SCHEMAS
 
-_MAX_STENCILS = 64
+_MAX_TEMPLATES = 64
 # protobuf frees nothing that a message has held until the whole message goes.
-_WORN_OUT_BYTES = 2**16
+_MAX_HELD_BYTES = 2**16
 _BYTES_PER_USE = 64
 
 
 class _Template:
-    __slots__ = ("_slots", "_values", "message", "part", "wear")
+    __slots__ = ("_slots", "_values", "held_bytes", "message", "part")
 
     def __init__(self, message: Any, part: Any, attributes: Attributes) -> None:
         """`part` is the record or span event inside `message` that holds `attributes`."""
         self.message, self.part = message, part
-        self.wear = message.ByteSize()
+        self.held_bytes = message.ByteSize()
         self._slots = list(enumerate(pair.value for pair in part.attributes))
         self._values = [*attributes.values()]
 
-    def correct(self, attributes: Attributes) -> None:
+    def update(self, attributes: Attributes) -> None:
         """Take on the values of attributes that have the same keys, in the same order."""
         before = self._values
         values = self._values = [*attributes.values()]
-        self.wear += _BYTES_PER_USE
+        self.held_bytes += _BYTES_PER_USE
         for index, slot in self._slots:
             value = values[index]
             if value is before[index]:
@@ -45,7 +45,7 @@ class _Template:
             elif kind is not str or value != before[index]:
                 slot.Clear()
                 set_value(slot, value)
-                self.wear += _BYTES_PER_USE + slot.ByteSize()
+                self.held_bytes += _BYTES_PER_USE + slot.ByteSize()
 
 
 class Templates:
@@ -74,14 +74,14 @@ class Templates:
             record = request.resource_logs[0].scope_logs[0].log_records.add()
             set_log(record, log)
             return shape, _Template(request, record, attributes)
-        template.correct(attributes)
+        template.update(attributes)
         record = template.part
         record.time_unix_nano = record.observed_time_unix_nano = time_ns
         if span.span_id:
             set_ids(record, span)
         if body != name:
             record.body.string_value = body
-            template.wear += len(body)
+            template.held_bytes += len(body)
         return shape, template
 
     def add_span(self, spans: Any, span: Span) -> None:
@@ -97,7 +97,7 @@ class Templates:
             set_span(message := SpanMessage(), span)
             template = _Template(message, message.events[0], attributes)
         else:
-            template.correct(attributes)
+            template.update(attributes)
             message = template.message
             set_ids(message, ref)
             if parent_id:
@@ -109,7 +109,7 @@ class Templates:
         self._put_back(shape, template)
 
     def _put_back(self, shape: Hashable, template: _Template) -> None:
-        if len(self._idle) >= _MAX_STENCILS:
+        if len(self._idle) >= _MAX_TEMPLATES:
             self._idle.clear()
-        if template.wear < _WORN_OUT_BYTES:
+        if template.held_bytes < _MAX_HELD_BYTES:
             self._idle[shape] = template
