@@ -6,7 +6,6 @@ RANKSCOPE_DESTINATION=console torchrun --standalone --nproc-per-node 2 examples/
 
 import argparse
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -56,6 +55,8 @@ def train(options: argparse.Namespace, rank: int, progress: Path) -> None:
             record(Event("epoch.end", EventSource.WORKER, metadata={"epoch": epoch, "loss": loss}))
         with progress.open("a") as file:
             print(f"INFO epoch {epoch} done, loss {loss:.4f}", file=file)
+        if rank == 0:
+            print(f"trained for {epoch + 1} of {options.epochs} epochs")
 
 
 def main() -> None:
@@ -69,7 +70,8 @@ def main() -> None:
     rank = dist.get_rank()
     with tempfile.TemporaryDirectory() as folder:
         progress = Path(folder, "progress.log")
-        with TailLog("trainer", {rank: progress}, sys.stdout):
+        # `rankscope run` exports all that is printed, so with a `dst` each line would go twice.
+        with TailLog("trainer", {rank: progress}, dst=None):
             train(options, rank, progress)
     dist.destroy_process_group()
 

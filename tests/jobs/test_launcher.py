@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support import BIN, backend, cli, free_address, run, until, warnings_in
+from support import BIN, ROOT, backend, cli, free_address, run, until, warnings_in
 from support.jobs import FAULTY, RANKSCOPE_RUN, outcomes, trace_shape
 
 TORCHRUN = (BIN / "torchrun",)
@@ -365,6 +365,14 @@ def test_an_unwritable_journal_leaves_the_job_running_and_explained(job, collect
     assert agent.stderr.count("cannot write the journal") == 1
     assert "raised ZeroDivisionError at script.py:1" in warnings_in(agent.stderr)[-2]
     assert collector.events("rankscope.worker.exception") and collector.events("rankscope.job.end")
+
+
+def test_the_example_job_shows_and_exports_each_line_once(job):
+    agent = job.node(ROOT / "examples/train.py", "--epochs=2", "--delay=0")
+    assert agent.wait() == 0
+    assert agent.stdout == "trained for 1 of 2 epochs\ntrained for 2 of 2 epochs\n"
+    lines = [log for log in job.telemetry().logs if "epoch" in log.body and not log.name]
+    assert len({(log.all["job.rank"], log.body) for log in lines}) == len(lines) == 6
 
 
 def test_wrong_arguments_get_torchruns_own_error():
