@@ -2,10 +2,9 @@
 
 import argparse
 import re
-import subprocess
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from faults import draw
@@ -24,8 +23,10 @@ PATIENCE_S = 45  # Every fault has struck, and every collective has timed out, w
 
 
 def output_of(agent: Agent) -> str:
-    with suppress(subprocess.TimeoutExpired):
-        agent.process.wait(PATIENCE_S)
+    give_up = time.monotonic() + PATIENCE_S
+    while agent.process.poll() is None and time.monotonic() < give_up:
+        agent.note_family()  # A peer may leave orphans, which must be ended too.
+        time.sleep(0.5)
     return agent.stderr
 
 

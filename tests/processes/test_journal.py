@@ -118,6 +118,20 @@ def test_the_cap_takes_old_lines_first_and_counts_them(tmp_path):
     assert warnings_in(result.stderr) == [f"rankscope: dropped {lost:,} log records (journal_full)"]
 
 
+def test_the_cap_takes_delivered_events_before_lines_that_are_unsent(tmp_path, collector):
+    journal = {"RANKSCOPE_DIR": tmp_path / "j", "RANKSCOPE_DIR_MAX_MB": 4}
+    python("[event('sent', text='x' * 1000) for _ in range(1200)]", **journal)
+    cli("replay", tmp_path / "j", **collector.env)
+    (log := tmp_path / "a.log").write_text("".join(f"line {n:0900}\n" for n in range(2500)))
+    tail = f"rankscope.TailLog('t', {{0: {str(log)!r}}}, None).start().stop()"
+    assert python(tail, **journal).stderr == ""
+    kept = dumped(tmp_path / "j")
+    assert (
+        len(kept.logs) - len(kept.events("sent")) == 2500
+        and len(kept.events("sent")) + len(kept.spans) < 2400
+    )
+
+
 def test_a_week_of_snapshots_fits_and_still_spans_the_week(tmp_path):
     """The default cap and eight ranks' snapshots of 20 kB, both scaled down by a thousand."""
     writer, week_ns = Writer(str(tmp_path), 2**20).open(), 7 * 86_400 * 10**9

@@ -48,7 +48,7 @@ class Agent:
             return found
 
         until(seen, timeout)
-        self._note_family()
+        self.note_family()
 
     def wait(self):
         return self.process.wait(200)
@@ -57,13 +57,13 @@ class Agent:
         """What the report holds just now."""
         return json.loads(cli("report", self.journal, "--json").stdout)["findings"]
 
-    def _note_family(self):
+    def note_family(self):
         for process in list(self._family):
             with suppress(psutil.Error):
                 self._family.update(process.children(recursive=True))
 
     def kill_all(self):
-        self._note_family()
+        self.note_family()
         for process in self._family:
             with suppress(psutil.Error):
                 process.kill()

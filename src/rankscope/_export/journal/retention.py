@@ -72,8 +72,13 @@ def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
             protected.add(segment)
 
     def precedence(segment: Segment) -> tuple[float, float, int]:
-        spared = segment in protected
-        return _worth(segment, segment in newest) + 10 * spared, sizes[segment][1], segment.number
+        size, written_at = sizes[segment]
+        worth = _worth(segment, segment in newest)
+        # What the collector has goes before what it has not, unless it explains a failure.
+        is_copy = (
+            worth <= Category.EVENTS.worth and layout.read_cursor(segment).acknowledged >= size
+        )
+        return worth + 10 * (segment in protected) - 5 * is_copy, written_at, segment.number
 
     for segment in sorted(sizes, key=precedence):
         if excess <= 0:
