@@ -59,7 +59,8 @@ class PrivateImports:
         builtins.__import__ = self._note_import  # type: ignore[assignment]
 
     def _note_import(self, name: str, scope: "Any" = None, *rest: "Any", **named: "Any") -> "Any":
-        if scope and "__name__" in scope:
+        # An import inside a function came about because we called it, and the job may never.
+        if scope and "__name__" in scope and rest and rest[0] is scope:
             taken = (rest[1] if len(rest) > 1 else None) or ()
             wanted = self._imported.setdefault(scope["__name__"], set())
             wanted.update([name, *(f"{name}.{part}" for part in taken)])
