@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rankscope import compat, events, metrics, tail_log, testing
     from rankscope._export.destinations import register_destination
     from rankscope._instruments.prof import prof, span
+    from rankscope._launchers.command.watch import watch
     from rankscope._launchers.torchrun.bridge import instrument_torch
     from rankscope._telemetry.runtime import configure, flush, shutdown
     from rankscope.events import Event, EventSource, record
@@ -35,6 +36,7 @@ __all__ = [
     "span",
     "tail_log",
     "testing",
+    "watch",
 ]
 
 _HOMES = {
@@ -50,6 +52,7 @@ _HOMES = {
     "register_destination": "_export.destinations",
     "shutdown": "_telemetry.runtime",
     "span": "_instruments.prof",
+    "watch": "_launchers.command.watch",
 }
 
 if not TYPE_CHECKING:

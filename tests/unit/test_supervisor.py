@@ -41,9 +41,7 @@ class FakeWorker(Probe):
         self.watched.attach(self, clock.now)
         recorder = Probe()
         recorder.name, recorder.read = "collectives", self._collectives
-        self.monitor = Monitor(
-            [self, recorder], self._send, rank, hang_timeout, clock=clock.monotonic
-        )
+        self.monitor = Monitor([self, recorder], self._send, hang_timeout, clock=clock.monotonic)
 
     def _send(self, message):
         self.inbox.statuses.append(json.loads(json.dumps(message)))

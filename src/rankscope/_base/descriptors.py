@@ -21,6 +21,14 @@ def move_aside(descriptor: int) -> int:
     return moved
 
 
+def inode(descriptor: int) -> tuple[int, ...]:
+    """Equal for all descriptors of one file or pipe, in any process. Empty if it is closed."""
+    try:
+        return os.fstat(descriptor)[1:3]
+    except OSError:
+        return ()
+
+
 class SharedFile:
     """Closed when the last reference goes, so no thread can use a recycled descriptor."""
 

@@ -1,10 +1,29 @@
-"""Starting a process of our own that must outlast whatever ends the job."""
+"""Starting a process of our own that must outlast whatever ends the job, and reaching it."""
 
+import errno
 import os
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Sequence
+
+
+def listen() -> socket.socket:
+    """For workers to reach their supervisor. In the abstract namespace, it needs no disk."""
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind(f"\0rankscope/{os.urandom(8).hex()}")
+    listener.listen(1024)
+    return listener
+
+
+def is_listening(address: str) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as line:
+        return line.connect_ex(f"\0{address}") in (0, errno.EAGAIN)
+
+
+def address_of(listener: socket.socket) -> str:
+    return os.fsdecode(listener.getsockname()[1:])
 
 
 def start_helper(

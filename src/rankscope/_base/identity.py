@@ -4,10 +4,10 @@ import json
 import os
 import socket
 import sys
-import uuid
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from rankscope._base import names
+from rankscope._base import launch, names
 from rankscope._base.errors import warn_once
 from rankscope._base.records import Attributes, SpanRef
 from rankscope._base.state import process
@@ -15,13 +15,7 @@ from rankscope._base.state import process
 # How an agent tells a worker about the job. Both ends are ours, so the format is free to change.
 ASSIGNMENT_VARIABLE = "_RANKSCOPE_ASSIGNMENT"
 
-_NUMBERS = {
-    names.RANK: ("RANK", "SLURM_PROCID"),
-    names.LOCAL_RANK: ("LOCAL_RANK", "SLURM_LOCALID"),
-    names.NODE_RANK: ("GROUP_RANK", "SLURM_NODEID"),
-    names.WORLD_SIZE: ("WORLD_SIZE", "SLURM_NTASKS"),
-    names.ATTEMPT: ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"),
-}
+_PLACE_KEYS = (names.RANK, names.LOCAL_RANK, names.NODE_RANK, names.WORLD_SIZE)
 
 
 class Assignment(NamedTuple):
@@ -34,7 +28,10 @@ class Assignment(NamedTuple):
     span_quota: int
     address: str
     """The supervisor's socket, in the abstract namespace."""
-    local_rank: int
+    local_rank: int | None
+    """None under `rankscope exec`, where each process has to say whether it is a rank."""
+    place: Sequence[int | None] = ()
+    """Where the launcher's variables do not give it."""
 
 
 def become(kind: str) -> None:
@@ -84,19 +81,24 @@ def script_name(path: str) -> str:
     return name if name and not name.startswith("-") else "python"
 
 
-def _place_in_job() -> Attributes:
-    place: Attributes = {}
-    source = 0 if "RANK" in os.environ else 1
-    for key, variables in _NUMBERS.items():
-        if text := os.environ.get(variables[source]):
-            try:
-                place[key] = int(text)
-            except ValueError:
-                warn_once(f"ignoring {variables[source]}={text!r}: not an integer")
+def _own_place() -> launch.Place:
+    place, index = launch.place(), launch.spawn_index()
+    if index is not None and "RANK" not in os.environ:  # On one node, the index is the rank.
+        place = launch.Place(None if (place.world_size or 1) > 1 else index, index, place.node_rank)
+    if process.group:
+        place = place._replace(rank=process.group[0], world_size=process.group[1])
+    return place
+
+
+def place_in_job() -> Attributes:
+    assigned = assignment()
+    numbers = assigned.place if assigned and assigned.place else _own_place()
+    restarts = "TORCHELASTIC_RESTART_COUNT" if "RANK" in os.environ else "SLURM_RESTART_COUNT"
+    place: Attributes = dict(zip(_PLACE_KEYS, numbers, strict=True))
+    place[names.ATTEMPT] = launch.number(restarts)
     for key, variable in ((names.RUN_ID, "TORCHELASTIC_RUN_ID"), (names.ROLE, "ROLE_NAME")):
-        if variable in os.environ:
-            place[key] = os.environ[variable]
-    if assigned := assignment():
+        place[key] = os.environ.get(variable)
+    if assigned:
         place |= {
             names.JOB_ID: assigned.job_id,
             names.ATTEMPT: assigned.attempt,
@@ -104,20 +106,8 @@ def _place_in_job() -> Attributes:
             names.PROCESS_KIND: process_kind(),
         }
     else:
-        place[names.JOB_ID] = _best_job_id()
-    return place
-
-
-def _best_job_id() -> str:
-    """Without the launcher, the most specific name that all of the job's processes can see."""
-    environ = os.environ
-    if environ.get("TORCHELASTIC_RUN_ID", "none") != "none":
-        return environ["TORCHELASTIC_RUN_ID"]
-    if "SLURM_JOB_ID" in environ:
-        return f"{environ['SLURM_JOB_ID']}.{environ.get('SLURM_STEP_ID', 'batch')}"
-    if "MASTER_ADDR" in environ and "RANK" in environ:
-        return f"{environ['MASTER_ADDR']}:{environ.get('MASTER_PORT', '')}"
-    return process.lone_job_id
+        place[names.JOB_ID] = launch.best_job_id()
+    return {key: value for key, value in place.items() if value is not None}
 
 
 class Identity:
@@ -131,6 +121,8 @@ class Identity:
 
 
 def detect_resource(service_name: str | None) -> Attributes:
+    import uuid
+
     from opentelemetry.sdk.resources import OTELResourceDetector
     from opentelemetry.sdk.version import __version__ as sdk_version
 
@@ -141,7 +133,7 @@ def detect_resource(service_name: str | None) -> Attributes:
         "telemetry.sdk.language": "python",
         "telemetry.sdk.version": sdk_version,
     }
-    resource |= {names.PROCESS_KIND: "agent"} if process_kind() == "agent" else _place_in_job()
+    resource |= {names.PROCESS_KIND: "agent"} if process_kind() == "agent" else place_in_job()
     resource |= OTELResourceDetector().detect().attributes
     if service_name:
         resource[names.SERVICE_NAME] = service_name

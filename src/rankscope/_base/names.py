@@ -32,6 +32,12 @@ STEP_DURATION = "rankscope.step.duration"
 CPU_TIME = "process.cpu.time"
 MEMORY = "process.memory.usage"  # Also an attribute of WORKER_EXIT.
 
+# What a framework's trainer logs and does
+TRAINER_PREFIX = "trainer."
+TRAINER_EVALUATE = "trainer.evaluate"
+TRAINER_CHECKPOINT = "trainer.checkpoint"
+TRAINER_STEP = "trainer.global_step"
+
 # Metrics of the launcher
 JOB_STATE = "rankscope.job.state"
 JOB_ATTEMPT = "rankscope.job.attempt"
@@ -87,6 +93,10 @@ EXCEPTION_TYPE = "exception.type"
 EXCEPTION_MESSAGE = "exception.message"
 STACKTRACE = "exception.stacktrace"
 LOCATION = "code.location"
+LOGGER = "logger.name"
+CODE_FILE = "code.file.path"
+CODE_LINE = "code.line.number"
+CODE_FUNCTION = "code.function.name"
 SAMPLED_AS = "rankscope.sampled_as"
 UNFINISHED = "rankscope.unfinished"
 DROPPED_ATTRIBUTES = "rankscope.dropped_attributes"

@@ -60,3 +60,36 @@ def first_time(owner: str, name: str) -> bool:
     is_new = (owner, name) not in process.patched
     process.patched.add((owner, name))
     return is_new
+
+
+def observe(
+    owner: Any,
+    name: str,
+    before: Callable[..., None] | None = None,
+    after: Callable[..., None] | None = None,
+) -> None:
+    """Be told of each call, and change nothing. `after` is given the result first."""
+    original = getattr(owner, name, None)
+    where = f"{getattr(owner, '__module__', '')}.{owner.__name__}".lstrip(".")
+    if original is None or not first_time(where, name):
+        return
+    guard = Guard(f"observing {where}.{name}")
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if before:
+            with guard:
+                before(*args, **kwargs)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:  # From Python 3.11, this keeps us out of its traceback.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        if after:
+            with guard:
+                after(result, *args, **kwargs)
+        return result
+
+    if isinstance(owner, ModuleType):  # For pickle.
+        wrapper.__module__ = owner.__name__
+    setattr(owner, name, wrapper)

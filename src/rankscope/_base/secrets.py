@@ -47,6 +47,10 @@ def _is_secret(name: str, value: str) -> bool:
     return secret and not (value.startswith("/") and os.path.exists(value))
 
 
+def is_secret(name: str, value: object) -> bool:
+    return type(value) is str and len(value) >= MIN_LENGTH and _is_secret(name, value)
+
+
 def in_variable(name: str, value: str) -> Iterator[str]:
     if name.startswith("OTEL_") and name.endswith("_HEADERS"):
         from urllib.parse import unquote

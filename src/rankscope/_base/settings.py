@@ -17,6 +17,7 @@ _SAMPLERS = [
     for prefix in ("", "parentbased_")
     for name in ("always_on", "always_off", "traceidratio")
 ]
+_OPTIONAL_PARTS = ("frameworks", "logging")
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
@@ -110,6 +111,10 @@ def fails_on_hang() -> bool:
     return _env_choice("RANKSCOPE_ON_HANG", ("report", "fail"), "report") == "fail"
 
 
+def is_enabled(part: str) -> bool:
+    return part not in (_listed("RANKSCOPE_DISABLE", _OPTIONAL_PARTS, "part") or ())
+
+
 def webhook_url() -> str | None:
     url = os.environ.get("RANKSCOPE_WEBHOOK_URL", "").strip()
     if url and not url.startswith(("http://", "https://")):
@@ -123,11 +128,13 @@ def endpoint_in_environment() -> bool:
     return any(os.environ.get(f"OTEL_EXPORTER_OTLP_{scope}ENDPOINT") for scope in scopes)
 
 
-def unknown_destination(name: object, known: Collection[str]) -> str:
-    return f"unknown destination {name!r}; choose from {', '.join(sorted(known))}"
+def unknown_name(name: object, known: Collection[str], what: str = "destination") -> str:
+    return f"unknown {what} {name!r}; choose from {', '.join(sorted(known))}"
 
 
-def _listed(variable: str, known: Collection[str]) -> tuple[str, ...] | None:
+def _listed(
+    variable: str, known: Collection[str], what: str = "destination"
+) -> tuple[str, ...] | None:
     """The known names in a variable. None if it is not set."""
     listed = [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
     found = []
@@ -137,7 +144,7 @@ def _listed(variable: str, known: Collection[str]) -> tuple[str, ...] | None:
         if name in known:
             found.append(name)
         else:
-            warn_once(f"{variable}: {unknown_destination(name, known)}")
+            warn_once(f"{variable}: {unknown_name(name, known, what)}")
     return tuple(found) if listed else None
 
 

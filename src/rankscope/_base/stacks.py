@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from types import FrameType
 
+from rankscope._base.state import process
+
 StackFrame = tuple[str, int, str]
 """File, line and function. A list of them has the outermost first."""
 
@@ -16,8 +18,12 @@ _RANKSCOPE = __file__.rsplit("/", 2)[0] + "/"
 _INSTALLED = re.compile(r"-packages/|/lib(?:64)?/python3\.\d+t?/|^<")
 
 
+def training_thread() -> int:
+    return process.training_thread or threading.main_thread().ident or 0
+
+
 def main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+    return sys._current_frames().get(training_thread())
 
 
 def walk(frame: FrameType | None) -> Iterable[FrameType]:

@@ -14,6 +14,16 @@ class ProcessState:
         self.first_pid = os.getpid()
         self.lone_job_id = os.urandom(8).hex()
         self.role = ("child", 0)
+        self.group: tuple[int, int] | None = None
+        """The rank and the size in torch's default process group, once that has been seen."""
+        self.training_thread: int | None = None
+        """If it is not the main one."""
+        self.exit_status: int | None = None
+        """As far as the process can tell, for a supervisor that is not its parent."""
+        self.worker: Any = None
+        self.secret_sender: Any = None
+        self.candidate: Any = None
+        self.proposed_job_id: str | None = None
 
         # Our own trouble. Appending is atomic, so a signal handler can count a drop too.
         self.warned: set[object] = set()

@@ -16,7 +16,6 @@ STACK_SIGNAL: int | None = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") el
 
 class Status(TypedDict):
     version: int
-    local_rank: int
     pid: int
     progress: int
     """Rises whenever a probe has seen the worker move."""
@@ -29,6 +28,7 @@ class Status(TypedDict):
     """Without our flush, SIGTERM would end this process at once."""
     ended_at: float | None
     """When its code returned or raised."""
+    exit_status: int | None
     parts: dict[str, Any]
 
 
@@ -37,6 +37,19 @@ class Secrets(TypedDict):
 
     secrets: list[str]
     patterns: list[tuple[str, int]]
+
+
+class LogRecord(TypedDict, total=False):
+    """One of Python's, on a pipe of its own. For a record's second handler, it has only `text`."""
+
+    text: str
+    """What the handler is about to print."""
+    time: int
+    level: int
+    message: str
+    fields: dict[str, Any]
+    stream: str
+    span: tuple[int, int, bool] | None
 
 
 class Stack(TypedDict):

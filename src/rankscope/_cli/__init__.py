@@ -25,6 +25,8 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose)
 
     command("run", "torchrun, observed: takes all of torchrun's arguments")
+    observed = command("exec", "run any command, observed: it, or what it starts, are the ranks")
+    observed.add_argument("line", metavar="COMMAND", nargs=argparse.PARSER)
     report = command("report", "say what happened, from one or several nodes' journals")
     report.add_argument("directories", metavar="DIR", nargs="+")
     report.add_argument("--json", action="store_true", help="print JSON")
@@ -52,6 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         from rankscope._cli.run import main as run
 
         return run(argv[1:])
+    line = argv[2:] if argv[1:2] == ["--"] else argv[1:]
+    if argv[:1] == ["exec"] and line and (argv[1] == "--" or argv[1][:1] != "-"):
+        from rankscope._cli.exec import main as execute
+
+        return execute(line)
     arguments = _parser().parse_args(argv)
 
     from rankscope._export.journal.frames import NewerFormat

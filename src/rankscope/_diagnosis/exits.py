@@ -40,7 +40,8 @@ class Exit(NamedTuple):
     def cause(self) -> str:
         if self.error_type:
             return "exception"
-        return "signal" if self.code and self.code < 0 and self.ending != "finished" else "exit"
+        killed = self.ending == "failed" if self.code is None else self.code < 0
+        return "signal" if killed and self.ending != "finished" else "exit"
 
     @property
     def detail(self) -> str:
@@ -48,7 +49,8 @@ class Exit(NamedTuple):
             return f"{self.error_type}: {self.message}" if self.message else self.error_type
         if self.cause == "exit":
             return f"exit code {self.code}"
-        return f"{signal_name(self.code)}{' (out of memory)' if self.out_of_memory else ''}"
+        name = signal_name(self.code) or "an unknown signal"
+        return f"{name}{' (out of memory)' if self.out_of_memory else ''}"
 
     @property
     def act(self) -> str:
@@ -56,7 +58,7 @@ class Exit(NamedTuple):
         where = f" at {self.location}" if self.location else ""
         said = f": {errors.gist(self.message)}" if self.message else ""
         if self.ending == "stopped":
-            return "was stopped by the launcher"
+            return "had not exited yet" if self.code is None else "was stopped by the launcher"
         if self.error_type:
             left = f", and then exited with code {self.code}" if self.handled else ""
             return f"raised {self.error_type}{where}{said}{left}"
@@ -141,7 +143,7 @@ def classify(rank: int, host: str, seen: Departure, parts: Mapping[str, Any]) ->
         return found._replace(ending="finished")
     if seen.cancelled and (obeyed or exited):  # A scheduler signals everyone.
         return found._replace(ending="stopped")
-    starved = seen.out_of_memory and code == -signal.SIGKILL
+    starved = seen.out_of_memory and code in (-signal.SIGKILL, None)
     found = found._replace(location=seen.crash_location, out_of_memory=starved)
     printed = parts.get("printed") or {}
     if not (signature := signatures.strongest(list(printed))):

@@ -123,6 +123,8 @@ def _status(evidence: Evidence, cause: Finding | None) -> tuple[str, str]:
         return "failed", "the launcher itself failed, and stopped its workers"
     if victims or "rescaled" in reasons or evidence.ended("stopped"):
         return "rescaled", "the workers were stopped for a new rendezvous"
+    if len(evidence.ended("finished")) < evidence.world_size:
+        return "succeeded", "every worker whose end was seen finished"
     return "succeeded", "every worker finished"
 
 

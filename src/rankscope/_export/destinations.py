@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankscope._base.errors import Guard
 from rankscope._base.records import SIGNALS
-from rankscope._base.settings import unknown_destination
+from rankscope._base.settings import unknown_name
 from rankscope._base.state import process
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ KNOWN = KnownDestinations()
 
 def check_destination(name: object) -> None:
     if name not in KNOWN:
-        raise ValueError(unknown_destination(name, KNOWN))
+        raise ValueError(unknown_name(name, KNOWN))
 
 
 def open_destination(name: str, settings: Settings, identity: Identity) -> Destination:

@@ -1,17 +1,21 @@
-"""The worker's end of its connection to the supervisor. Nothing here blocks, or touches a disk."""
+"""The worker's end of its connection to the supervisor. Only `notify` ever waits."""
 
 import errno
+import fcntl
 import json
 import os
 import re
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 from rankscope._base import status
-from rankscope._base.descriptors import move_aside
+from rankscope._base.descriptors import inode, move_aside
 
 _FLAGS = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
 _SECRETS_AT_ONCE = 16
+_RECORD_BACKLOG_BYTES = 2**20
 
 
 def _new_socket() -> socket.socket:
@@ -26,18 +30,24 @@ class RankTaken(Exception):
 
 
 class Channel:
-    def __init__(self, address: str, local_rank: int) -> None:
-        self._address, self._name = f"\0{address}", f"\0{address}/{local_rank}"
+    def __init__(self, address: str, key: int) -> None:
+        self._address, self._name = f"\0{address}", f"\0{address}/{key}"
         self._line: socket.socket | None = None
         # faulthandler writes a stack here when the supervisor asks, and needs no GIL for it.
         self._stack_reader, self.stack_writer = map(move_aside, os.pipe())
         os.set_blocking(self.stack_writer, False)
+        # We keep the reading ends too, so that no write can raise SIGPIPE.
+        self._record_reader, self._record_writer = map(move_aside, os.pipe())
+        os.set_blocking(self._record_writer, False)
+        with suppress(OSError):
+            fcntl.fcntl(self._record_writer, fcntl.F_SETPIPE_SZ, _RECORD_BACKLOG_BYTES)
+        self._inodes = [inode(self._stack_reader), inode(self._record_reader)]
+        self._passed_records = False
         try:
             self._connect()
         except OSError as error:
+            self.release()
             if error.errno == errno.EADDRINUSE:
-                os.close(self._stack_reader)
-                os.close(self.stack_writer)
                 raise RankTaken from None
             raise
 
@@ -46,8 +56,10 @@ class Channel:
         try:
             line.bind(self._name)  # Only one process can hold the name.
             line.connect(self._address)
-            with_stacks = _is_pipe(self._stack_reader)
-            socket.send_fds(line, [b"{}"], [self._stack_reader] if with_stacks else [], _FLAGS)
+            readers = [self._stack_reader, self._record_reader]
+            are_ours = list(map(inode, readers)) == self._inodes
+            socket.send_fds(line, [b"{}"], readers[: are_ours * (2 - self._passed_records)], _FLAGS)
+            self._passed_records = True
         except OSError:
             line.close()
             raise
@@ -67,12 +79,32 @@ class Channel:
         except OSError:
             self.close()  # It is gone, or the job has closed our descriptor. Connect again.
 
-    def has_request(self) -> bool:
-        """Whether the supervisor has asked for detail since the last call."""
+    def send_record(self, data: bytes) -> bool:
+        """False if there was no room for all of it. Its first line end closes one that was cut."""
         try:
-            return bool(self._line and self._line.recv(16, socket.MSG_DONTWAIT))
+            is_ours = inode(self._record_writer) == self._inodes[1]
+            return is_ours and os.write(self._record_writer, b"\n%b\n" % data) == len(data) + 2
         except OSError:
             return False
+
+    def receive(self) -> list[dict[str, Any]]:
+        """What the supervisor has said since the last call."""
+        messages = []
+        with suppress(OSError):
+            while self._line and (data := self._line.recv(2**16, socket.MSG_DONTWAIT)):
+                messages.append(json.loads(data))
+        return messages
+
+    def release(self) -> None:
+        self.close()
+        pipes = (
+            (self._stack_reader, self.stack_writer),
+            (self._record_reader, self._record_writer),
+        )
+        for ends, ours in zip(pipes, self._inodes, strict=True):
+            for descriptor in ends:
+                if inode(descriptor) == ours:
+                    os.close(descriptor)
 
     def close(self) -> None:
         line, self._line = self._line, None
@@ -83,11 +115,18 @@ class Channel:
             pass
 
 
-def _is_pipe(descriptor: int) -> bool:
-    try:
-        return os.readlink(f"/proc/self/fd/{descriptor}").startswith("pipe:")
-    except OSError:
-        return False
+def notify(
+    address: str, message: dict[str, Any], patience: float
+) -> tuple[dict[str, Any], list[int]]:
+    """The supervisor's reply and the descriptors in it, if they come in time."""
+    with suppress(OSError), _new_socket() as line:
+        line.connect(f"\0{address}")
+        line.send(json.dumps(message).encode(), _FLAGS)
+        if patience:
+            line.settimeout(patience)
+            data, passed, _, _ = socket.recv_fds(line, 2**16, 2)
+            return json.loads(data or b"{}"), passed
+    return {}, []
 
 
 def send_secrets(address: str, values: Sequence[str], patterns: Sequence[re.Pattern[str]]) -> bool:

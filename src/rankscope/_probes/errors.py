@@ -7,33 +7,20 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
-from rankscope._base import names, patching, shortages, stacks
+from rankscope._base import exceptions, launch, names, patching, shortages, stacks
 from rankscope._base.errors import Guard, describe, on_own_thread
 from rankscope._base.records import ERROR
+from rankscope._base.state import process
 from rankscope._base.status import Error
-from rankscope._base.values import shorten
 from rankscope._instruments import eventlog
 from rankscope._probes.probe import Moment, Probe
 
 _MAX_CONTEXT = 4
+_PROCESS_ENTRY = "/multiprocessing/process.py"
 _GUARD = Guard("noting an error")
-
-
-def _location(error: BaseException) -> str:
-    frames = [
-        (frame.f_code.co_filename, line or 0, frame.f_code.co_name)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        frames.append((error.filename, error.lineno, ""))
-    return stacks.locate(frames)
-
-
-def _message(error: BaseException, limit: int) -> str:
-    return shorten(describe(error).partition(": ")[2], limit)
 
 
 def _context(error: BaseException) -> list[tuple[str, str, str]]:
@@ -41,7 +28,10 @@ def _context(error: BaseException) -> list[tuple[str, str, str]]:
     while (earlier := chain[-1].__cause__ or chain[-1].__context__) and len(chain) < 32:
         chain.append(earlier)
     oldest_first = [each for each in chain[:0:-1] if isinstance(each, Exception)][:_MAX_CONTEXT]
-    return [(type(each).__name__, _message(each, 1024), _location(each)) for each in oldest_first]
+    return [
+        (type(each).__name__, exceptions.message(each, 1024), exceptions.location(each))
+        for each in oldest_first
+    ]
 
 
 def _leaves_loop(code: CodeType, step_at: int, error_at: int, handler_at: int) -> bool:
@@ -67,6 +57,23 @@ def _interrupted(error: BaseException, callers: Mapping[CodeType, int]) -> bool:
     )
 
 
+def _has_left_the_job(error: BaseException) -> bool:
+    """Whether what caught it is only what called the rank's function, and now reports its end."""
+    if not error.__traceback__ or threading.get_ident() != stacks.training_thread():
+        return False
+    catcher = error.__traceback__.tb_frame
+    if launch.is_spawn_entry(catcher) or catcher.f_code.co_filename.endswith(_PROCESS_ENTRY):
+        return True
+    if process.training_thread is None:
+        return False
+    passed = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(map(_is_users, passed)) and not any(map(_is_users, stacks.walk(catcher)))
+
+
+def _is_users(frame: FrameType) -> bool:
+    return stacks.is_users(frame.f_code.co_filename)
+
+
 class Errors(Probe):
     """Keeps the latest error of each kind as text. Holding the error would hold its tensors."""
 
@@ -77,11 +84,11 @@ class Errors(Probe):
         steps: Callable[[], int],
         callers: Callable[[], Mapping[CodeType, int]],
         moves: Callable[[], int],
+        on_fatal: Callable[[BaseException], None],
     ) -> None:
         self._steps, self._callers, self._moves = steps, callers, moves
-        self._latest: dict[str, tuple[Error, int, int]] = {}
-        self._last_noted = (0, 0)
-        self._has_uncaught = False
+        self._on_fatal = on_fatal
+        self.forget()
         show_thread_error, make_record = threading.excepthook, logging.getLogRecordFactory()
 
         def on_thread_error(arguments: Any) -> None:
@@ -98,7 +105,20 @@ class Errors(Probe):
         logging.setLogRecordFactory(on_log)
         patching.wrap_builtin(traceback, "print_exception", self._around_report)
         patching.wrap_builtin(traceback, "format_exception", self._around_report)
-        patching.wrap_builtin(sys, "exit", self._around_report)
+        patching.wrap_builtin(sys, "exit", self._around_exit)
+
+    def forget(self) -> None:
+        self.exit_status = 0
+        self._latest: dict[str, tuple[Error, int, int]] = {}
+        self._last_noted = (0, 0)
+        self._has_uncaught = False
+
+    def _around_exit(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == stacks.training_thread():
+            given = args[0] if args else None
+            self.exit_status = given % 256 if isinstance(given, int) else int(given is not None)
+        self.note(sys.exc_info()[1], "handled")
+        return original(*args, **kwargs)
 
     def _around_report(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.note(sys.exc_info()[1], "handled")
@@ -116,6 +136,9 @@ class Errors(Probe):
             return
         self._last_noted = identity
         with _GUARD:
+            if how != "uncaught" and _has_left_the_job(error):
+                self._on_fatal(error)
+                return
             found = self._describe(error, how)
             if thread:
                 found["thread"] = thread
@@ -126,8 +149,8 @@ class Errors(Probe):
         return {
             "how": how,
             "type": type(error).__name__,
-            "message": _message(error, 4096),
-            "location": _location(error),
+            "message": exceptions.message(error),
+            "location": exceptions.location(error),
             "time": time.time(),
             "context": _context(error),
             "interrupted": _interrupted(error, self._callers()),
@@ -136,19 +159,12 @@ class Errors(Probe):
     def note_uncaught(self, error: BaseException) -> None:
         if self._has_uncaught or isinstance(error, SystemExit):
             return
-        self._has_uncaught = True
+        self._has_uncaught, self.exit_status = True, 1
         self.note(error, "uncaught")
         found = self._latest["uncaught"][0]
         found["shortages"] = shortages.own_descriptors() + shortages.full_disks(["/dev/shm"])
-        with _GUARD:
-            lines = traceback.TracebackException.from_exception(error).format()
-            found["traceback"] = shorten("".join(lines), 32_768)
-        fields = {
-            names.EXCEPTION_TYPE: found["type"],
-            names.EXCEPTION_MESSAGE: found["message"],
-            names.LOCATION: found["location"],
-            names.STACKTRACE: found.get("traceback", ""),
-        }
+        fields = exceptions.attributes(error)
+        found["traceback"] = fields[names.STACKTRACE]
         eventlog.emit(names.WORKER_EXCEPTION, fields, body=describe(error), severity=ERROR)
 
     def read(self, moment: Moment) -> list[Error] | None:
@@ -159,7 +175,7 @@ class Errors(Probe):
             error | {"steps_since": steps - steps_then, "moves_since": moves - moves_then}
             for error, steps_then, moves_then in list(self._latest.values())
         ]
-        current: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+        current: Any = sys._current_exceptions().get(stacks.training_thread())
         current = current[1] if isinstance(current, tuple) else current  # A tuple before 3.12.
         if isinstance(current, Exception) and not self._has_uncaught:
             found.append(self._describe(current, "in_flight"))

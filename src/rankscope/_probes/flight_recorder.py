@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rankscope._base import stacks
+from rankscope._base.state import process
 from rankscope._base.status import Collective, Collectives, Group
 
 _RECENT = 12
@@ -156,7 +157,8 @@ def _summary(
         "place": stacks.describe_place(_frames(entry)),
         "usual": usual,
         "first_time": first_time,
-        "in_thread": any(file.endswith("/threading.py") for file, _, _ in _frames(entry)[:1]),
+        "in_thread": process.training_thread is None
+        and any(file.endswith("/threading.py") for file, _, _ in _frames(entry)[:1]),
         "pending": pending,
         "started": entry["state"] != "scheduled" if timed else None,
     }

@@ -24,7 +24,6 @@ class Monitor:
         self,
         probes: Sequence[Probe],
         send: Callable[[status.Status], None],
-        local_rank: int,
         hang_timeout: float,
         is_waiting: Callable[[], bool] = bool,
         is_early: Callable[[], bool] = bool,
@@ -32,13 +31,13 @@ class Monitor:
     ) -> None:
         self.moves = 0
         """How many times training has been seen to advance."""
-        self._probes, self._send, self._local_rank = probes, send, local_rank
+        self._probes, self._send = probes, send
         self._is_waiting, self._is_early, self._clock = is_waiting, is_early, clock
         self._detail_after = min(_DETAIL_AFTER_S, hang_timeout / 2) or None
         self._seen = {probe.name: 0 for probe in probes}
         self._progress = 0
         self._moved_at = clock()
-        self._has_begun = self._failing = self._requested = False
+        self._has_begun = self._failing = self._requested = self._stopped = False
         self._ended_at: float | None = None
         self._failed: dict[str, str] = {}
 
@@ -46,13 +45,16 @@ class Monitor:
         self.report()
         start_thread("monitor", self._run)
 
+    def stop(self) -> None:
+        self._stopped = True
+
     def request_detail(self) -> None:
         self._requested = True
 
     def _run(self) -> None:
         jitter = random.Random()  # A fixed interval could fall into step with the training loop.
         last, next_report, cost = self._clock(), 0.0, 0.0
-        while True:
+        while not self._stopped:
             interval = _EARLY_INTERVAL_S if self._is_early() else _INTERVAL_S
             nap = min(max(interval, cost / _MAX_LOAD), status.INTERVAL_S) * jitter.uniform(0.5, 1.5)
             time.sleep(nap)
@@ -109,7 +111,6 @@ class Monitor:
         self._send(
             {
                 "version": status.VERSION,
-                "local_rank": self._local_rank,
                 "pid": os.getpid(),
                 "progress": self._progress,
                 "has_begun": self._has_begun,
@@ -117,6 +118,7 @@ class Monitor:
                 "failed_probes": failed,
                 "delays_sigterm": termination.stands_in_for_default(),
                 "ended_at": self._ended_at,
+                "exit_status": None,
                 "parts": {name: part for name, part in parts.items() if part is not None},
             }
         )

@@ -1,16 +1,19 @@
 """Where the main thread is, once the worker has stopped making progress."""
 
 import linecache
+import os
 import threading
 import time
 from types import FrameType
 from typing import Literal
 
 from rankscope._base import stacks
+from rankscope._base.state import process
 from rankscope._base.status import Stack
 from rankscope._probes.probe import Moment, Probe
 
 _CALLS = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
+_THREAD_CPU_CLOCK = 6
 _LIBRARY = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/")
 
 
@@ -32,11 +35,22 @@ def _waits_in(frames: list[stacks.StackFrame]) -> Literal["call", "library", ""]
     return "library" if not is_standard and ".wait(" in linecache.getline(file, line) else ""
 
 
+def _cpu_time() -> float:
+    """By the kernel's id for the thread. `pthread_getcpuclockid` crashes on one that has ended."""
+    wanted = stacks.training_thread()
+    native = os.getpid()
+    if process.training_thread:
+        native = next((t.native_id or 0 for t in threading.enumerate() if t.ident == wanted), 0)
+    try:
+        return time.clock_gettime(~native << 3 | _THREAD_CPU_CLOCK)
+    except OSError:
+        return 0.0
+
+
 class MainStack(Probe):
     name = "stack"
 
     def __init__(self) -> None:
-        self._clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)
         self._cpu_at_stall: tuple[float, float] | None = None
 
     def read(self, moment: Moment) -> Stack | None:
@@ -47,10 +61,10 @@ class MainStack(Probe):
         frames = stacks.frames_from(stacks.main_frame(), None)
         while frames and stacks.is_ours(frames[-1][0]):  # As in our handler of SIGTERM.
             frames.pop()
-        cpu, now = time.clock_gettime(self._clock), time.monotonic()
-        first_cpu, since = self._cpu_at_stall = self._cpu_at_stall or (cpu, now)
         if not frames:
             return None
+        cpu, now = _cpu_time(), time.monotonic()
+        first_cpu, since = self._cpu_at_stall = self._cpu_at_stall or (cpu, now)
         # Deep inside a library, the user's own frames must still show.
         inner = len(frames) - stacks.MAX_FRAMES
         outer = [frame for frame in frames[: max(inner, 0)] if stacks.is_users(frame[0])][-6:]

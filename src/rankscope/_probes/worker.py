@@ -5,18 +5,21 @@ import faulthandler
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
 from rankscope._base import identity, patching, status
 from rankscope._base.errors import Guard
-from rankscope._base.settings import hang_timeout
+from rankscope._base.settings import hang_timeout, is_enabled
 from rankscope._base.state import process
+from rankscope._probes import frameworks
 from rankscope._probes.activity import Calls, Imports
 from rankscope._probes.channel import Channel, RankTaken, send_secrets
 from rankscope._probes.collectives import FlightRecorder
 from rankscope._probes.cuda_graphs import CudaGraphs
 from rankscope._probes.errors import Errors
+from rankscope._probes.log_records import LogSender
 from rankscope._probes.monitor import Monitor
 from rankscope._probes.p2p import PointToPoint
 from rankscope._probes.stack import MainStack
@@ -29,54 +32,87 @@ from rankscope._telemetry import runtime
 class _SecretSender:
     """The supervisor masks this process's output, so it must know what this process knows."""
 
-    def __init__(self, address: str) -> None:
-        self._address = address
+    def __init__(self) -> None:
+        self.address = ""
         self._sent: set[Any] = set()
         process.on_secrets.append(self.send)
         process.on_change.append(self.send)
 
+    def aim(self, address: str) -> None:
+        if address != self.address:
+            self.address, self._sent = address, set()
+
     def send(self) -> None:
         values = list(process.secrets - self._sent)
         patterns = [each for each in runtime.options().secret_patterns if each not in self._sent]
-        if (values or patterns) and send_secrets(self._address, values, patterns):
+        if (values or patterns) and send_secrets(self.address, values, patterns):
             self._sent.update(values, patterns)
 
 
 class Worker:
-    def __init__(self, channel: Channel, local_rank: int, secrets: _SecretSender) -> None:
-        self._pid = os.getpid()
-        self._channel, self._secrets = channel, secrets
-        identity.become("worker")
-        runtime.start_for_job()
+    """A process has one, as its hooks last. A fork that is a rank attaches what it inherited."""
 
+    def __init__(self) -> None:
+        self._pid, self._has_ended = 0, False
+        self._channel: Channel | None = None
+        self._on_message: Callable[[dict[str, Any]], None] = lambda message: None
         graphs, calls = CudaGraphs(), Calls()
         recorder = FlightRecorder(graphs.is_capturing)
         steps = Steps(recorder.note_step)
-        waits = Waits(recorder, steps, calls.seconds)
-        self._errors = Errors(steps.progress, lambda: steps.callers, lambda: self._monitor.moves)
-        probes = [
-            *(steps, recorder, PointToPoint(), graphs, calls, Imports()),
-            *(waits, MainStack(), self._errors, Usage()),
-        ]
-        self._monitor: Monitor = Monitor(
-            probes, self._send, local_rank, hang_timeout(), waits.is_waiting, waits.is_early
+        self._waits = Waits(recorder, steps, calls.seconds)
+        self._errors = Errors(
+            steps.progress, lambda: steps.callers, lambda: self._monitor.moves, self.end
         )
-        self._monitor.start()
-
+        self._probes = [
+            *(steps, recorder, PointToPoint(), graphs, calls, Imports()),
+            *(self._waits, MainStack(), self._errors, Usage()),
+        ]
+        self._monitor = Monitor((), self._send, 0)
+        self._records = LogSender() if is_enabled("logging") else None
         self._print_exception = sys.excepthook
         sys.excepthook = self._on_uncaught
-        process.on_exit.append(self._on_exit)
-        os.register_at_fork(after_in_child=channel.close)
+        os.register_at_fork(after_in_child=lambda: self._channel.close() if self._channel else None)
         if sys.__stderr__ and not faulthandler.is_enabled():
             faulthandler.enable(2)
-        if status.STACK_SIGNAL:
+
+    def attach(self, channel: Channel, on_message: Callable[[dict[str, Any]], None] | None) -> None:
+        earlier, self._channel, self._pid = self._channel, channel, os.getpid()
+        self._on_message, self._has_ended = on_message or self._on_message, False
+        self._errors.forget()
+        if self._records:
+            self._records.channel = channel
+        waits = self._waits
+        self._monitor = Monitor(
+            self._probes, self._send, hang_timeout(), waits.is_waiting, waits.is_early
+        )
+        self._monitor.start()
+        process.on_exit.append(self._on_exit)
+        if status.STACK_SIGNAL and process.training_thread is None:  # It dumps the main thread.
             faulthandler.register(status.STACK_SIGNAL, channel.stack_writer, all_threads=False)
+        if earlier:
+            earlier.release()
+
+    def detach(self) -> None:
+        self._monitor.stop()
+        self._pid = 0
+        if self._records:
+            self._records.channel = None
+        if self._channel:
+            self._channel.close()
+
+    def exit_status(self) -> int | None:
+        """As far as the process can tell. `raise SystemExit(3)` passes for 0."""
+        if process.exit_status is not None or not self._has_ended:
+            return process.exit_status
+        return self._errors.exit_status
 
     def _send(self, message: status.Status) -> None:
-        self._secrets.send()  # In case an earlier try failed.
-        self._channel.send(message)
-        if self._channel.has_request():
-            self._monitor.request_detail()
+        if not self._channel or self._pid != os.getpid():
+            return
+        process.secret_sender.send()  # In case an earlier try failed.
+        self._channel.send(message | {"exit_status": self.exit_status()})
+        for each in self._channel.receive():
+            self._monitor.request_detail() if "detail" in each else self._on_message(each)
 
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
@@ -86,6 +122,7 @@ class Worker:
 
     def _on_exit(self, fatal_signal: int | None) -> None:
         if fatal_signal:
+            process.exit_status = -fatal_signal
             self._monitor.report(failing=True)
         else:
             # Set by the interpreter, even if the script has replaced our hook with its own.
@@ -95,6 +132,7 @@ class Worker:
         if os.getpid() != self._pid:
             return
         with Guard("recording the end of the worker"):
+            self._has_ended = True
             if error is not None:
                 self._errors.note_uncaught(error)
             self._monitor.report(ending=True, failing=self._errors.ends_in_error())
@@ -110,17 +148,33 @@ def _fsync(fsync: Callable[[Any], None], file: Any) -> None:
             raise
 
 
+def prepare(address: str) -> None:
+    """What any process needs whose output goes to this supervisor, be it a rank or not."""
+    process.secret_sender = process.secret_sender or _SecretSender()
+    process.secret_sender.aim(address)
+    runtime.watch_for_secrets()
+    for name in ("fsync", "fdatasync"):
+        patching.wrap_builtin(os, name, _fsync)
+    frameworks.observe()
+
+
+def attach(
+    address: str, key: int, on_message: Callable[[dict[str, Any]], None] | None = None
+) -> Worker:
+    channel = Channel(address, key)
+    worker: Worker = process.worker or Worker()
+    process.worker = worker
+    worker.attach(channel, on_message)
+    return worker
+
+
 def start() -> Worker | None:
-    """Make this process the rank's worker, unless another process already is."""
-    with Guard("observing this worker"):
-        if assigned := identity.assignment():
-            secrets = _SecretSender(assigned.address)
-            runtime.watch_for_secrets()
-            for name in ("fsync", "fdatasync"):
-                patching.wrap_builtin(os, name, _fsync)
-            try:
-                channel = Channel(assigned.address, assigned.local_rank)
-            except RankTaken:
-                return None
-            return Worker(channel, assigned.local_rank, secrets)
+    """Make this process the worker that its launcher named, unless another process already is."""
+    with Guard("observing this worker"), suppress(RankTaken):
+        if (assigned := identity.assignment()) and assigned.local_rank is not None:
+            prepare(assigned.address)
+            worker = attach(assigned.address, assigned.local_rank)
+            identity.become("worker")
+            runtime.start_for_job()
+            return worker
     return None

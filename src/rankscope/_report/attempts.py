@@ -1,6 +1,7 @@
 """Each attempt's verdict and findings, worked out again from what all of its nodes recorded."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,9 @@ from rankscope._diagnosis.verdict import Culprit, Verdict, decide, is_cause, par
 from rankscope._export.journal import reader
 from rankscope._export.journal.layout import Category
 from rankscope._report.sources import Process, Record
+
+# A node that was still there after the attempt had failed was cleared away, and not lost.
+_CLEARED_AFTER_S = 0.2
 
 
 @dataclass
@@ -180,6 +184,8 @@ def summarize(number: int, nodes: Sequence[NodeRecords]) -> tuple[AttemptSummary
     during = [finding for found, _ in recorded.values() for finding in found]
     unfinished = [node for node in starts if node not in ends]
     vanished = [node for node in unfinished if not node.alive and not ranks[node]]
+    failures = (r.time for r in ends.values() if r.attributes[names.STATUS] == "failed")
+    first_failure = min(failures, default=math.inf)
     lost = [
         LostNode(
             starts[node].attributes[names.NODE_RANK],
@@ -187,7 +193,7 @@ def summarize(number: int, nodes: Sequence[NodeRecords]) -> tuple[AttemptSummary
             starts[node].attributes[names.RANKS],
         )
         for node in vanished
-        if not node.incomplete
+        if not node.incomplete and node.last_heard < first_failure + _CLEARED_AFTER_S
     ]
     if any(end.attributes[names.STATUS] == "failed" for end in ends.values()):
         ends = {node: end for node, end in ends.items() if not node.was_cleared_away(end)}

@@ -9,11 +9,13 @@ from typing import Any
 from rankscope._base import names
 from rankscope._base.text import plural, seconds
 from rankscope._diagnosis.finding import Finding
+from rankscope._report import unwatched
 from rankscope._report.attempts import AttemptSummary, NodeRecords, summarize
 from rankscope._report.measurements import Measurements, Timing, Value
 from rankscope._report.sources import Process, Record
 
 _MAX_HEADLINES = 12
+_UNWATCHED = "no rank here was watched by `rankscope run` or `rankscope exec`"
 _INCOMPLETE = (
     "the record is incomplete: part of the journal could not be written, as on a full disk"
 )
@@ -100,6 +102,8 @@ def _status(nodes: Sequence[NodeRecords], attempts: Sequence[AttemptSummary]) ->
     said |= {"unknown" if node.incomplete else "lost" for node in present if not node.end}
     if "cancelled" in said and not (last and last.status == "failed" and "failed" in said):
         return "cancelled"
+    if last and last.status == "succeeded" and "failed" in said:  # The command, after its ranks.
+        return "failed"
     if last and last.status != "rescaled" and not said <= {"lost", "unknown"}:
         return last.status
     return next(status for status in ("failed", "lost", "unknown", "succeeded") if status in said)
@@ -152,11 +156,16 @@ def build_report(job_id: str | None, processes: Sequence[Process]) -> Report:
     report = Report(job_id, None, functions=measured.timings(), metrics=measured.values())
     report.dropped = measured.dropped
     report.incomplete = any(process.incomplete for process in processes)
-    nodes = [NodeRecords(process) for process in processes if process.is_agent]
+    agents = [NodeRecords(process) for process in processes if process.is_agent]
+    nodes = [node for node in agents if node.records]
     records = sorted((r for node in nodes for r in node.records), key=lambda record: record.time)
     if not records:
         report.status = "running" if any(process.alive for process in processes) else None
-        report.headlines = ["these processes were not started by `rankscope run`: no verdict"]
+        found = unwatched.findings(processes)
+        report.findings = [finding.shown() for finding in found]
+        failing = {timing.rank for timing in report.functions if timing.failures}
+        errors = [each.headline for each in found] or unwatched.failed_calls(processes, failing)
+        report.headlines = [*errors, _UNWATCHED if errors else f"{_UNWATCHED}: no verdict"]
         report.headlines += [_INCOMPLETE] if report.incomplete else []
         report.started_at = min(process.last_write for process in processes)
         return report

@@ -37,6 +37,18 @@ class Process:
                     os.close(descriptor)
                 if names.JOB_ID not in self.resource:
                     self._identify(segment)
+        self._read_latest_resource()
+
+    def _read_latest_resource(self) -> None:
+        """A process may learn its rank, and the id that the job has agreed on, after it starts."""
+        if self.is_agent:
+            frames = [(Category.LIFECYCLE, frame) for frame in self.frames(Category.LIFECYCLE)][-1:]
+        else:
+            kinds = (Category.INTERIM, Category.METRICS)
+            frames = [(k, f) for k in kinds for _, f in reader.last_snapshot(self.segments(k))[:1]]
+        for category, frame in sorted(frames, key=lambda each: each[1].time_ns)[-1:]:
+            for resource, _ in item_lists(category.signal, reader.decode(category, frame)):
+                self.resource = plain_attributes(resource.attributes)
 
     def _identify(self, segment: Segment) -> None:
         for frame in reader.read_frames(segment):
@@ -97,4 +109,10 @@ def find_jobs(roots: Sequence[str]) -> dict[str | None, list[Process]]:
         if process.resource and process.name not in seen:  # A copy may be among the roots.
             seen.add(process.name)
             jobs.setdefault(process.resource.get(names.JOB_ID), []).append(process)
-    return jobs
+    # `rankscope exec` leaves a few lines of its own where it hands over to a torchrun agent.
+    told = {
+        job_id: found
+        for job_id, found in jobs.items()
+        if any(not p.is_agent or p.alive or p.segments(Category.LIFECYCLE) for p in found)
+    }
+    return told or jobs

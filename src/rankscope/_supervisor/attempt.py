@@ -2,36 +2,28 @@
 
 import json
 import os
-import pickle
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from rankscope._base import names, shortages
 from rankscope._base.errors import Guard, describe, warn_once
-from rankscope._base.identity import ASSIGNMENT_VARIABLE, Assignment, Identity
-from rankscope._base.masking import Masker
-from rankscope._base.records import Attributes, SpanRef
-from rankscope._base.settings import Options, Settings, collector_id
-from rankscope._base.state import process
+from rankscope._base.identity import ASSIGNMENT_VARIABLE, Assignment
+from rankscope._base.settings import collector_id
 from rankscope._base.threads import Condition, Deadline, Wakeup, start_thread
 from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.verdict import Verdict
-from rankscope._instruments.tail.tailer import Tailer
-from rankscope._supervisor import memory, takeover
-from rankscope._supervisor.capture import Capture, Pipe
+from rankscope._supervisor import memory
 from rankscope._supervisor.exchange import Exchange
-from rankscope._supervisor.output import WorkerFile, WorkerLines
+from rankscope._supervisor.pipes import CONSOLES, Pipe
 from rankscope._supervisor.processes import Processes
 from rankscope._supervisor.reporter import AttemptReporter
 from rankscope._supervisor.status_server import StatusServer
+from rankscope._supervisor.streams import Exporter, Streams
 from rankscope._supervisor.supervisor import Policy, Supervisor
 from rankscope._supervisor.worker import Teardown, WatchedWorker
-
-_TAIL_INTERVAL_S, _IDLE_TAIL_INTERVAL_S = 0.1, 0.4
-_CONSOLES = {"stdout": 1, "stderr": 2}
 
 Stream = tuple[int, str]
 """A local rank, and `stdout` or `stderr`."""
@@ -40,54 +32,56 @@ Stream = tuple[int, str]
 class Node(NamedTuple):
     """What all of a job's attempts on this node share."""
 
-    identity: Identity
-    settings: Settings
-    masker: Masker
+    exporter: Exporter
     policy: Policy
-    is_congested: Callable[[], bool]
     journal: str
     """Where the workers write theirs. Empty if it cannot be made."""
 
 
 class Attempt:
     def __init__(
-        self, node: Node, reporter: AttemptReporter, ranks: Mapping[int, int], exchange: Exchange
+        self,
+        node: Node,
+        reporter: AttemptReporter,
+        exchange: Exchange,
+        shared: tuple[StatusServer, Streams] | None,
     ) -> None:
-        """`ranks` gives each local rank's rank."""
+        """`shared` comes from a launcher whose processes and output outlast an attempt."""
         self.reporter, self.place = reporter, reporter.place
         self.endings: dict[int, str] = {}
-        self._node, self._exchange = node, exchange
-        self._server = StatusServer(node.masker.add_patterns)
-        host = node.identity.attributes[names.HOST]
-        self._workers = {
-            local: WatchedWorker(
-                rank, local, host, reporter.worker_started(rank), self._server.inbox(local)
-            )
-            for local, rank in ranks.items()
-        }
+        self.workers: dict[int, WatchedWorker] = {}
+        self.supervisor: Supervisor | None = None
+        self._node, self._exchange, self._is_shared = node, exchange, shared is not None
+        self._server = shared[0] if shared else StatusServer(node.exporter.masker.add_patterns)
+        self._streams = shared[1] if shared else Streams(self._server, node.exporter)
         self._oom_kills = memory.oom_kills()
-        self._capture: Capture | None = None
-        self._tailer: Tailer | None = None
-        self._supervisor: Supervisor | None = None
         self._wakeup = Wakeup()
-        self._output_done: list[Condition] = []
-        self._piped: list[tuple[Attributes, SpanRef]] = []
-        self._takeover: tuple[object, bytes] = (None, b"")
         self._stop_signal, self._teardown_began = 0, 0.0
         self._released = False
 
-    def variables(self, local_rank: int) -> dict[str, str]:
+    def add_worker(self, key: int, rank: int, local_rank: int) -> None:
+        """`key` is the number that it connects under."""
+        inbox, span = self._server.inbox(key), self.reporter.worker_started(rank)
+        own = {names.RANK: rank, names.LOCAL_RANK: local_rank}
+        inbox.output.attributes, inbox.output.span = self.place.attributes() | own, span
+        host = self._node.exporter.identity.attributes[names.HOST]
+        self.workers[key] = WatchedWorker(rank, local_rank, host, span, inbox)
+
+    def variables(self, key: int) -> dict[str, str]:
         """What a worker needs in its environment."""
-        node, span = self._node, self._workers[local_rank].span
+        node, worker, place = self._node, self.workers[key], self.place
+        resource, span = node.exporter.identity.attributes, worker.span
+        numbers = (worker.rank, worker.local_rank, place.node_rank, place.world_size)
         assignment = Assignment(
-            node.identity.attributes[names.JOB_ID],
-            self.place.attempt,
-            node.identity.attributes[names.SERVICE_NAME],
+            resource[names.JOB_ID],
+            place.attempt,
+            resource[names.SERVICE_NAME],
             node.journal,
-            collector_id(node.settings),
-            self.place.span_quota,
+            collector_id(node.exporter.settings),
+            place.span_quota,
             self._server.address,
-            local_rank,
+            None if self._is_shared else key,
+            numbers if self._is_shared else (),
         )
         return {
             ASSIGNMENT_VARIABLE: json.dumps(assignment),
@@ -97,57 +91,35 @@ class Attempt:
 
     def capture(self, wanted: Mapping[Stream, str]) -> dict[Stream, str]:
         """Given where each stream is to go ("" is the console), say where to send it instead."""
-        files, streams = [], []
+        sources = {key: self._server.inbox(key).output for key in self.workers}
+        files = {stream: path for stream, path in wanted.items() if path not in ("", os.devnull)}
         pipes: dict[Stream, Pipe] = {}
         try:
-            for (local_rank, name), path in wanted.items():
-                worker = self._workers[local_rank]
-                facts = self.place.attributes() | {names.RANK: worker.rank}
-                facts |= {names.LOCAL_RANK: local_rank, names.IOSTREAM: name}
-                rest = (worker.span, worker.output, self._server.poll)
-                if path not in ("", os.devnull):
-                    files.append(
-                        WorkerFile(path, facts | {names.FILE_PATH: os.path.abspath(path)}, *rest)
-                    )
-                elif path or getattr(sys, f"__{name}__"):  # A stream that is closed stays closed.
-                    pipes[local_rank, name] = Pipe(None if path else _CONSOLES[name])
-                    streams.append(WorkerLines(facts, *rest))
-                    self._piped.append((facts, worker.span))
+            for (key, name), path in wanted.items():
+                # A stream that is closed stays closed.
+                if (key, name) not in files and (path or getattr(sys, f"__{name}__")):
+                    pipes[key, name] = Pipe(None if path else CONSOLES[name])
             if pipes:
-                parts = (self._server.listener, self._takeover_state, self._node.is_congested)
-                self._capture = Capture(list(pipes.values()), streams, *parts)
+                self._streams.relay({(sources[k], name): pipe for (k, name), pipe in pipes.items()})
         except OSError as error:
             warn_once(f"cannot capture the workers' output ({describe(error)}); it is only shown")
             while pipes:
                 pipes.popitem()[1].close()
         if files:
-            self._tailer = Tailer(files, _TAIL_INTERVAL_S, _IDLE_TAIL_INTERVAL_S)
-            self._tailer.start("workers")
+            self._streams.tail({(sources[key], name): path for (key, name), path in files.items()})
         return {stream: pipe.path for stream, pipe in pipes.items()}
 
-    def _takeover_state(self) -> bytes:
-        """The same object, for as long as nothing in it changes."""
-        node, known = self._node, (process.secrets, self._node.masker.patterns)
-        if known != self._takeover[0]:
-            settings = node.settings
-            options = Options(
-                settings.destinations,
-                directory=settings.directory,
-                endpoint=settings.endpoint,
-                protocol=settings.protocol,
-                mask_secrets=settings.mask_secrets,
-                secret_patterns=known[1],
-            )
-            state = takeover.State(options, node.identity.attributes, list(known[0]), self._piped)
-            self._takeover = (known, pickle.dumps(state))
-        return self._takeover[1]
-
     def watch(self, pids: Mapping[int, int]) -> None:
-        for local_rank, worker in self._workers.items():
-            worker.attach(Processes(pids[local_rank]), time.monotonic())
+        """It can be called again, for workers that were added since."""
+        workers = [self.workers[key] for key in pids]
+        for worker, pid in zip(workers, pids.values(), strict=True):
+            worker.attach(Processes(pid), time.monotonic())
+        if self.supervisor:
+            self.supervisor.add(workers)
+            return
         supervisor = Supervisor(
             self.place,
-            list(self._workers.values()),
+            workers,
             self._exchange,
             self.reporter,
             self._node.policy,
@@ -156,7 +128,7 @@ class Attempt:
             memory.memory_limit,
         )
         start_thread("supervisor", lambda: self._supervise(supervisor))
-        self._supervisor = supervisor
+        self.supervisor = supervisor
 
     def _supervise(self, supervisor: Supervisor) -> None:
         while not self._released:
@@ -165,25 +137,28 @@ class Attempt:
                 break
             self._wakeup.wait(pause)
         self._exchange.close()
-        if supervisor.done:
+        if supervisor.done and not self._is_shared:
             Deadline(float("inf")).wait(self.output_shown)  # It may still need to learn a secret.
             self._server.close()
 
     def begin_teardown(self, stop_signal: int, alive: Collection[int]) -> None:
-        self._stop_signal, self._teardown_began = stop_signal, time.time()
-        for local_rank in alive:
-            self._workers[local_rank].alive_at_teardown = True
-        if self._supervisor:
-            self._supervisor.begin_teardown(stop_signal)
+        """`stop_signal` is 0 if it is not known that one was sent."""
+        self._stop_signal = stop_signal = stop_signal or self._stop_signal
+        self._teardown_began = time.time()
+        for key in alive:
+            self.workers[key].alive_at_teardown = True
+        if self.supervisor:
+            self.supervisor.begin_teardown(stop_signal)
 
     def end(self, codes: Mapping[int, int | None], reason: str | None, overran: bool) -> None:
         """The workers are gone. `reason` says why the launcher stopped them, if it did."""
-        supervisor = self._supervisor
+        supervisor = self.supervisor
         assert supervisor
         reason = "hang" if supervisor.ended_a_hang and reason == "failed" else reason
-        self._finish_output(workers_live_on=False)
-        readers = [each for each in (self._capture, self._tailer) if each]
-        Deadline(2.0, lambda: sum(each.progress for each in readers)).wait(self.output_shown)
+        streams = self._streams
+        is_read = streams.sync() if self._is_shared else streams.finish()
+        Deadline(2.0, lambda: streams.progress).wait(is_read)
+        self._server.catch_up()
         starved = self._oom_kills is not None and (memory.oom_kills() or 0) > self._oom_kills
         short = _full_disks() if reason == "failed" else ()
         teardown = Teardown(
@@ -192,8 +167,8 @@ class Attempt:
         ended = []
         with supervisor.looking:
             self._server.poll()
-            for local_rank, worker in self._workers.items():
-                rank, texts = worker.conclude(codes.get(local_rank), teardown, time.monotonic())
+            for key, worker in self.workers.items():
+                rank, texts = worker.conclude(codes.get(key), teardown, time.monotonic())
                 ended.append(
                     (Rank.from_json(self.reporter.mask(rank.to_json())), worker.span, texts)
                 )
@@ -204,28 +179,19 @@ class Attempt:
         if reason is None:  # The last status must be out before the store's host may leave.
             Deadline(1.0).wait(lambda: supervisor.posted_end)
 
-    def _finish_output(self, workers_live_on: bool) -> None:
-        if self._output_done:
-            return
-        if self._capture:
-            self._output_done.append(self._capture.finish(workers_live_on))
-        if self._tailer:
-            self._tailer.finish()
-            self._output_done.append(self._tailer.all_read)
-
     def output_shown(self) -> bool:
-        return all(done() for done in self._output_done)
+        return self._streams.all_shown()
 
     @property
     def is_over(self) -> bool:
-        return bool(self._supervisor and self._supervisor.done) and self.output_shown()
+        return bool(self.supervisor and self.supervisor.done) and self.output_shown()
 
     def conclude(self, fallback: Verdict, patience: float) -> Condition:
         """The job is ending. `fallback` serves if the workers' end was never seen."""
-        if (supervisor := self._supervisor) and self.endings:
+        if (supervisor := self.supervisor) and self.endings:
             supervisor.hurry(patience)
             return lambda: supervisor.done
-        self._finish_output(workers_live_on=supervisor is not None)
+        self._streams.finish(workers_live_on=supervisor is not None)
         self._released = True
         self._wakeup.set()
         with Guard("recording the end of the attempt"):

@@ -4,7 +4,7 @@ import math
 import shlex
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rankscope._base import names, settings
 from rankscope._base.records import ERROR, INFO, WARN, SpanRef
@@ -15,6 +15,8 @@ from rankscope._diagnosis.verdict import Verdict
 from rankscope._supervisor.attempt import Attempt, Node
 from rankscope._supervisor.exchange import Exchange
 from rankscope._supervisor.reporter import AttemptReporter
+from rankscope._supervisor.status_server import StatusServer
+from rankscope._supervisor.streams import Exporter, Streams
 from rankscope._supervisor.supervisor import Policy
 from rankscope._supervisor.timeline import JobKey, Placement, Timeline
 from rankscope._supervisor.webhook import Webhook
@@ -33,7 +35,8 @@ class Job:
         timeline = Timeline(*parts, pipeline.send_event, pipeline.send_spans)
         chosen = pipeline.settings
         policy = Policy(settings.hang_timeout(), settings.fails_on_hang(), chosen.shutdown_timeout)
-        node = Node(pipeline.identity, chosen, pipeline.masker, policy, pipeline.congested, journal)
+        exporter = Exporter(pipeline.identity, chosen, pipeline.masker, pipeline.congested)
+        node = Node(exporter, policy, journal)
         url = settings.webhook_url()
         return Job(node, timeline, Webhook(url) if url else None, command, report_on)
 
@@ -48,7 +51,10 @@ class Job:
         self.timeline = timeline
         self.status: str | None = None
         self._node, self._webhook, self._report_on = node, webhook, report_on
-        self._command = node.masker.command(command)
+        self.exporter = node.exporter
+        self.is_quiet = False
+        """Another task of the job gives the verdict."""
+        self._command = node.exporter.masker.command(command)
         self._started_ns = time.time_ns()
         self._unsettled: list[Attempt] = []
         self._latest: deque[AttemptReporter] = deque(maxlen=_SUMMARY_LINES)
@@ -68,7 +74,7 @@ class Job:
         timeline = self.timeline
         if timeline.key is not None:
             return
-        self._node.identity.update({names.JOB_ID: key.job_id})
+        self.exporter.identity.update({names.JOB_ID: key.job_id})
         timeline.begin(key)
         facts = {names.COMMAND: self._command}
         body = f"job {key.job_id} starts: {self._command}"
@@ -79,30 +85,44 @@ class Job:
                 "job", outer, facts, ref=self.ref, until_ns=event.time_ns, events=(event,)
             )
 
+    def rename(self, job_id: str) -> None:
+        """Before the start, so that early lines are under the id that the job will have."""
+        if self.timeline.key is None and self.exporter.identity.attributes[names.JOB_ID] != job_id:
+            self.exporter.identity.update({names.JOB_ID: job_id})
+
+    def abandon(self) -> None:
+        """Another supervisor has taken the job over, and tells of it."""
+        process.on_exit.remove(self._on_exit)
+
     def set_state(self, state: str) -> None:
         if key := self.timeline.key:
             trace = {names.TRACE_ID: f"{key.trace_id:032x}"}
             self.timeline.gauge(names.JOB_STATE, names.JOB_STATES[state], trace)
 
     def begin_attempt(
-        self, place: Placement, ranks: Mapping[int, int], exchange: Exchange, is_first: bool
+        self,
+        place: Placement,
+        ranks: Sequence[int],
+        exchange: Exchange,
+        is_first: bool,
+        shared: tuple[StatusServer, Streams] | None = None,
     ) -> Attempt:
-        host = self._node.identity.attributes[names.HOST]
+        host = self.exporter.identity.attributes[names.HOST]
         reporter = AttemptReporter(place, host, self.timeline, self._webhook)
-        reporter.attempt_started(list(ranks.values()), is_first)
-        attempt = Attempt(self._node, reporter, ranks, exchange)
+        reporter.attempt_started(ranks, is_first)
+        attempt = Attempt(self._node, reporter, exchange, shared)
         self._unsettled = [*(each for each in self._unsettled if not each.is_over), attempt]
         self._latest.append(reporter)
         self.set_state("running")
         return attempt
 
-    def end(self, status: str, error: str = "") -> None:
+    def end(self, status: str, error: str = "", settle_s: float = _LAST_SETTLE_S) -> None:
         if self.status:
             return
         self.status, self._error = status, error
         fallback = Verdict(status, error or f"the launcher reports that it {status}")
-        settled = [attempt.conclude(fallback, _LAST_SETTLE_S) for attempt in self._unsettled]
-        Deadline(_LAST_SETTLE_S + 3).wait(*settled)
+        settled = [attempt.conclude(fallback, settle_s) for attempt in self._unsettled]
+        Deadline(settle_s + 3).wait(*settled)
         # As the workers themselves would have, wait for a console that is slow to read.
         patience = _LAST_SETTLE_S / 2 if status == "cancelled" else math.inf
         Deadline(patience).wait(*(attempt.output_shown for attempt in self._unsettled))
@@ -132,8 +152,8 @@ class Job:
         if events and (last is None or last.place.traces_node):
             parent = last.node_ref if last else self.ref
             self.timeline.span("agent", parent, {}, since_ns=events[0].time_ns, events=events)
-        for line in self._summary():
-            say(self._node.masker.mask_now(line))
+        for line in [] if self.is_quiet else self._summary():
+            say(self.exporter.masker.mask_now(line))
 
     def _summary(self) -> list[str]:
         key = self.timeline.key

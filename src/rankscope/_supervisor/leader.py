@@ -100,7 +100,9 @@ class Leader:
         findings = self._open.values()
         stragglers = [finding.ranks[0] for finding in findings if finding.kind == "straggler"]
         hung = next((finding.ranks[:64] for finding in findings if finding.is_stall), None)
-        return JobStatus(self._serial, share, stragglers, hung, verdict)
+        failing = any(status.stop_reason in ("failed", "hang") for status in self._nodes.values())
+        found = JobStatus(self._serial, share, stragglers, hung, verdict)
+        return found._replace(failing=failing, nodes_heard=len(self._nodes))
 
     def _update(self, found: Sequence[Finding], final: bool, recovered: bool = True) -> None:
         now, current = self._clock.monotonic(), {finding.identity for finding in found}

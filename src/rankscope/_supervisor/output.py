@@ -1,22 +1,36 @@
 """A worker's output as log records, and as evidence of how it ended."""
 
 import re
+import signal
+import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from rankscope._base import stacks
 from rankscope._base.errors import describe, warn_once
+from rankscope._base.masking import Masker
 from rankscope._base.records import Attributes, SpanRef
 from rankscope._base.status import Error
+from rankscope._base.text import without_colour
 from rankscope._base.values import shorten
 from rankscope._diagnosis import signatures
+from rankscope._instruments.tail.lines import decode_block
 from rankscope._instruments.tail.stream import LineStream
 from rankscope._instruments.tail.tailer import TailedFile
 
 _LAST_LINES = 20
+_MAX_ECHOES, _MIN_SUFFIX = 20_000, 8
 _ERROR_LINE = re.compile(r"^(?:\[\w+\]: ?)*([A-Za-z_][\w.]*)(?:: (.*))?$", re.MULTILINE)
 _PREFIX = re.compile(r"^(?:\[\w+\]: ?)*(?:\[[DVIWEF]\d+ [^\]]*\] )?\s*(?:what\(\):\s*)?")
+_CRASHES = {
+    "segmentation fault": signal.SIGSEGV,
+    "aborted": signal.SIGABRT,
+    "bus error": signal.SIGBUS,
+    "illegal instruction": signal.SIGILL,
+    "floating": signal.SIGFPE,
+}
 _WRAPPER = "terminated with exception: "
 
 
@@ -53,6 +67,11 @@ class RecentOutput:
     def matches(self) -> dict[str, str]:
         return {name: line for name, (_, line) in list(self._matches.items())}
 
+    def crash_code(self) -> int | None:
+        """The exit status that goes with a dump of `faulthandler`'s."""
+        said = self.crash.partition("\n")[0].lower()
+        return next((-number for words, number in _CRASHES.items() if words in said), None)
+
     def text(self) -> str:
         return shorten("\n".join(shorten(body, 4096) for body in list(self._last)), 16_384)
 
@@ -73,44 +92,86 @@ class RecentOutput:
         }
 
 
-class WorkerLines(LineStream):
-    def __init__(
-        self,
-        attributes: Attributes,
-        span: SpanRef,
-        recent: RecentOutput,
-        learn_secrets: Callable[[], None],
-    ) -> None:
-        super().__init__(attributes, span)
-        self._recent, self._learn_secrets = recent, learn_secrets
+class Echoes:
+    """The printed lines of log records, which have been exported as records already."""
+
+    def __init__(self) -> None:
+        self._expected: OrderedDict[str, int] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __bool__(self) -> bool:
+        return bool(self._expected)
+
+    def expect(self, text: str, masker: Masker) -> None:
+        lines = decode_block(f"{without_colour(text)}\n".encode(errors="backslashreplace"))
+        with self._lock:
+            for line in masker.mask_lines(lines):
+                self._expected[line] = self._expected.get(line, 0) + 1
+            while len(self._expected) > _MAX_ECHOES:  # Its handler wrote somewhere else.
+                self._expected.popitem(last=False)
+
+    def remove_from(self, body: str) -> str | None:
+        """What is left of one record's lines, if anything is."""
+        with self._lock:
+            lines = body.split("\n")
+            if all(line in self._expected for line in lines):
+                for line in lines:
+                    self._take(line)
+                return None
+            for line in islice(self._expected, 4):  # It may follow an unfinished line, or a bar.
+                if len(line) > _MIN_SUFFIX and len(lines) == 1 and body.endswith(line):
+                    self._take(line)
+                    return body.removesuffix(line)
+        return body
+
+    def _take(self, line: str) -> None:
+        if self._expected.get(line, 0) > 1:
+            self._expected[line] -= 1
+        else:
+            self._expected.pop(line, None)
+
+
+class Source:
+    """A process whose output is exported. Its rank may become known only after its first lines."""
+
+    def __init__(self, attributes: Attributes | None = None, span: SpanRef | None = None) -> None:
+        self.attributes, self.span = attributes or {}, span
+        self.recent, self.echoes = RecentOutput(), Echoes()
+
+
+class _OfSource(LineStream):
+    source: Source
+    own: Attributes
+    _catch_up: Callable[[], None]
 
     def before_masking(self) -> None:
-        # A worker sends a secret before it can print it, so by now that message has arrived.
-        self._learn_secrets()
+        # A worker sends a secret, or a log record, before it can print it. So that has arrived.
+        self._catch_up()
+        self._attributes, self._span = self.source.attributes | self.own, self.source.span
 
-    def saw_records(self, bodies: Sequence[str]) -> None:
-        self._recent.add(bodies)
+    def select(self, severities: list[int], bodies: list[str]) -> tuple[list[int], list[str]]:
+        self.source.recent.add(bodies)
+        if not self.source.echoes:
+            return severities, bodies
+        left = zip(severities, map(self.source.echoes.remove_from, bodies), strict=True)
+        kept = [(severity, body) for severity, body in left if body is not None]
+        return [severity for severity, _ in kept], [body for _, body in kept]
 
 
-class WorkerFile(TailedFile):
+class WorkerLines(_OfSource):
+    def __init__(self, source: Source, own: Attributes, catch_up: Callable[[], None]) -> None:
+        super().__init__(own)
+        self.source, self.own, self._catch_up = source, own, catch_up
+
+
+class WorkerFile(_OfSource, TailedFile):
     """A stream that the user has asked torchrun to write to a file."""
 
     def __init__(
-        self,
-        path: str,
-        attributes: Attributes,
-        span: SpanRef,
-        recent: RecentOutput,
-        learn_secrets: Callable[[], None],
+        self, path: str, source: Source, own: Attributes, catch_up: Callable[[], None]
     ) -> None:
-        super().__init__(path, attributes, span)
-        self._recent, self._learn_secrets = recent, learn_secrets
-
-    def before_masking(self) -> None:
-        self._learn_secrets()
-
-    def saw_records(self, bodies: Sequence[str]) -> None:
-        self._recent.add(bodies)
+        super().__init__(path, own)
+        self.source, self.own, self._catch_up = source, own, catch_up
 
     def report(self, error: Exception) -> None:
         warn_once(f"stopped reading {self.follower.path}: {describe(error)}")

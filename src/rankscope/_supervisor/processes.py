@@ -43,6 +43,14 @@ class Processes:
         except psutil.Error:
             return False
 
+    def exit_code(self) -> int | None:
+        """Known only from its end until its parent collects it."""
+        with suppress(OSError, IndexError, ValueError):
+            fields = _read(f"/proc/{self.pid}/stat").rpartition(b")")[2].split()
+            if fields[0] == b"Z":
+                return os.waitstatus_to_exitcode(int(fields[49]))
+        return None
+
     def is_stopped(self, pid: int) -> bool:
         try:
             return psutil.Process(pid).status() == psutil.STATUS_STOPPED

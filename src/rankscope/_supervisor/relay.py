@@ -17,9 +17,9 @@ import threading
 import time
 from collections import deque
 
-HEADER = struct.Struct("<BHQ")  # Kind, stream, and a time in nanoseconds or a count of lines.
+HEADER = struct.Struct("<BIQ")  # Kind, stream, and a time in nanoseconds or a count of lines.
 DATA, DROPPED, CLOSED, SYNCED, END = range(5)
-SYNC, GOODBYE, TAKEOVER = b"S", b"G", b"T"
+SYNC, GOODBYE, TAKEOVER, ADD = b"S", b"G", b"T", b"A"
 MESSAGE_BYTES = 2**16
 MAX_CONTROL_BYTES = 2**18
 
@@ -96,6 +96,7 @@ class Copier(threading.Thread):
         """`streams` gives, for each descriptor to read, the stream's number and its console."""
         super().__init__()
         self._streams, self._backlog = streams, backlog
+        self.consoles = {console for _, console in streams.values()}
         self._held: dict[int, tuple[float, bytes]] = {}
         self._sync_reader, self.sync_writer = os.pipe()
         self._poller = select.epoll()  # Unlike `poll`, it lists in the order of arrival.
@@ -112,9 +113,26 @@ class Copier(threading.Thread):
             else:
                 os.write(self.sync_writer, SYNC)
 
+    def add(self, descriptor: int, stream: int, console: int) -> None:
+        with self._sync_lock:
+            if self.sync_writer < 0:
+                os.close(descriptor)
+                self._backlog.add(CLOSED, stream)
+            else:
+                os.set_blocking(descriptor, False)
+                self._streams[descriptor] = (stream, console)
+                self._poller.register(descriptor, select.EPOLLIN)
+
+    def _has_ended(self) -> bool:
+        with self._sync_lock:
+            if not self._streams:
+                os.close(self.sync_writer)
+                self.sync_writer = -1
+            return self.sync_writer < 0
+
     def run(self) -> None:
-        is_terminal = any(map(os.isatty, self._streams))
-        while self._streams:
+        is_terminal = any(map(os.isatty, list(self._streams)))
+        while not self._has_ended():
             idle_wait = 0.5 if is_terminal else None
             for descriptor, _ in self._poller.poll(_HOLD_S / 2 if self._held else idle_wait):
                 if descriptor == self._sync_reader:
@@ -126,9 +144,6 @@ class Copier(threading.Thread):
                     self._release(descriptor)
             if is_terminal:
                 self._follow_window()
-        with self._sync_lock:
-            os.close(self.sync_writer)
-            self.sync_writer = -1
         self._answer_syncs()
 
     def _answer_syncs(self) -> None:
@@ -191,10 +206,10 @@ class Copier(threading.Thread):
 
     def _follow_window(self) -> None:
         try:
-            console = next(console for _, console in self._streams.values() if console)
+            console = next(console for _, console in list(self._streams.values()) if console)
             if (size := fcntl.ioctl(console, termios.TIOCGWINSZ, bytes(8))) != self._size:
                 self._size = size
-                for descriptor in self._streams:
+                for descriptor in list(self._streams):
                     fcntl.ioctl(descriptor, termios.TIOCSWINSZ, size)
         except (OSError, StopIteration):
             pass
@@ -228,17 +243,22 @@ def _serve(plan: dict, backlog: Backlog, copiers: list[Copier]) -> None:  # type
             if descriptor == backlog.wake_reader:
                 due = 0.0 if b"!" in os.read(descriptor, 4096) else time.monotonic() + _BATCH_S
             elif events & (select.POLLIN | select.POLLHUP):
-                order = link.recv(MAX_CONTROL_BYTES)
+                order, passed, _, _ = socket.recv_fds(link, MAX_CONTROL_BYTES, 1)
                 if order in (GOODBYE, b""):
                     return
                 state = order[1:] if order.startswith(TAKEOVER) else state
                 for copier in copiers if order == SYNC else ():
                     copier.sync()
+                if passed:
+                    stream, console = json.loads(order[1:])
+                    serving = (copier for copier in copiers if console in copier.consoles)
+                    next(serving).add(passed[0], stream, console)
         if time.monotonic() >= due:
             has_room = backlog.send(link)
         if not orphaned and os.getppid() != plan["parent"]:
             orphaned = True
-            _start_takeover(plan["takeover"], plan["inherited"], state)
+            if state:
+                _start_takeover(plan["takeover"], plan["inherited"], state)
             for descriptor in plan["inherited"]:
                 os.close(descriptor)
         if orphaned and not ended and not any(copier.is_alive() for copier in copiers):

@@ -7,15 +7,38 @@ import select
 import socket
 import struct
 import threading
+import time
+from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from rankscope._base import secrets, status
 from rankscope._base.errors import Guard, warn_once
+from rankscope._base.helpers import address_of, listen
+from rankscope._supervisor.log_records import LogRecords
+from rankscope._supervisor.output import Source
 
 _CREDENTIALS = struct.Struct("3i")  # Process, user and group.
+
+
+def answer(line: socket.socket, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
+    with suppress(OSError):
+        flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+        passed = array("i", descriptors)
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, passed)] if passed else []
+        line.sendmsg([json.dumps(message).encode()], rights, flags)
+
+
+class Notice(NamedTuple):
+    """What a process that no launcher has named says of itself, or of a child."""
+
+    pid: int
+    message: dict[str, Any]
+    line: socket.socket
+    """To answer on, and to close."""
 
 
 @dataclass
@@ -27,11 +50,16 @@ class Inbox:
     """Of the process that is connected now. An `exec` closes its connection."""
     stack_pipe: int = -1
     line: socket.socket | None = None
+    closed_at: float = 0.0
+    latest: status.Status | None = None
+    output: Source = field(default_factory=Source)
 
     def request_detail(self) -> None:
-        with suppress(OSError):
-            if self.line:
-                self.line.send(b"detail", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        self.tell({"detail": True})
+
+    def tell(self, message: dict[str, Any]) -> None:
+        if self.line:
+            answer(self.line, message)
 
     def read_stack(self) -> str:
         try:
@@ -53,13 +81,15 @@ class StatusServer:
         self,
         add_patterns: Callable[[Sequence[re.Pattern[str]]], None],
         listener: socket.socket | None = None,
+        takes_records: bool = True,
+        on_news: Callable[[Notice | None], None] | None = None,
     ) -> None:
-        self.address = f"rankscope/{os.urandom(8).hex()}"
-        if listener is None:
-            listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            listener.bind(f"\0{self.address}")
-            listener.listen(1024)
+        """`on_news` gets each notice, and None whenever a worker's connection ends."""
+        listener = listener or listen()
         listener.setblocking(False)
+        self.address = address_of(listener)
+        self._records = LogRecords(self.poll) if takes_records else None
+        self._on_news = on_news
         self.listener = listener
         self._add_patterns = add_patterns
         self._inboxes: dict[int, Inbox] = {}
@@ -70,6 +100,22 @@ class StatusServer:
 
     def inbox(self, local_rank: int) -> Inbox:
         return self._inboxes.setdefault(local_rank, Inbox())
+
+    def forget(self, key: int) -> None:
+        if inbox := self._inboxes.pop(key, None):
+            inbox.set_stack_pipe(-1)
+
+    def wait(self, timeout: float) -> None:
+        """Until something may have arrived."""
+        poller = select.poll()
+        for descriptor in (self.listener.fileno(), *list(self._lines)):
+            poller.register(descriptor, select.POLLIN)
+        poller.poll(timeout * 1000)
+
+    def catch_up(self) -> None:
+        self.poll()
+        if self._records:
+            self._records.read()
 
     def poll(self) -> None:
         """Take in all that has arrived."""
@@ -97,15 +143,20 @@ class StatusServer:
     def _receive(self, descriptor: int) -> None:
         line, inbox, pid = self._lines[descriptor]
         try:
-            data, passed, _, _ = socket.recv_fds(line, status.MAX_BYTES, 1, socket.MSG_DONTWAIT)
+            data, passed, _, _ = socket.recv_fds(line, status.MAX_BYTES, 2, socket.MSG_DONTWAIT)
         except OSError:
             data, passed = b"", []
         if passed:
             inbox.set_stack_pipe(passed[0])
+        for records in passed[1:]:
+            self._records.add(records, inbox.output) if self._records else os.close(records)
         if not data:
             inbox.pid = None if inbox.pid == pid else inbox.pid
+            inbox.closed_at = time.monotonic()
             self._poller.unregister(descriptor)
             self._lines.pop(descriptor)[0].close()
+            if self._on_news and inbox.latest:
+                self._on_news(None)
             return
         message = json.loads(data)
         if "secrets" in message:
@@ -113,10 +164,17 @@ class StatusServer:
             secrets.learn(message["secrets"])
         elif message.get("version") == status.VERSION:
             inbox.statuses.append(message)
+            inbox.latest = message
+        elif "notice" in message:
+            self._poller.unregister(descriptor)
+            del self._lines[descriptor]
+            self._on_news(Notice(pid, message, line)) if self._on_news else line.close()
         elif message:
             warn_once("a worker runs another version of rankscope; only its output is observed")
 
     def close(self) -> None:
+        if self._records:
+            self._records.close()
         with self._lock:
             for line, _, _ in self._lines.values():
                 line.close()

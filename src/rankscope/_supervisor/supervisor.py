@@ -66,9 +66,16 @@ class Supervisor:
         self._settling_since = self._concluded_at = self._give_up_at = float("inf")
         self.looking = threading.RLock()
         """Held by whichever thread is looking at the workers."""
-        self.ended_a_hang = self.posted_end = self.done = False
+        self.ended_a_hang = self.posted_end = self.judged_here = self.done = False
 
     # What the launcher calls, from its own thread
+
+    @property
+    def job(self) -> JobStatus:
+        return self._job
+
+    def add(self, workers: Sequence[WatchedWorker]) -> None:
+        self._workers = [*self._workers, *workers]
 
     def begin_teardown(self, stop_signal: int) -> None:
         self._teardown = (self._clock.monotonic(), stop_signal)
@@ -116,8 +123,9 @@ class Supervisor:
                 serial=self._status.serial + 1, stop_reason="failed"
             )
             return
-        ranks = [self._evidence(worker, now) for worker in self._workers]
-        for worker, rank in zip(self._workers, ranks, strict=True):
+        workers = self._workers
+        ranks = [self._evidence(worker, now) for worker in workers]
+        for worker, rank in zip(workers, ranks, strict=True):
             if (
                 timeout
                 and rank.idle_s >= timeout / 2
@@ -225,7 +233,10 @@ class Supervisor:
                 return False
         if self._job.verdict is None:
             self._job = self._leader.conclude(hears_others=leads and exchange.connected)
-            if leads:
+            self.judged_here = True
+            # Nodes that still run may yet fail, and must then judge for themselves.
+            is_early = not (ending.stop_reason or self._job.failing or self._leader.heard_all_ends)
+            if leads and not is_early:
                 exchange.post(_LEADERS_KEY, self._job.to_json())
         assert self._job.verdict
         self._reporter.attempt_ended(self._job.verdict)

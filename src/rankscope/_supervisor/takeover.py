@@ -11,7 +11,7 @@ from rankscope._base.records import Attributes, SpanRef
 from rankscope._base.settings import Options
 from rankscope._export.destinations import KNOWN
 from rankscope._supervisor.capture import CopyReader
-from rankscope._supervisor.output import RecentOutput, WorkerLines
+from rankscope._supervisor.output import Source, WorkerLines
 from rankscope._supervisor.status_server import StatusServer
 from rankscope._telemetry import runtime
 
@@ -22,7 +22,7 @@ class State(NamedTuple):
     options: Options
     resource: Attributes
     secrets: list[str]
-    streams: list[tuple[Attributes, SpanRef]]
+    streams: dict[int, tuple[Attributes, Attributes, SpanRef | None]]
 
 
 def main(link: socket.socket, listener: socket.socket, state: State) -> None:
@@ -35,9 +35,12 @@ def main(link: socket.socket, listener: socket.socket, state: State) -> None:
     own = (names.SERVICE_INSTANCE, names.PID)
     inherited = {key: value for key, value in state.resource.items() if key not in own}
     pipeline.identity.update(inherited | {names.PROCESS_KIND: "child"})
-    server = StatusServer(pipeline.masker.add_patterns, listener)
-    streams = [WorkerLines(*each, RecentOutput(), server.poll) for each in state.streams]
-    reader = CopyReader(streams)
+    server = StatusServer(pipeline.masker.add_patterns, listener, takes_records=False)
+    streams = {
+        number: WorkerLines(Source(labels, span), own, server.poll)
+        for number, (labels, own, span) in state.streams.items()
+    }
+    reader = CopyReader(streams, {})
     while not reader.ended:
         with Guard("reading the workers' output"):
             reader.read(link, not pipeline.congested())

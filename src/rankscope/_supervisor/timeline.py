@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from rankscope._base import names
 from rankscope._base.identity import outer_span
+from rankscope._base.launch import new_job_id
 from rankscope._base.records import ERROR, INFO, NO_SPAN, Attributes, Span, SpanEvent, SpanRef
 from rankscope._base.values import Cleaner
 from rankscope._telemetry.registry import Registry
@@ -29,10 +30,9 @@ class JobKey(NamedTuple):
     outer_span_id: int
 
     @staticmethod
-    def new() -> "JobKey":
+    def new(job_id: str | None = None) -> "JobKey":
         outer = outer_span() or SpanRef(int.from_bytes(os.urandom(16), "big"), 0)
-        job_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
-        return JobKey(job_id, outer.trace_id, outer.span_id)
+        return JobKey(job_id or new_job_id(), outer.trace_id, outer.span_id)
 
 
 class Placement(NamedTuple):

@@ -12,7 +12,6 @@ from rankscope._diagnosis.evidence import Condition, Rank
 from rankscope._diagnosis.exits import Departure, classify
 from rankscope._diagnosis.wait_graph import gave_up
 from rankscope._supervisor.memory import MemoryHistory
-from rankscope._supervisor.output import RecentOutput
 from rankscope._supervisor.processes import Processes
 from rankscope._supervisor.status_server import Inbox
 
@@ -64,7 +63,7 @@ class WatchedWorker:
         inbox: Inbox,
     ) -> None:
         self.rank, self.local_rank, self.host, self.span = rank, local_rank, host, span
-        self.output, self.memory = RecentOutput(), MemoryHistory()
+        self.output, self.memory = inbox.output.recent, MemoryHistory()
         self.running = True
         self.alive_at_teardown = self.killed_by_us = False
         self.processes: Processes | None = None
@@ -84,6 +83,9 @@ class WatchedWorker:
     @property
     def _parts(self) -> dict[str, Any]:
         return self._status["parts"] if self._status else {}
+
+    def idle_s(self, now: float) -> float:
+        return now - self._moved_at
 
     def silence(self, now: float) -> float:
         return now - self._heard_at if self.running and self._inbox.pid else 0.0
@@ -229,6 +231,8 @@ class WatchedWorker:
             and (printed := self.output.printed_error(self._seen_alive))
         ):
             told, parts["errors"] = printed, [printed | {"traceback": ""}]
+        if code is None and not self.alive_at_teardown:
+            code = self.output.crash_code()
         crash = self.output.crash if code else ""
         seen = Departure(
             code,

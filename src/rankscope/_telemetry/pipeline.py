@@ -1,5 +1,6 @@
 """One process's telemetry on its way out. It owns the background thread and the deadlines."""
 
+import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -90,19 +91,28 @@ class Pipeline:
             cleaned = self.masker.apply_patterns(cleaned, QUICK_S)
         self.identity.update(cleaned)
 
+    def find_place(self) -> None:
+        """Again, since the process has learned more of its place in the job."""
+        place = identity.place_in_job()
+        place.pop(names.SERVICE_NAME, None)
+        stated = os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
+        self.describe_process({k: v for k, v in place.items() if f"{k}=" not in stated})
+        self.tracer.move_under(identity.outer_span(), self._span_quota())
+        self.registry.changed = True
+
+    def _span_quota(self) -> int:
+        if assigned := identity.assignment():
+            return assigned.span_quota if identity.process_kind() == "worker" else 0
+        return MAX_TRACE_SPANS // max(int(self.identity.attributes.get(names.WORLD_SIZE, 1)), 1)
+
     def _make_tracer(self) -> Tracer:
-        assigned = identity.assignment()
-        quota = MAX_TRACE_SPANS // max(self.identity.attributes.get(names.WORLD_SIZE, 1), 1)
-        if assigned:
-            quota = assigned.span_quota if identity.process_kind() == "worker" else 0
-        outer = identity.outer_span()
         return Tracer(
             self.send_spans,
             self._hurry,
             self.cleaner,
-            outer,
-            quota,
-            assigned is not None,
+            identity.outer_span(),
+            self._span_quota(),
+            identity.assignment() is not None,
             sampler_for(self.settings),
         )
 

@@ -88,11 +88,13 @@ def _attend() -> None:
 
 def _build(settings: Settings) -> Pipeline | None:
     with Guard("starting telemetry"):
-        from rankscope._telemetry import termination
+        from rankscope._telemetry import termination, unwatched
         from rankscope._telemetry.pipeline import Pipeline
 
         _patch_process()
+        unwatched.follow()
         pipeline = Pipeline(settings, process.sources)
+        pipeline.before_collect.append(unwatched.find_group)
         if settings.handle_signals:
             _watch_signals(settings)
             pipeline.before_collect.append(_check_signals)
@@ -262,6 +264,7 @@ def watch_for_secrets() -> None:
 
 def _exit(leave: Callable[[int], None], status: int) -> None:
     try:
+        process.exit_status = status
         _end()
     finally:
         leave(status)
@@ -322,6 +325,7 @@ def _end(fatal_signal: int | None = None) -> None:
 def _in_child() -> None:
     """Forget the parent's threads, totals and sockets. The child starts afresh if it records."""
     process.exit_deadline = process.starting_thread = None
+    process.exit_status = process.training_thread = None
     process.provisional = False
     if process.pipeline:
         process.pipeline.release_after_fork()

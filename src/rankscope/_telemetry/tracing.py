@@ -129,15 +129,17 @@ class Tracer:
     ) -> None:
         self.cleaner = cleaner
         self._sampler = sampler
-        self.outer = outer and self.decide(outer, outer.sampled)
+        self.move_under(outer, quota)
         self.open: dict[LiveSpan, None] = {}
         self._send = send
         self._hurry = hurry
-        self._outer_room = Room(quota)
         self._parents_first = parents_first
         self._random_bits = random.Random(os.urandom(16)).getrandbits
         self._ended: deque[Span] = deque()
         self._held: deque[tuple[Span, LiveSpan]] = deque()
+
+    def move_under(self, outer: SpanRef | None, quota: int) -> None:
+        self.outer, self._outer_room = outer and self.decide(outer, outer.sampled), Room(quota)
 
     def new_span_id(self) -> int:
         return self._random_bits(64) or 1

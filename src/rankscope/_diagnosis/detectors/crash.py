@@ -96,7 +96,7 @@ def _meaning(rank: Rank, ended: Exit) -> tuple[str, FaultCategory, str]:
             "code",
             f"Start with its traceback{f', at {ended.location}' * bool(ended.location)}.",
         )
-    if ended.code == -signal.SIGKILL:
+    if ended.code in (-signal.SIGKILL, None):
         peak = (rank.parts.get("memory") or {}).get("peak")
         used = f", while using {size(peak)}" if peak else ""
         if ended.out_of_memory:
@@ -137,7 +137,8 @@ def _first_failure(
         summary += f" ({rank_list(starting)} had not got that far)"
     else:
         starting = []
-    certain = not (alike or rivals or starting or _is_vague(first))
+    early = evidence.unheard and not rank.has_begun and first.error_type
+    certain = not (alike or rivals or starting or early or _is_vague(first))
     facts = {"cause": first.cause, "detail": first.detail, "location": first.location}
     ranks = list(dict.fromkeys([first.rank, *alike, *rivals]))
     return Finding(first.cause, "error", summary, advice, category, ranks, certain, facts)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from rankscope._base.records import Signal
 
+DEFAULT_ROOT = "rankscope-runs"
 SEGMENT_SUFFIX, CURSOR_SUFFIX, LOCK_SUFFIX = ".rsj", ".sent", ".lock"
 HEARTBEAT_S = 5.0
 _SEGMENT_NAME = re.compile(r"(.+)\.([a-z]+)\.([0-9]{6,18})\.rsj")
@@ -63,6 +64,10 @@ def host_label() -> str:
 
 def unique_label() -> str:
     return f"{host_label()}_{os.getpid()}_{os.urandom(4).hex()}"
+
+
+def new_run_directory() -> str:
+    return os.path.join(DEFAULT_ROOT, f"{time.strftime('%Y%m%d-%H%M%S')}_{unique_label()}")
 
 
 def by_stream(segments: Iterable[Segment]) -> dict[Stream, list[Segment]]:

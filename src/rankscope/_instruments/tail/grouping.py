@@ -21,7 +21,7 @@ _CRASH_BODY = (
 _CHAIN = ("During handling of the above exception", "The above exception was the direct cause")
 _MAX_BLOCK_LINES = 2_000
 
-_LEVELS = {
+LEVELS = {
     **dict.fromkeys(("DEBUG", "TRACE", "D", "V"), DEBUG),
     **dict.fromkeys(("INFO", "I"), INFO),
     **dict.fromkeys(("WARNING", "WARN", "Warning", "W"), WARN),
@@ -35,6 +35,10 @@ _WORD = re.compile(
     "|".join([*(f"{word}(?<!{_JOINED}{word})(?!{_JOINED})" for word in _WORDS), "Warning(?=: )"])
 )
 _WORD_WITHIN = 160
+_TIME = re.compile(r"\d\d:\d\d")
+_SMALL_WORDS = frozenset(
+    ["no", "not", "a", "an", "the", "any", "zero", "without", "on", "to", "is"]
+)
 # glog's `E1225 10:00:00`, which torch's C++ code writes as `[E1225 10:00:00`.
 _GLOG_STAMP = re.compile(r"([DVIWEFC])\d{3,8} \d\d:\d\d:\d\d")
 _GLOG = re.compile(rf"{_PREFIX}* ?\[?{_GLOG_STAMP.pattern}")
@@ -42,9 +46,20 @@ _GLOG = re.compile(rf"{_PREFIX}* ?\[?{_GLOG_STAMP.pattern}")
 
 def severity_of(line: str) -> int:
     if match := _GLOG.match(line):
-        return _LEVELS[match[1]]
+        return LEVELS[match[1]]
     match = _WORD.search(line, 0, _WORD_WITHIN)
-    return _LEVELS[match[0]] if match else 0
+    return LEVELS[match[0]] if match and not _is_prose(line, *match.span()) else 0
+
+
+def _is_prose(line: str, start: int, end: int) -> bool:
+    """As in `no ERROR found`. A level follows a time, a name or a mark, or has a mark after it."""
+    if start < 2 or line[start - 1] != " " or not line[start - 2].isalpha():
+        return False
+    if line[end : end + 2].lstrip().startswith((":", "|", "]", "[", "-")):
+        return False
+    *earlier, word = line[: start - 1].split()
+    follows_time = bool(earlier) and _TIME.search(earlier[-1]) is not None
+    return word.isalpha() and (word.lower() in _SMALL_WORDS or not (follows_time or word.isupper()))
 
 
 class Grouper:

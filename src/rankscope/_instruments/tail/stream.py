@@ -1,11 +1,11 @@
 """One stream of bytes into log records."""
 
 import time
-from collections.abc import Sequence
 
-from rankscope._base.records import Attributes, Lines, SpanRef
+from rankscope._base.records import Attributes, Lines, Log, SpanRef
 from rankscope._base.text import without_colour
 from rankscope._instruments.tail.grouping import Grouper
+from rankscope._instruments.tail.json_lines import parse_record
 from rankscope._instruments.tail.lines import Splitter, decode_block
 from rankscope._telemetry import runtime
 
@@ -26,8 +26,9 @@ class LineStream:
     def before_masking(self) -> None:
         """Called before lines are masked."""
 
-    def saw_records(self, bodies: Sequence[str]) -> None:
-        """Receives the bodies that are being exported."""
+    def select(self, severities: list[int], bodies: list[str]) -> tuple[list[int], list[str]]:
+        """Of the records that are complete, those to export."""
+        return severities, bodies
 
     @property
     def is_holding(self) -> bool:
@@ -55,18 +56,18 @@ class LineStream:
         if self._news_since and time.monotonic() - self._news_since > QUIET_S:
             self._flush_line(final=False)
 
-    def _flush_traceback(self, now: bool) -> None:
+    def flush_traceback(self, now: bool) -> None:
         is_due = now or time.monotonic() - self.last_read > _TRACEBACK_QUIET_S
         if self._grouper.is_holding and is_due:
             self._send(*self._grouper.flush(), self._clock_ns)
 
     def flush_if_quiet(self) -> None:
         self._flush_line_if_quiet()
-        self._flush_traceback(now=False)
+        self.flush_traceback(now=False)
 
     def end(self) -> None:
         self._flush_line(final=True)
-        self._flush_traceback(now=True)
+        self.flush_traceback(now=True)
 
     def _export(self, lines: list[str], time_ns: int) -> None:
         if pipeline := runtime.current():
@@ -80,9 +81,20 @@ class LineStream:
         # Each record has a time of its own. Loki would reorder, or merge, lines that shared one.
         start = max(time_ns, self._clock_ns)
         self._clock_ns = start + len(bodies) + 1
-        if bodies and (pipeline := runtime.current()):
-            self.saw_records(bodies)
-            attributes = pipeline.cleaner.attributes(self._attributes)
-            span = self._span or pipeline.tracer.current()
-            times = range(start, start + len(bodies))
-            pipeline.send_log(Lines(times, severities, bodies, attributes, span))
+        if not (bodies and (pipeline := runtime.current())):
+            return
+        severities, bodies = self.select(severities, bodies)
+        attributes = pipeline.cleaner.attributes(self._attributes)
+        span = self._span or pipeline.tracer.current()
+        done = 0
+        for at in [at for at, body in enumerate(bodies) if body.startswith("{")] + [len(bodies)]:
+            parsed = at < len(bodies) and parse_record(bodies[at])
+            if done < at and (parsed or at == len(bodies)):
+                times = range(start + done, start + at)
+                pipeline.send_log(
+                    Lines(times, severities[done:at], bodies[done:at], attributes, span)
+                )
+            if parsed:
+                fields = attributes | pipeline.cleaner.attributes(parsed[1]) | attributes
+                pipeline.send_log(Log(start + at, parsed[0], bodies[at], fields, "", span))
+                done = at + 1

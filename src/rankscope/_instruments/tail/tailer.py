@@ -125,7 +125,7 @@ class TailedFile(LineStream):
                 lines = _select(lines, waiting.wanted)
             self._export(lines, waiting.time_ns)
         if not self._backlog:
-            self._flush_traceback(flush)
+            self.flush_traceback(flush)
         return moved
 
     def abandon(self) -> None:

@@ -10,9 +10,12 @@ def _boot() -> None:
     # Leave no trace, so that the worker's own subprocesses start as they would have.
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
-    rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != here]
-    if rest:
-        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
+    may_be_launcher = "_RANKSCOPE_COMMAND" in os.environ  # As `conda run` is.
+    if not may_be_launcher:
+        entries = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
+        rest = [entry for entry in entries if entry != here]
+        if rest:
+            os.environ["PYTHONPATH"] = os.pathsep.join(rest)
 
     ours = sys.modules.pop(__name__)
     try:
@@ -24,10 +27,11 @@ def _boot() -> None:
         sys.modules.setdefault(__name__, ours)
         with private_imports:
             try:
-                from rankscope._probes.worker import start
+                from rankscope._launchers.startup import start
             except Exception as error:
                 problem = f"cannot be imported by {sys.executable} ({error})"
-                print(f"rankscope: {problem}; only its output is observed", file=sys.stderr)
+                if not may_be_launcher:
+                    print(f"rankscope: {problem}; only its output is observed", file=sys.stderr)
             else:
                 start()
 

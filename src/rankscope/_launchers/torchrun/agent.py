@@ -15,9 +15,9 @@ from rankscope._launchers import boot_variables
 from rankscope._launchers.torchrun.agreement import Agreement
 from rankscope._launchers.torchrun.bridge import TorchEvent
 from rankscope._launchers.torchrun.entry import PIPES_VARIABLE
-from rankscope._launchers.torchrun.store_exchange import StoreExchange, can_share
+from rankscope._launchers.torchrun.store_table import StoreTable, can_share
 from rankscope._supervisor.attempt import Attempt
-from rankscope._supervisor.exchange import Exchange, NoExchange
+from rankscope._supervisor.exchange import Exchange, NoExchange, TableExchange
 from rankscope._supervisor.job import Job
 from rankscope._supervisor.timeline import MAX_TRACED_NODES, Placement
 
@@ -74,9 +74,10 @@ class ObservedAgent:
         size = int(envs[0]["WORLD_SIZE"])
         place = Placement(number, group.group_rank, group.group_world_size, size)
         ranks = {local_rank: int(env["RANK"]) for local_rank, env in envs.items()}
-        attempt = self._job.begin_attempt(
-            place, ranks, self._exchange(group.store, place), is_first
-        )
+        exchange = self._exchange(group.store, place)
+        attempt = self._job.begin_attempt(place, list(ranks.values()), exchange, is_first)
+        for local_rank, rank in ranks.items():
+            attempt.add_worker(local_rank, rank, local_rank)
         if self._rendezvous and place.traces_node:
             timeline.span(
                 "rendezvous",
@@ -97,7 +98,8 @@ class ObservedAgent:
                 "`rankscope report` joins their accounts"
             )
             return NoExchange()
-        return StoreExchange(store, self._agreement.key.job_id, place.attempt)
+        prefix = f"rankscope/{self._agreement.key.job_id}/{place.attempt}/"
+        return TableExchange(lambda: StoreTable(store), prefix)
 
     def around_start(self, start_workers: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         pids = start_workers(*args, **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rankscope._base import patching
 from rankscope._base.errors import Guard
+from rankscope._base.state import process
 from rankscope._base.threads import Deadline
 from rankscope._supervisor.timeline import JobKey
 
@@ -22,7 +23,7 @@ class Agreement:
         # etcd's stores have no `compare_set`, and their keys outlive the launch.
         self._plain = handler.get_backend() not in ("static", "c10d")
         self._prefix = f"rankscope/{handler.get_run_id()}"
-        self.proposal = JobKey.new()
+        self.proposal, process.proposed_job_id = JobKey.new(process.proposed_job_id), None
         self.key: JobKey | None = None
         self._attempts = 0
 

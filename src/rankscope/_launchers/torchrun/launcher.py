@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,14 +12,12 @@ from rankscope._base import identity, names, patching, secrets
 from rankscope._base.errors import Guard
 from rankscope._base.settings import sdk_disabled
 from rankscope._base.state import process
-from rankscope._export.journal.layout import unique_label
+from rankscope._export.journal.layout import new_run_directory, unique_label
 from rankscope._launchers.torchrun import bridge
 from rankscope._launchers.torchrun.agent import ObservedAgent
 from rankscope._launchers.torchrun.entry import Entry
 from rankscope._supervisor.job import Job
 from rankscope._telemetry import runtime
-
-DEFAULT_ROOT = "rankscope-runs"
 
 
 def observe_agents_with(kind: type) -> None:
@@ -67,7 +64,7 @@ def _choose_directory(given: str | None) -> tuple[str, str]:
     root = given or os.environ.get("RANKSCOPE_DIR")
     if root:
         return root, os.path.join(root, unique_label())
-    own = os.path.join(DEFAULT_ROOT, f"{time.strftime('%Y%m%d-%H%M%S')}_{unique_label()}")
+    own = new_run_directory()
     return own, own
 
 

@@ -1,0 +1,35 @@
+"""An exception of the job's, as text. Holding the exception itself would hold its tensors."""
+
+import traceback
+
+from rankscope._base import names, stacks
+from rankscope._base.errors import Guard, describe
+from rankscope._base.records import Attributes
+from rankscope._base.values import shorten
+
+
+def location(error: BaseException) -> str:
+    frames = [
+        (frame.f_code.co_filename, line or 0, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        frames.append((error.filename, error.lineno, ""))
+    return stacks.locate(frames)
+
+
+def message(error: BaseException, limit: int = 4096) -> str:
+    return shorten(describe(error).partition(": ")[2], limit)
+
+
+def attributes(error: BaseException) -> Attributes:
+    found = {
+        names.EXCEPTION_TYPE: type(error).__name__,
+        names.EXCEPTION_MESSAGE: message(error),
+        names.LOCATION: location(error),
+        names.STACKTRACE: "",
+    }
+    with Guard("noting an error"):
+        lines = traceback.TracebackException.from_exception(error).format()
+        found[names.STACKTRACE] = shorten("".join(lines), 32_768)
+    return found

@@ -1,0 +1,91 @@
+"""`rankscope exec`: any command, observed. It starts first, and all that is slow starts later."""
+
+import json
+import os
+import socket
+import subprocess
+from contextlib import suppress
+
+from rankscope._base import identity, launch, settings
+from rankscope._base.errors import describe
+from rankscope._base.helpers import is_listening, listen
+from rankscope._base.streams import say
+from rankscope._export.destinations import KNOWN
+from rankscope._launchers import boot_variables
+from rankscope._launchers.command import parent, plan
+from rankscope._launchers.command.plan import Plan
+from rankscope._supervisor.pipes import Pipe
+
+
+def _service_name(command: list[str]) -> str:
+    scripts = (word for word in command if word.endswith(".py") and " " not in word)
+    module = command[command.index("-m") + 1 :][:1] if "-m" in command else []
+    return identity.script_name(next(scripts, None) or (module or command)[0])
+
+
+def _run_unobserved(command: list[str]) -> int:
+    try:
+        os.execv("/bin/sh", ["sh", "-c", 'exec "$@"', "rankscope", *command])
+    except OSError as error:
+        return parent.cannot_start(command[0], error)
+
+
+def main(command: list[str]) -> int:
+    assigned = identity.assignment()
+    if settings.sdk_disabled() or (assigned and is_listening(assigned.address)):
+        return _run_unobserved(command)
+    os.environ.pop(identity.ASSIGNMENT_VARIABLE, None)  # As a batch job gets from its submitter.
+    spare = _fill_closed_streams()
+    try:
+        place = launch.place()
+        planned = Plan.make(command, _service_name(command), place)
+        listener, pipes = listen(), plan.open_pipes()
+        collector_id = settings.collector_id(settings.resolve(settings.Options(), KNOWN))
+    except OSError as error:
+        say(f"cannot observe this command ({describe(error)}); it runs all the same")
+        return _run_unobserved(command)
+    variables = planned.variables(listener, collector_id) | boot_variables(os.environ)
+    variables |= {
+        plan.COMMAND_VARIABLE: str(os.getpid()),
+        plan.CLAIMED_VARIABLE: json.dumps([0, place]),
+        plan.ROOT_VARIABLE: os.path.abspath(planned.report_on),
+    }
+    streams = {name: os.dup(pipe.writer) for name, pipe in pipes.items()}  # A fork closes a `Pipe`.
+    try:
+        running = parent.Command(command, variables, streams)
+    except OSError as error:
+        return parent.cannot_start(command[0], error)
+    for descriptor in streams.values():
+        os.close(descriptor)
+    for descriptor in spare:
+        os.set_inheritable(descriptor, True)
+    link = _hand_over(planned._replace(pid=running.pid), listener, pipes)
+    code = running.wait(link)
+    if link:
+        parent.wait_for_supervisor(link)
+    return parent.leave_as(code)
+
+
+def _fill_closed_streams() -> list[int]:
+    """So that no descriptor of ours is taken for one. The command still finds them closed."""
+    filled = []
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        filled.append(descriptor)
+    os.close(descriptor)
+    return filled
+
+
+def _hand_over(
+    planned: Plan, listener: socket.socket, pipes: dict[str, Pipe]
+) -> socket.socket | None:
+    link = None
+    with suppress(OSError), listener:
+        _, line = plan.start_supervisor(planned, listener, pipes)
+        link = line if line.recv(16) else None
+    if link is None:
+        say("the supervisor could not start; the command runs unobserved")
+    for pipe in pipes.values():
+        if link is None:
+            subprocess.Popen(["cat"], stdin=pipe.reader, stdout=pipe.console)
+        pipe.close()
+    return link

@@ -1,0 +1,1 @@
+"""`rankscope exec` and `watch()`: ranks that another program starts, and that name themselves."""

@@ -1,0 +1,11 @@
+"""What trainers log and do, heard through their callbacks. None of them is imported here."""
+
+from rankscope._base import patching, settings
+from rankscope._probes.frameworks import hugging_face, lightning
+
+
+def observe() -> None:
+    if settings.is_enabled("frameworks") and patching.first_time("frameworks", "hooks"):
+        patching.when_imported("transformers.trainer", hugging_face.observe)
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            patching.when_imported(f"{package}.trainer.trainer", lightning.observe)

@@ -1,0 +1,70 @@
+"""The little that can be said of processes that used the library with no supervisor."""
+
+from collections.abc import Sequence
+
+from rankscope._base import names
+from rankscope._base.status import Error
+from rankscope._diagnosis.errors import gist
+from rankscope._diagnosis.evidence import Evidence, Rank
+from rankscope._diagnosis.exits import Departure, classify
+from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.verdict import diagnose
+from rankscope._export.journal import reader
+from rankscope._export.journal.layout import Category
+from rankscope._export.otlp.messages import item_lists
+from rankscope._report.sources import Process
+
+_MAX_LISTED = 5
+_STATUS_ERROR = 2
+
+
+def _fatal_error(process: Process) -> Error | None:
+    for record in process.lifecycle():
+        if record.name == names.WORKER_EXCEPTION:
+            facts = record.attributes
+            return {
+                "how": "uncaught",
+                "type": facts[names.EXCEPTION_TYPE],
+                "message": facts[names.EXCEPTION_MESSAGE],
+                "location": facts[names.LOCATION],
+                "time": record.time,
+            }
+    return None
+
+
+def findings(processes: Sequence[Process]) -> list[Finding]:
+    """From the exceptions that ended ranks. A rank that was killed, or hung, leaves no record."""
+    attempts: dict[int, dict[int, Rank]] = {}
+    for process in processes:
+        if process.rank is not None and (error := _fatal_error(process)):
+            host, parts = process.resource.get(names.HOST, ""), {"errors": [error]}
+            seen = Departure(1, error["time"], cancelled=error["type"] == "KeyboardInterrupt")
+            ended = classify(process.rank, host, seen, parts)
+            ranks = attempts.setdefault(process.resource.get(names.ATTEMPT, 0), {})
+            ranks[ended.rank] = Rank(ended.rank, host, "unobserved", parts=parts, exit=ended)
+    size = max(process.resource.get(names.WORLD_SIZE, 1) for process in processes)
+    found = []
+    for attempt, ranks in sorted(attempts.items()):
+        at = min(rank.exit.time for rank in ranks.values() if rank.exit)
+        evidence = Evidence(list(ranks.values()), max(size, len(ranks)), attempt, at, final=True)
+        found += diagnose(evidence)
+    return found
+
+
+def failed_calls(processes: Sequence[Process], ranks: set[int | None]) -> list[str]:
+    """The last `@prof` call that raised in each of these ranks. It may have been caught."""
+    found = []
+    for process in (each for each in processes if each.rank in ranks):
+        failed = [
+            (span.end_time_unix_nano, span.name, span.status.message)
+            for segment in process.segments(Category.SPANS)[-2:]
+            for frame in reader.read_frames(segment)
+            for _, spans in item_lists("traces", reader.decode(Category.SPANS, frame))
+            for span in spans
+            if span.status.code == _STATUS_ERROR and not span.events
+        ]
+        if failed:
+            when, function, error = max(failed)
+            who = "a process" if process.rank is None else f"rank {process.rank}"
+            found.append((when, f"{who}: {function} raised {gist(error)}"))
+    return [line for _, line in sorted(found)[:_MAX_LISTED]]
