@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO := rankscope-runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint backends dashboards bench faults peers compat scale soak smoke
+.PHONY: demo test lint backends dashboards bench faults peers launchers compat scale soak smoke
 
 # One stamp per extra: `make demo` need not install the test tools.
 $(VENV)/.with-%: pyproject.toml
@@ -65,8 +65,17 @@ peers: $(VENV)/.with-dev .venv-peers
 	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge python=3.11 pip 'pytorch=$*.*=cpu_generic*'
 	$@/bin/python -m pip install --quiet --editable . pytest pytest-timeout pytest-xdist hypothesis
 
+.venv-launchers:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet --editable '.[dev]' 'ray[train]' deepspeed
+
+# It also needs Debian's slurmctld, slurmd, slurm-client, munge and openmpi-bin.
+launchers: .venv-launchers
+	REQUIRE_BACKENDS=1 $</bin/python -m pytest -q -m launchers tests/launchers
+
 compat: .venv-torch-2.4 .venv-torch-2.7 .venv-torch-2.9
 	for each in $^; do $$each/bin/python -m pytest -q -m compat tests/jobs || exit; done
+	$(MAKE) launchers
 
 soak: $(VENV)/.with-dev
 	$(BIN)/python benchmarks/soak.py

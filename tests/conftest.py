@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from rankscope.testing import capture
 from support import environment, is_foreign, loopback, source
 from support.collector import Collector, Rotel
 from support.jobs import Job
+from support.networks import Networks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -95,6 +97,12 @@ def spawn():
                 child.kill()
             process.kill()
         process.wait()
+
+
+@pytest.fixture
+def networks():
+    with closing(Networks()) as made:
+        yield made
 
 
 @pytest.fixture

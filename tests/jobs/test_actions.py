@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import subprocess
 import sys
 import textwrap
@@ -69,38 +68,14 @@ def test_a_webhook_that_refuses_gives_one_warning_without_its_url(job):
     assert sum("cannot post a finding" in line for line in warnings_in(agent.stderr)) == 1
 
 
-@pytest.fixture
-def two_networks():
-    """Prefixes for commands, in two network namespaces that a cable joins."""
-    if run(["unshare", "-rn", "ip", "link", "add", "n0", "type", "veth"], check=False).returncode:
-        pytest.skip("this user cannot make network namespaces")
-    holders = []
-
-    def hold(*command):
-        waits = [*command, "sh", "-c", "echo; exec cat"]
-        holders.append(subprocess.Popen(waits, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-        holders[-1].stdout.readline()
-        return ("nsenter", "-t", str(holders[-1].pid), "-U", "-n", "--preserve-credentials")
-
-    first = hold("unshare", "-rn")
-    second = hold(*first, "unshare", "-n")
-    run([*first, *shlex.split(f"ip link add n1 type veth peer name n2 netns {holders[1].pid}")])
-    for number, inside in enumerate((first, second), 1):
-        address = f"ip address add 10.0.0.{number}/24 dev n{number}"
-        run([*inside, "sh", "-c", f"ip link set lo up && {address} && ip link set n{number} up"])
-    yield first, second
-    for holder in holders:
-        holder.communicate()
-
-
-def test_a_hang_across_two_networks_ends_in_a_restart_and_a_finished_job(job, two_networks):
+def test_a_hang_across_two_networks_ends_in_a_restart_and_a_finished_job(job, networks):
     variables = {"RANKSCOPE_ON_HANG": "fail", "RANKSCOPE_HANG_TIMEOUT": 5}
     variables |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
     meeting = ["--nnodes=2", "--max-restarts=2", "--rdzv-backend=c10d", "--rdzv-id=1"]
     # A node that restarts because another has does not count it, so the job keeps count itself.
     fault = f"$(mkdir {job.folder}/began-$RANK && echo --fault=sleep)"
     shell = f"exec {sys.executable} {FAULTY} {fault}"
-    for number, inside in enumerate(two_networks, 1):
+    for number, inside in enumerate(networks.two(), 1):
         place = ["--rdzv-endpoint=10.0.0.1:29400", f"--local-addr=10.0.0.{number}"]
         place += [f"--rdzv-conf=is_host={int(number == 1)}"]
         command = [*inside, *RANKSCOPE_RUN, *meeting, *place, "--no-python", "sh", "-c", shell]

@@ -1,4 +1,4 @@
-"""Awkward jobs, under torchrun and under `rankscope run`: the same status, console and grace."""
+"""Awkward jobs, with and without `rankscope run` or `exec`: the same status, console and grace."""
 
 import fcntl
 import os
@@ -18,7 +18,6 @@ import pytest
 
 from support import BIN, environment, free_address, until
 
-LAUNCHERS = {"torchrun": [BIN / "torchrun"], "rankscope": [BIN / "rankscope", "run"]}
 # A shell that runs the tests in the background has them ignore these.
 WITH_DEFAULT_SIGNALS = (
     "import os, signal, sys; [signal.signal(n, 0) for n in (1, 2, 3)]; "
@@ -44,14 +43,7 @@ class Awkward(NamedTuple):
 class Run:
     def __init__(self, launcher, job, folder):
         self.folder, self.raw = folder, {"out": b"", "err": b""}
-        host, port = free_address().split(":")
-        command = [
-            *launcher,
-            f"--master-addr={host}",
-            f"--master-port={port}",
-            *job.options,
-            "job.py",
-        ]
+        command = [*launcher, "job.py"]
         command = ["bash", "-c", job.shell or 'exec "$@"', "bash", *map(str, command)]
         ends = {name: os.openpty() if job.terminal else os.pipe() for name in self.raw}
         if job.terminal:
@@ -364,11 +356,10 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_the_job_ends_and_prints_as_it_does_under_torchrun(name, tmp_path):
-    job, outcomes = JOBS[name], {}
-    code = "import os, signal, sys, threading, time\n" + textwrap.dedent(job.code)
-    for launcher, command in LAUNCHERS.items():
+def compare(job, plain, observed, tmp_path):
+    """Run it both ways, and return the exit status that they share."""
+    code, outcomes = "import os, signal, sys, threading, time\n" + textwrap.dedent(job.code), []
+    for name, command in {"plain": plain, "observed": observed}.items():
         folder = tmp_path / "job"
         for file, text in (job.files | {"job.py": code}).items():
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
@@ -378,11 +369,81 @@ def test_the_job_ends_and_prints_as_it_does_under_torchrun(name, tmp_path):
             if job.when_ready:
                 run.wait_for("ready")
                 job.when_ready(run)
-            outcomes[launcher] = run.finish()
+            outcomes.append(run.finish())
         finally:
             run.kill()
-        folder.rename(tmp_path / launcher)
-    status, out, err = outcomes["torchrun"]
-    assert status == job.status and job.shows in out.decode("latin-1") + err, err
-    assert outcomes["rankscope"] == outcomes["torchrun"]
+        folder.rename(tmp_path / name)
+    status, out, err = outcomes[0]
+    assert job.shows in out.decode("latin-1") + err, err
+    assert outcomes[1] == outcomes[0]
     assert not re.search(rb"rankscope: (?!job |attempt ).* failed: ", run.raw["err"])
+    return status
+
+
+def torchrun(job, *program):
+    host, port = free_address().split(":")
+    return [*program, f"--master-addr={host}", f"--master-port={port}", *job.options]
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_job_ends_and_prints_as_it_does_under_torchrun(name, tmp_path):
+    job = JOBS[name]
+    plain, observed = torchrun(job, BIN / "torchrun"), torchrun(job, BIN / "rankscope", "run")
+    assert compare(job, plain, observed, tmp_path) == job.status
+
+
+def kill_supervisor_then_go_on(run):
+    def supervisors():
+        children = psutil.Process(run.process.pid).children()
+        return [each for each in children if "main.py" in " ".join(each.cmdline())]
+
+    run.family += psutil.Process(run.process.pid).children(recursive=True)
+    until(supervisors)[0].kill()
+    (run.folder / "go").touch()
+
+
+SPAWNS = """
+    import torch, torch.multiprocessing as mp
+
+    def main(index):
+        print("in", index, torch.optim.SGD([torch.ones(1)], lr=1).defaults["lr"])
+        raise KeyError("lost")
+
+    if __name__ == "__main__":
+        mp.start_processes(main, start_method="fork")
+"""
+NEEDS_TORCHRUN = ("its agent", "the relay is", "is run by path", "is teed", "leaves a daemon")
+EXEC_JOBS = {name: job for name, job in JOBS.items() if not name.startswith(NEEDS_TORCHRUN)} | {
+    "raises in a thread, then at exit": JOBS["raises in a thread, then at exit"]._replace(
+        shows="KeyError"
+    ),
+    "its supervisor is killed": Awkward(
+        WAIT_FOR_GO, "after 4999", when_ready=kill_supervisor_then_go_on
+    ),
+    "leaves a daemon that prints later": Awkward('os.system("(sleep 2; echo late) &")', "late"),
+    "ignores hang-ups, under nohup": Awkward(
+        "print([signal.getsignal(n) for n in (1, 15)], signal.pthread_sigmask(0, []))",
+        "SIG_IGN",
+        shell='trap "" HUP; exec "$@"',
+    ),
+    "dies of a signal": Awkward('print("last"); os.kill(os.getpid(), signal.SIGUSR2)', "last"),
+    "raises under mp.spawn": Awkward(SPAWNS, "ProcessRaisedException"),
+}
+EXEC = [BIN / "rankscope", "exec"]
+
+
+@pytest.mark.parametrize("name", EXEC_JOBS)
+def test_the_command_ends_and_prints_under_exec_as_it_does_alone(name, tmp_path):
+    job = EXEC_JOBS[name]
+    python = [sys.executable, *([] if job.options else ["-u"])]
+    if not job.when_ready and "reader leaves" not in name:
+        # Not the command itself, so that it gets pipes of its own as it starts.
+        python = ["sh", "-c", 'RANK=0 WORLD_SIZE=1 "$@"; exit $?', "sh", *python]
+    compare(job, python, [*EXEC, *python], tmp_path)
+
+
+@pytest.mark.parametrize("name", ["Ctrl-C", "runs on a terminal"])
+def test_torchrun_ends_and_prints_under_exec_as_it_does_alone(name, tmp_path):
+    job = JOBS[name]
+    plain, observed = torchrun(job, BIN / "torchrun"), torchrun(job, *EXEC, BIN / "torchrun")
+    assert compare(job, plain, observed, tmp_path) == job.status

@@ -21,7 +21,7 @@ class Agent:
         folder.mkdir(parents=True)
         self.journal, self._out, self._err = folder / "journal", folder / "out", folder / "err"
         defaults = {"RANKSCOPE_DIR": self.journal, "TMPDIR": folder, "OMP_NUM_THREADS": 1}
-        with self._out.open("w") as out, self._err.open("w") as err:
+        with self._out.open("a") as out, self._err.open("a") as err:
             self.process = subprocess.Popen(
                 [str(part) for part in command],
                 env=environment(**defaults | variables),
@@ -73,6 +73,8 @@ class Agent:
 class Job:
     def __init__(self, folder):
         self.folder, self.agents, self.address = folder, [], free_address()
+        self.shared = None
+        """A folder that all its nodes write their journals in."""
 
     def node(
         self, *arguments, nodes="1", workers=2, static=False, launcher=RANKSCOPE_RUN, **variables
@@ -98,7 +100,7 @@ class Job:
 
     @property
     def journals(self):
-        return [agent.journal for agent in self.agents]
+        return [self.shared] if self.shared else [agent.journal for agent in self.agents]
 
     def report(self):
         return json.loads(cli("report", *self.journals, "--json").stdout)

@@ -1,0 +1,196 @@
+"""`rankscope exec` in front of ordinary commands: they run, and fail, as they would alone."""
+
+import os
+import signal
+import subprocess
+import textwrap
+
+import psutil
+import pytest
+
+from support import cli, environment, run, until, warnings_in
+from support.jobs import outcomes
+from support.launched import EXEC, JOBS, PYTHON, variables
+
+
+@pytest.mark.parametrize(
+    ("program", "status", "says"),
+    [
+        ("no-such-command", 127, "cannot run no-such-command: command not found"),
+        ("./train.py", 126, "cannot run ./train.py: Permission denied"),
+        ("./absent", 127, "cannot run ./absent: No such file or directory"),
+    ],
+)
+def test_a_command_that_cannot_start_fails_as_in_a_shell(tmp_path, program, status, says):
+    (tmp_path / "train.py").touch()
+    assert run(["sh", "-c", program], check=False, cwd=tmp_path).returncode == status
+    result = cli("exec", program, check=False, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (status, f"rankscope: {says}\n")
+    assert not (tmp_path / "rankscope-runs").exists()
+
+
+@pytest.mark.parametrize("arguments", [[], ["--"], ["--verbose", "true"]])
+def test_a_missing_command_or_an_unknown_option_is_a_usage_error(arguments):
+    result = cli("exec", *arguments, check=False)
+    assert result.returncode == 2 and "usage: rankscope" in result.stderr
+
+
+def test_a_script_with_no_ranks_keeps_its_arguments_descriptors_and_status(job, tmp_path):
+    (script := tmp_path / "plain").write_text('printf "<%s>" "$@"; echo kept >&7; exit 5')
+    script.chmod(0o755)  # With no `#!`.
+    agent = job.start(
+        ["sh", "-c", 'exec "$@" 7>&2', "sh", *EXEC, "--", script, "--help", "a b", ""]
+    )
+    assert (agent.wait(), agent.stdout) == (5, "<--help><a b><>")
+    assert agent.stderr.startswith("kept\n") and "no rank was seen" in agent.stderr
+    report = job.report()
+    assert (report["status"], report["attempts"]) == ("failed", [])
+    assert "the command exited with code 5" in report["headlines"][0]
+    assert "<--help><a b><>" in [log.body for log in job.telemetry().logs]
+
+
+COUNTS_SIGNALS = """
+import signal, sys
+wanted = {signal.SIGUSR1, signal.SIGINT, signal.SIGUSR2}
+signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+print("ready", flush=True)
+while (number := signal.sigwait(wanted)) != signal.SIGUSR2:
+    print(number.name, flush=True)
+"""
+
+
+def test_each_signal_arrives_once_whether_sent_to_the_wrapper_its_group_or_every_process(tmp_path):
+    command = [*EXEC, PYTHON, "-S", "-c", COUNTS_SIGNALS]
+    with subprocess.Popen(
+        command, env=environment(), cwd=tmp_path, stdout=-1, text=True, start_new_session=True
+    ) as wrapper:
+        assert wrapper.stdout.readline() == "ready\n"
+
+        def to_everyone(pid, number):
+            for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
+                process.send_signal(number)
+
+        def is_idle():
+            with open(f"/proc/{wrapper.pid}/wchan") as file:
+                return "sigtimedwait" in file.read()
+
+        seen = []
+        for send in (os.kill, os.killpg, to_everyone, os.kill):
+            for number in (signal.SIGUSR1, signal.SIGINT):
+                until(is_idle)
+                send(wrapper.pid, number)
+                seen.append(wrapper.stdout.readline())
+        until(is_idle)
+        wrapper.send_signal(signal.SIGUSR2)
+        assert seen + wrapper.stdout.readlines() == ["SIGUSR1\n", "SIGINT\n"] * 4
+    assert wrapper.returncode == 0
+
+
+def test_suspending_the_wrapper_suspends_the_command_until_it_is_continued(tmp_path):
+    with subprocess.Popen(
+        [*EXEC, "sh", "-c", "echo $$; read line"],
+        env=environment(),
+        cwd=tmp_path,
+        stdin=-1,
+        stdout=-1,
+        preexec_fn=os.setpgrp,
+    ) as wrapper:
+        both = [psutil.Process(pid) for pid in (wrapper.pid, int(wrapper.stdout.readline()))]
+        wrapper.send_signal(signal.SIGTSTP)
+        until(lambda: [each.status() for each in both] == ["stopped"] * 2)
+        wrapper.send_signal(signal.SIGCONT)
+        wrapper.communicate(b"go\n")
+    assert wrapper.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("number", "outcome"),
+    [
+        (signal.SIGTERM, ["cancelled", ("cancelled",)]),
+        (signal.SIGKILL, ["failed", ("failed", 0, "signal")]),
+    ],
+)
+def test_a_signal_to_the_wrapper_ends_the_command_and_is_on_record(job, number, outcome):
+    command = [*EXEC, PYTHON, JOBS / "plain.py", "straggler", 9]
+    agent = job.start(command, RANK=0, WORLD_SIZE=1, **variables())
+    agent.wait_for("is training")
+    agent.process.send_signal(number)
+    assert agent.wait() == -number
+    until(lambda: job.report()["status"] != "running")
+    assert outcomes(job.report()) == outcome
+
+
+def test_the_command_goes_on_if_the_supervisor_is_killed(job):
+    agent = job.start(
+        [*EXEC, "sh", "-c", "echo ready; until [ -e go ]; do sleep .1; done; seq 9000"]
+    )
+    agent.wait_for("ready")
+    until(lambda: cli("dump", agent.journal, check=False).stdout.count('"ready"'))
+    children = psutil.Process(agent.process.pid).children()
+    next(each for each in children if "main.py" in " ".join(each.cmdline())).kill()
+    (agent.journal.parent / "go").touch()
+    assert agent.wait() == 0
+    until(lambda: agent.stdout.endswith("\n9000\n"))
+
+
+def test_helpers_are_no_ranks_and_a_scripts_retry_is_a_second_attempt(job):
+    train = f"{PYTHON} {JOBS}/with_spawn.py"
+    script = f"""
+        {PYTHON} -c "raise SystemExit('a check that may fail')"
+        {train} crash 1 fork 0 1 || {train} none 1 fork 0 1
+        {PYTHON} -c "print('after')"
+        """
+    agent = job.start([*EXEC, "sh", "-c", script], **variables())
+    assert agent.wait() == 0 and agent.stdout.endswith("is training\nafter\n")
+    assert outcomes(job.report()) == ["succeeded", ("failed", 1, "exception"), ("succeeded",)]
+    lines = {log.body: log.all.get("job.rank") for log in job.telemetry().logs}
+    assert lines["after"] is None and lines["a check that may fail"] is None
+
+
+def test_a_ranks_loader_and_subprocess_are_no_ranks_even_in_a_group_of_their_own(job, tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        textwrap.dedent("""
+        import os, subprocess, sys, rankscope, torch, torch.distributed as dist
+
+        @rankscope.prof
+        def collate(batch):
+            return batch
+
+        if __name__ == "__main__":
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            if sys.argv[1:]:
+                sys.exit(9)
+            assert "boot" not in os.environ.get("PYTHONPATH", "")
+            subprocess.run([sys.executable, __file__, "helper"])
+            list(torch.utils.data.DataLoader(range(6), num_workers=2, collate_fn=collate))
+        """)
+    )
+    assert job.start([*EXEC, PYTHON, script], **variables()).wait() == 0
+    report = job.report()
+    assert outcomes(report) == ["succeeded", ("succeeded",)]
+    assert [(each["rank"], each["calls"]) for each in report["functions"]] == [(0, 6)]
+
+
+def test_ranks_that_a_shell_starts_and_that_use_no_torch(job):
+    code = "import os, ctypes; os.environ['RANK'] == '1' and ctypes.string_at(0)"
+    script = f'for r in 0 1 2; do RANK=$r WORLD_SIZE=3 {PYTHON} -c "{code}" & done; wait'
+    assert job.start([*EXEC, "sh", "-c", script]).wait() == 0
+    report = job.report()
+    assert outcomes(report) == ["failed", ("failed", 1, "signal")]
+    assert "SIGSEGV" in report["headlines"][0]
+
+
+def test_torchrun_under_exec_restarts_and_exports_each_line_once(job):
+    code = (
+        "import os, sys; print('line'); sys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')"
+    )
+    launcher = (*EXEC, *EXEC, EXEC[0].with_name("torchrun"))
+    agent = job.node(
+        "--max-restarts=1", "--no-python", PYTHON, "-c", code, workers=1, launcher=launcher
+    )
+    assert agent.wait() == 0 and agent.stdout == "line\n" * 2
+    assert outcomes(job.report()) == ["succeeded", ("failed", 0, "exit"), ("succeeded",)]
+    logs = job.telemetry().logs
+    assert [log.all["job.attempt"] for log in logs if log.body == "line"] == [0, 1]
+    assert len({log.all.get("job.id") for log in logs} - {None}) == 1
+    assert sum(line.endswith(" succeeded") for line in warnings_in(agent.stderr)) == 1
