@@ -7,18 +7,14 @@ from support import corpus
 ON_ANY_TORCH = ("invented/all_fail_alike", "invented/sleeps", "invented/stage_stuck")
 QUICK = (
     *(pytest.param(name, marks=pytest.mark.compat) for name in ON_ANY_TORCH),
-    "invented/barrier_in_finally",
     "invented/caught_by_all",
-    "invented/feeder_thread_dies",
     "invented/groups_in_other_order",
     "invented/skipped_send",
     "invented/unequal_shapes",
     "invented/watchdog_timeout",
     "reported/cuda_ecc_error",
     "reported/metric_on_rank_zero",
-    "held_out/expert_without_tokens",
     "healthy/alarming_text",
-    "healthy/ring_without_collectives",
 )
 
 

@@ -393,12 +393,10 @@ def test_the_job_ends_and_prints_as_it_does_under_torchrun(name, tmp_path):
 
 
 def kill_supervisor_then_go_on(run):
-    def supervisors():
-        children = psutil.Process(run.process.pid).children()
-        return [each for each in children if "main.py" in " ".join(each.cmdline())]
-
-    run.family += psutil.Process(run.process.pid).children(recursive=True)
-    until(supervisors)[0].kill()
+    supervisors = [each for each in run.family if "main.py" in " ".join(each.cmdline())]
+    assert len(supervisors) == bool(run.family)  # Alone, the job has no children.
+    for each in supervisors:
+        each.kill()
     (run.folder / "go").touch()
 
 

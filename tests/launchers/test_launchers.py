@@ -102,7 +102,7 @@ def test_open_mpi_under_one_wrapper_which_is_not_told_how_a_rank_ended(job, netw
 def test_slurm_with_the_manuals_script(job, networks, fault, tmp_path):
     script = tmp_path / "job.sbatch"
     script.write_text(re.sub(r".*--gpus.*\n", "", (ROOT / "examples/slurm.sbatch").read_text()))
-    inside = networks.one()
+    inside = networks.one_for_root()
     with slurm.cluster(tmp_path / "slurm", inside) as cluster:
         options = [
             "--wait",
@@ -136,7 +136,7 @@ def test_ray_train(job, networks, fault):
 @slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_deepspeed(job, networks, fault):
-    launch = [BIN / "deepspeed", "--num_gpus=2", "--master_addr=127.0.0.1"]
+    launch = [BIN / "deepspeed", "--num_gpus=2", "--no_local_rank", "--master_addr=127.0.0.1"]
     command = [*networks.one(), *EXEC, *launch, JOBS / "with_deepspeed.py", fault, 1]
     job.start(command, DS_ACCELERATOR="cpu", **variables(fault))
     check(job, fault)

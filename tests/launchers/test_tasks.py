@@ -128,6 +128,7 @@ def test_watch_as_a_block_whose_error_is_caught_outside_it(job):
     for rank in range(2):
         job.start([PYTHON, "-c", code, "crash", 1], RANK=rank, WORLD_SIZE=2, **given)
     check(job, "crash")
+    assert "rankscope: for more" in job.agents[0].stderr  # Its supervisor has ended too.
 
 
 def test_watch_does_nothing_where_the_worker_is_observed(job):

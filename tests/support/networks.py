@@ -1,11 +1,14 @@
 """Network namespaces, in which nothing of this machine's can be reached."""
 
+import os
 import shlex
 import subprocess
 
 import pytest
 
 from support import run
+
+_AS_OWNER = ("-U", "--preserve-credentials")
 
 
 class Networks:
@@ -21,15 +24,21 @@ class Networks:
         holder = subprocess.Popen(waits, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._holders.append(holder)
         holder.stdout.readline()
-        return ("nsenter", "-t", str(holder.pid), "-U", "-n", "--preserve-credentials")
+        return ("nsenter", "-t", str(holder.pid), "-n")
 
     def one(self):
-        return self._hold("unshare", "-rn")
+        return (*self._hold("unshare", "-rn"), *_AS_OWNER)
+
+    def one_for_root(self):
+        """For daemons that will not run in a user namespace."""
+        if os.geteuid():
+            pytest.skip("only root can run these daemons")
+        return self._hold("unshare", "-n")
 
     def two(self):
         """A cable joins them: device n1 at 10.0.0.1, and n2 at 10.0.0.2."""
         first = self.one()
-        second = self._hold(*first, "unshare", "-n")
+        second = (*self._hold(*first, "unshare", "-n"), *_AS_OWNER)
         cable = f"ip link add n1 type veth peer name n2 netns {self._holders[-1].pid}"
         run([*first, *shlex.split(cable)])
         for number, inside in enumerate((first, second), 1):

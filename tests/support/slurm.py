@@ -41,6 +41,8 @@ def cluster(folder, inside):
         variables = environment(SLURM_CONF=config)
         servers.append(subprocess.Popen([*inside, *command], env=variables, cwd=folder))
 
+    # With 127.0.0.1 alone, its `getaddrinfo` finds that there is no network.
+    run([*inside, "ip", "address", "add", "127.0.0.2/8", "dev", "lo"])
     try:
         start(backend("munged"), "-Ff", f"--key-file={key}", f"--socket={folder}/munge", *files)
         until((folder / "munge").exists)

@@ -23,7 +23,7 @@ def follow() -> None:
 
 
 def _is_unwatched() -> bool:
-    return identity.assignment() is None and identity.process_kind() != "agent"
+    return identity.assignment() is None and identity.process_kind() == "child"
 
 
 def find_group(pace: object = None) -> None:

@@ -88,7 +88,8 @@ class Candidate:
         def on_optimizer(*args: Any, **kwargs: Any) -> None:
             is_known = self._pid == os.getpid()
             if not (is_known and identity.process_kind() == "worker"):
-                self.claim("trains", self._place if is_known else launch.place())
+                place = self._place if is_known else launch.place()
+                self.claim("trains", Place(0, 0, 0, 1) if place == Place() else place)
 
         patching.observe(module.Optimizer, "__init__", before=on_optimizer)
 
@@ -163,6 +164,12 @@ class Candidate:
             os.environ[ASSIGNMENT_VARIABLE] = json.dumps(assigned)
             os.environ["TRACEPARENT"] = variables["TRACEPARENT"]
             identity.become("worker")
+            if pipeline := runtime.started():
+                pipeline.find_place()
+        if "job" in message and (known := identity.assignment()):
+            job_id, attempt = message["job"]
+            known = known._replace(job_id=job_id, attempt=attempt, place=Place())
+            os.environ[ASSIGNMENT_VARIABLE] = json.dumps(known)
             if pipeline := runtime.started():
                 pipeline.find_place()
         if "publish" in message and (store := default_store()) is not None:

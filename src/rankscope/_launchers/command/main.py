@@ -95,7 +95,8 @@ class Supervision:
                 replies = self._take_news(observer, pause)
                 now = time.monotonic()
                 is_awaiting = observer.members.look(now)
-                if plan.is_watch and command.has_ended:
+                is_followed = plan.pid in observer.members.claims and not command.has_ended
+                if plan.is_watch and not is_followed:  # It has ended, or its attempt has.
                     self._note_command_exit(observer, 1 if command.code is None else command.code)
                 pause = _SHORT_PAUSE_S if is_awaiting or not observer.knows_job_id else _PAUSE_S
                 try:

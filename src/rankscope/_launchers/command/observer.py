@@ -152,9 +152,11 @@ class Observer:
         )
         self._count, self._ending = self._count + 1, Ending()
         self._is_guess = all(claim.kind != "joined" for claim in lineup.ranks.values())
-        for claim in self.members.claims.values():  # Such as the ranks' parent.
-            self.members.inbox(claim).output.attributes = place.attributes()
         self._admit(lineup)
+        for other in self.members.claims.keys() - self.in_use:  # Such as the ranks' parent.
+            inbox = self._shared[0].inbox(other)
+            inbox.output.attributes = place.attributes()
+            inbox.tell({"job": [key.job_id, place.attempt]})
 
     def _admit(self, lineup: Lineup) -> None:
         attempt, in_use = self.attempt, self.in_use
