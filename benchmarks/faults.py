@@ -9,7 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from support import corpus
+from support import corpus, until
 from support.jobs import fresh_job
 
 
@@ -24,13 +24,16 @@ def draw(case: corpus.Case, seed: int) -> int:
     return random.Random(f"{case.name} {seed}").randrange(case.ranks)
 
 
-def trial(case: corpus.Case, seed: int) -> Result:
+def trial(case: corpus.Case, seed: int, as_tasks: bool) -> Result:
     faulty = draw(case, seed)
     with fresh_job() as job:
-        status = corpus.run_to_end(agent := corpus.start(job, case, faulty))
+        agent = (corpus.start_as_tasks if as_tasks else corpus.start)(job, case, faulty)
+        status = corpus.run_to_end(agent)
+        until(lambda job=job: job.report()["status"] != "running")
         report = job.report()
         alarms, same = corpus.alarms(report), corpus.live_is_reported(agent, report)
-        evidence = corpus.last_evidence(job) | {"case": case.name, "faulty": faulty}
+        evidence = {} if as_tasks else corpus.last_evidence(job)
+        evidence |= {"case": case.name, "faulty": faulty}
     grade = "wrong" if case.is_healthy and status else corpus.grade(case, faulty, alarms)
     said = alarms[0]["summary"] if alarms else f"no alarm, and exit status {status}"
     doubt = "" if same else " (the live verdict differs)"
@@ -43,11 +46,13 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", default=["*/*"], help="such as 'reported/*'")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--at-once", type=int, default=1, help="how many jobs run together")
-    parser.add_argument("--store", action="store_true", help="keep the evidence, for the tests")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--store", action="store_true", help="keep the evidence, for the tests")
+    either.add_argument("--tasks", action="store_true", help="under mpirun and `rankscope exec`")
     options = parser.parse_args()
     cases = [case for pattern in options.patterns for case in corpus.cases(pattern)]
     with ThreadPoolExecutor(options.at_once) as pool:
-        results = list(pool.map(lambda case: trial(case, options.seed), cases))
+        results = list(pool.map(lambda case: trial(case, options.seed, options.tasks), cases))
     for folder in sorted({each.case.path.parent.name for each in results}):
         grades = Counter(each.grade for each in results if each.case.path.parent.name == folder)
         print(f"{folder}: {', '.join(f'{count} {grade}' for grade, count in grades.most_common())}")

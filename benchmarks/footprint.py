@@ -17,6 +17,7 @@ from rankscope._base.settings import PROTOCOLS
 from support import BIN, free_address, loopback, python, run
 from support.collector import Collector, Rotel
 from support.jobs import FAULTY, RANKSCOPE_RUN, fresh_job
+from support.launched import EXEC, JOBS, PYTHON, variables
 
 LAUNCHERS = {"torchrun": (BIN / "torchrun",), "rankscope": RANKSCOPE_RUN}
 
@@ -220,10 +221,43 @@ def training(pairs: int = 20) -> None:
     )
 
 
+def wrapper(rounds: int = 15) -> None:
+    """`rankscope exec` in front of one task."""
+    code = "import time; print(time.time())"
+    times: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
+    for _, is_wrapped in product(range(rounds), times):
+        with tempfile.TemporaryDirectory() as folder:
+            began = time.time()
+            result = run([*EXEC * is_wrapped, PYTHON, "-c", code], cwd=folder, RANK=0, WORLD_SIZE=1)
+            times[is_wrapped].append((float(result.stdout) - began, time.time() - began))
+    alone, wrapped = (map(statistics.median, zip(*each, strict=True)) for each in times.values())
+    start, whole = (after - before for before, after in zip(alone, wrapped, strict=True))
+    print(
+        f"exec adds {start:.2f} s before a script's first line, and {whole:.2f} s to an empty one"
+    )
+
+    def proportional(processes: list[psutil.Process]) -> float:
+        return sum(each.memory_full_info().pss for each in processes) / 1e6
+
+    sizes = {}
+    for is_wrapped in times:
+        with fresh_job() as job, collecting() as collector:
+            given = variables() | collector.env | {"WORLD_SIZE": 4}
+            command = [*EXEC * is_wrapped, PYTHON, JOBS / "plain.py", "straggler", 9]
+            tasks = [job.start(command, RANK=rank, **given) for rank in range(4)]
+            tasks[0].wait_for("is training")
+            time.sleep(10)
+            roots = [psutil.Process(task.process.pid) for task in tasks]
+            everyone = [each for root in roots for each in (root, *root.children(recursive=True))]
+            sizes[is_wrapped] = proportional(everyone) / len(tasks)
+    print(
+        f"exec adds {sizes[True] - sizes[False]:.0f} MB to each of 4 tasks of {sizes[False]:.0f} MB"
+    )
+
+
 def main() -> None:
-    parts = {
-        part.__name__: part for part in (imports, pauses, memory, exits, restarts, agent, training)
-    }
+    all_parts = (imports, pauses, memory, exits, restarts, agent, wrapper, training)
+    parts = {part.__name__: part for part in all_parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     for name in parser.parse_args().parts or parts:

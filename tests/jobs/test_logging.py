@@ -31,7 +31,7 @@ with rankscope.span("epoch"):
 sys.stderr.write("\\r 50%|##  |")
 log.info("glued to a bar")
 os.environ["HF_TOKEN"] = "hf_9f8e7d6c5b4a"
-log.info("token hf_9f8e7d6c5b4a", extra={"object": object()})
+log.info("token hf_9f8e7d6c5b4a", extra={"object": object(), "sent": [{"Cookie": "id=1a2b3c"}]})
 
 def own(name, handler):
     logger = logging.getLogger(name)
@@ -103,6 +103,7 @@ def test_records_have_their_level_logger_fields_error_and_span_and_come_once(job
     assert next(log for log in logs if log.body.startswith("{")).attributes["step"] == 3
     assert "1 / 0" in found["caught"].attributes["exception.stacktrace"]
     assert [found["inside"].span_id] == [s.span_id for s in telemetry.spans if s.name == "epoch"]
+    assert found["token ***"].attributes["sent"] == [{"Cookie": "***"}]
     assert "user" not in found["user -"].attributes
 
 

@@ -194,3 +194,45 @@ def test_torchrun_under_exec_restarts_and_exports_each_line_once(job):
     assert [log.all["job.attempt"] for log in logs if log.body == "line"] == [0, 1]
     assert len({log.all.get("job.id") for log in logs} - {None}) == 1
     assert sum(line.endswith(" succeeded") for line in warnings_in(agent.stderr)) == 1
+
+
+def test_a_secret_that_a_shell_traces_is_masked(job):
+    script = "set -x; export HF_TOKEN=hf_1a2b3c4d5e; true --api-key 9z8y7x6w5v; echo $HF_TOKEN"
+    (path := job.folder / "job.sh").write_text(script.replace("; echo", "; sleep 0.5; echo"))
+    agent = job.start([*EXEC, "bash", path])
+    assert agent.wait() == 0 and "hf_1a2b3c4d5e" in agent.stderr
+    exported = cli("dump", agent.journal).stdout
+    assert "HF_TOKEN=***" in exported and "1a2b3c" not in exported and "9z8y7x" not in exported
+
+
+def test_a_hang_up_under_nohup_cancels_nothing(job):
+    agent = job.start(["nohup", *EXEC, "sh", "-c", "kill -HUP $PPID; sleep 0.5; exit 3"])
+    assert agent.wait() == 3 and job.report()["status"] == "failed"
+
+
+def test_a_command_that_is_left_unobserved_still_dies_of_a_closed_pipe():
+    result = cli("exec", "sh", "-c", "yes | head -n 1", OTEL_SDK_DISABLED="true")
+    assert (result.stdout, result.stderr) == ("y\n", "")
+
+
+def test_what_follows_a_torchrun_is_a_job_of_its_own(job):
+    given = variables()
+    torchrun = "torchrun --master-addr=$MASTER_ADDR --master-port=$MASTER_PORT --no-python true"
+    script = f"{torchrun} && RANK=0 WORLD_SIZE=1 {PYTHON} -c '1 / 0'"
+    assert job.start([*EXEC, "sh", "-c", script], **given).wait() == 1
+    assert outcomes(job.report()) == ["failed", ("failed", 0, "exception")]
+    assert len({each.all["job.id"] for each in job.telemetry().events("rankscope.job.end")}) == 2
+
+
+def test_a_parent_that_trained_before_it_spawned_is_not_blamed_for_its_childs_error(job):
+    code = f"""if True:
+        import runpy, sys, time, torch
+        torch.optim.SGD([torch.ones(1)], lr=1).step()
+        time.sleep(1.5)  # For its status to show the step.
+        sys.path.insert(0, {str(JOBS)!r})
+        runpy.run_path({str(JOBS / "with_spawn.py")!r}, run_name="__main__")
+        """
+    command = [*EXEC, PYTHON, "-c", code, "crash", 1, "fork", 0, 1]
+    assert job.start(command, SLURM_NTASKS=8, **variables()).wait() == 1
+    found = outcomes(job.report())
+    assert found[-1] == ("failed", 1, "exception") and set(found[1:-1]) <= {("succeeded",)}

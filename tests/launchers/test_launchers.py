@@ -6,9 +6,9 @@ import tempfile
 import pytest
 import yaml
 
-from support import BIN, ROOT, backend, slurm
+from support import BIN, ROOT, slurm
 from support.jobs import outcomes
-from support.launched import EXEC, FAULTS, JOBS, PYTHON, check, variables
+from support.launched import EXEC, FAULTS, JOBS, PYTHON, check, mpirun, variables
 
 # Those that take long, or are large to install, are left to `make compat`.
 slow = pytest.mark.launchers
@@ -76,20 +76,18 @@ def test_lightning(job, fault, strategy):
         assert b"rankscope" not in saved.read_bytes().lower().replace(bytes(job.folder), b"")
 
 
-def mpirun(networks):
-    options = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
-    return [*networks.one(), backend("mpirun"), *options, "-n", 2]
-
-
 @pytest.mark.parametrize("fault", FAULTS)
 def test_open_mpi(job, networks, fault):
-    job.start([*mpirun(networks), *EXEC, PYTHON, JOBS / "plain.py", fault, 1], **variables(fault))
+    job.start(
+        [*networks.one(), *mpirun(2), *EXEC, PYTHON, JOBS / "plain.py", fault, 1],
+        **variables(fault),
+    )
     check(job, fault)
 
 
 @slow
 def test_open_mpi_under_one_wrapper_which_is_not_told_how_a_rank_ended(job, networks):
-    inside, launch = (line := mpirun(networks))[:6], line[6:]
+    inside, launch = networks.one(), mpirun(2)
     agent = job.start(
         [*inside, *EXEC, *launch, PYTHON, JOBS / "plain.py", "kill", 1], **variables()
     )

@@ -180,3 +180,36 @@ def test_with_only_the_library_a_call_that_raised_is_shown_though_it_was_caught(
         [PYTHON, "-c", code], RANKSCOPE_DIR=tmp_path, OMPI_COMM_WORLD_RANK=3, OMPI_COMM_WORLD_SIZE=4
     )
     assert "rank 3: parse raised ValueError: invalid literal" in cli("report", tmp_path).stdout
+
+
+def test_a_task_that_is_still_preparing_when_the_others_join_takes_its_place_later(job):
+    posted = f"{job.folder}/shared/.tasks/*/*.0.1"  # Task 1's status, in attempt 0.
+    begun = f"import glob, time\nwhile not glob.glob('{posted}'): time.sleep(0.1)"
+    script = f'[ $RANK = 0 ] || {PYTHON} -c "{begun}"; {PYTHON} {JOBS}/plain.py crash 1'
+    start_tasks(job, "sh", "-c", script, **share_folder(job))
+    check(job, "crash")
+
+
+WATCHED = f"""
+import sys
+sys.path.insert(0, {str(JOBS)!r})
+import plain, rankscope, torch.multiprocessing as mp
+from torch.distributed import init_process_group
+
+def main(index):
+    rankscope.watch()
+    init_process_group("gloo", rank=index, world_size=2)
+    plain.train()
+
+if __name__ == "__main__":
+    if sys.argv[3] == "parent":
+        rankscope.watch()
+    mp.start_processes(main, nprocs=2, start_method="fork" if sys.argv[3] == "ranks" else "spawn")
+"""
+
+
+@pytest.mark.parametrize("caller", ["ranks", "parent"])
+def test_watch_before_the_group_is_made_under_mp_spawn(job, caller):
+    (script := job.folder / "job.py").write_text(WATCHED)
+    job.start([PYTHON, script, "crash", 1, caller], **variables())
+    check(job, "crash")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankscope._base.text import printable
-from support import ROOT
+from support import ROOT, launched
 from support.jobs import RANKSCOPE_RUN
 
 FOLDER = ROOT / "tests/faults"
@@ -63,6 +63,19 @@ def start(job, case, faulty, launcher=RANKSCOPE_RUN, before=(), static=True, **v
     return job.node(*before, case.path, **place, **variables)
 
 
+def start_as_tasks(job, case, faulty):
+    """Under Open MPI, with one `rankscope exec` for each rank."""
+    given = launched.variables() | {"FAULTY_RANK": faulty, "WORLD_SIZE": case.ranks}
+    given |= {"RANKSCOPE_HANG_TIMEOUT": HANG_TIMEOUT_S, "PYTHONPATH": FOLDER}
+    task = [
+        "sh",
+        "-c",
+        'export RANK=$OMPI_COMM_WORLD_RANK LOCAL_RANK=$OMPI_COMM_WORLD_RANK; exec "$@"',
+    ]
+    command = [*launched.mpirun(case.ranks), *task, "sh", *launched.EXEC, sys.executable, case.path]
+    return job.start(command, **given)
+
+
 def run_to_end(agent):
     give_up = time.monotonic() + _LONGEST_S
     while agent.process.poll() is None:
@@ -99,7 +112,8 @@ def live_verdict(agent):
 
 
 def live_is_reported(agent, report):
-    return live_verdict(agent) == [printable(each["summary"]) for each in report["attempts"]]
+    said = list(dict.fromkeys(live_verdict(agent)))  # A task says it early, and again at its end.
+    return said == [printable(each["summary"]) for each in report["attempts"]]
 
 
 def last_evidence(job):

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from support import BIN, ROOT, free_address, until
+from support import BIN, ROOT, backend, free_address, until
 from support.jobs import outcomes, trace_shape
 
 JOBS = ROOT / "tests/launchers/jobs"
@@ -17,6 +17,11 @@ def variables(fault="none"):
     found = {"MASTER_ADDR": host, "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
     on_hang = {"RANKSCOPE_HANG_TIMEOUT": 8, "RANKSCOPE_ON_HANG": "fail"}
     return found | {"PATH": f"{BIN}:/usr/sbin:/usr/bin:/bin"} | (on_hang if fault == "hang" else {})
+
+
+def mpirun(tasks):
+    options = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
+    return [backend("mpirun"), *options, "-n", tasks]
 
 
 def check(job, fault, rank=1, size=2):

@@ -51,7 +51,7 @@ def place() -> Place:
     if _OPEN_MPI[0] in environ or _MPICH[1] in environ:
         found = Place(*map(number, _OPEN_MPI if _OPEN_MPI[0] in environ else _MPICH))
     else:
-        found = Place(*map(number, _SLURM))
+        found = Place(*map(number, _SLURM)) if _SLURM[0] in environ else Place()
         found = found._replace(world_size=1) if found.rank == 0 and _is_outside_srun() else found
     if (local_rank := number("LOCAL_RANK")) in (None, found.local_rank):
         return found
@@ -91,12 +91,12 @@ def launchers_job_id() -> str | None:
     environ = os.environ
     if environ.get("TORCHELASTIC_RUN_ID", "none") != "none":
         return environ["TORCHELASTIC_RUN_ID"]
-    if "SLURM_JOB_ID" in environ:
-        return f"{environ['SLURM_JOB_ID']}.{environ.get('SLURM_STEP_ID', 'batch')}"
     if _OPEN_MPI[0] in environ:  # The first is a key, so it is not shown.
         parts = ("OMPI_MCA_orte_precondition_transports", "PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR")
         if given := "".join(environ.get(name, "") for name in parts):
             return f"mpi-{_digest(os.fsencode(given))}"
+    if "SLURM_JOB_ID" in environ:  # After MPI, whose ranks on one node are outside Slurm's step.
+        return f"{environ['SLURM_JOB_ID']}.{environ.get('SLURM_STEP_ID', 'batch')}"
     return None
 
 

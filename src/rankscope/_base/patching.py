@@ -71,7 +71,7 @@ def observe(
     """Be told of each call, and change nothing. `after` is given the result first."""
     original = getattr(owner, name, None)
     where = f"{getattr(owner, '__module__', '')}.{owner.__name__}".lstrip(".")
-    if original is None or not first_time(where, name):
+    if original is None or not first_time(where, f"{name} {(before or after).__module__}"):
         return
     guard = Guard(f"observing {where}.{name}")
 

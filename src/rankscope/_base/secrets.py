@@ -48,7 +48,9 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def is_secret(name: str, value: object) -> bool:
-    return type(value) is str and len(value) >= MIN_LENGTH and _is_secret(name, value)
+    if type(value) is not str or len(value) < MIN_LENGTH:
+        return False
+    return name.lower().endswith(("authorization", "cookie")) or _is_secret(name, value)
 
 
 def in_variable(name: str, value: str) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 from contextlib import suppress
@@ -24,6 +25,8 @@ def _service_name(command: list[str]) -> str:
 
 
 def _run_unobserved(command: list[str]) -> int:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited.
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execv("/bin/sh", ["sh", "-c", 'exec "$@"', "rankscope", *command])
     except OSError as error:

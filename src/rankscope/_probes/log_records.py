@@ -7,13 +7,12 @@ import sys
 import threading
 from typing import Any
 
-from opentelemetry import trace
-
 from rankscope._base import names, patching
 from rankscope._base.errors import count_dropped
 from rankscope._base.status import LogRecord
 from rankscope._base.values import MAX_TEXT
 from rankscope._probes.channel import Channel
+from rankscope._telemetry import runtime
 
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
 # These pass a record on, or lay it out in a way that its lines could not be recognised by.
@@ -36,6 +35,17 @@ def _fields(record: logging.LogRecord, text: str) -> dict[str, Any]:
             fields[names.EXCEPTION_MESSAGE] = str(record.exc_info[1])
             fields[names.STACKTRACE] = record.exc_text
     return fields
+
+
+def _current_span() -> tuple[int, int, bool] | None:
+    if pipeline := runtime.started():
+        return found if (found := pipeline.tracer.current()).span_id else None
+    # Without that module there is no span, and importing it would slow every start.
+    current = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
+    span = current and current().get_span_context()
+    return (
+        (span.trace_id, span.span_id, span.trace_flags.sampled) if span and span.is_valid else None
+    )
 
 
 def _stream_name(handler: logging.Handler) -> str:
@@ -75,16 +85,13 @@ class LogSender:
         fields = _fields(record, text) if is_shown else {}
         fields |= {names.LOGGER: record.name, names.CODE_FILE: record.pathname}
         fields |= {names.CODE_LINE: record.lineno, names.CODE_FUNCTION: record.funcName}
-        span = trace.get_current_span().get_span_context()
         return {
             "time": int(record.created * 1e9),
             "level": record.levelno or 0,
             "message": str(message) if is_shown else text,
             "fields": fields,
             "stream": _stream_name(handler),
-            "span": (span.trace_id, span.span_id, span.trace_flags.sampled)
-            if span.is_valid
-            else None,
+            "span": _current_span(),
         }
 
     def _send(self, record: LogRecord) -> bool:

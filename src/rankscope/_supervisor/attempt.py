@@ -67,6 +67,12 @@ class Attempt:
         host = self._node.exporter.identity.attributes[names.HOST]
         self.workers[key] = WatchedWorker(rank, local_rank, host, span, inbox)
 
+    def remove_worker(self, key: int) -> None:
+        """It only stood in for a rank's process."""
+        worker = self.workers.pop(key)
+        if self.supervisor:
+            self.supervisor.remove(worker)
+
     def variables(self, key: int) -> dict[str, str]:
         """What a worker needs in its environment."""
         node, worker, place = self._node, self.workers[key], self.place

@@ -6,6 +6,7 @@ import select
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from rankscope._base import names, secrets
 from rankscope._base.errors import Guard
@@ -21,6 +22,15 @@ _READ_BYTES = 2**20
 _SEVERITIES = ((50, FATAL), (40, ERROR), (30, WARN), (20, INFO))
 
 
+def _masked(value: Any, name: str = "") -> Any:
+    """Fields are often not printed, so the job has had no reason to keep secrets out of them."""
+    if isinstance(value, dict):
+        return {key: _masked(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item, name) for item in value]
+    return MASK if secrets.is_secret(name, value) else value
+
+
 def _export(record: LogRecord, source: Source) -> None:
     if not (pipeline := runtime.current()):
         return
@@ -28,10 +38,7 @@ def _export(record: LogRecord, source: Source) -> None:
         source.echoes.expect(text, pipeline.masker)
     if "message" not in record:
         return
-    fields = {
-        key: MASK if pipeline.settings.mask_secrets and secrets.is_secret(key, value) else value
-        for key, value in record["fields"].items()
-    }
+    fields = _masked(record["fields"]) if pipeline.settings.mask_secrets else record["fields"]
     own = source.attributes | ({names.IOSTREAM: record["stream"]} if record["stream"] else {})
     severity = next((ours for least, ours in _SEVERITIES if record["level"] >= least), DEBUG)
     span = SpanRef(*record["span"]) if record["span"] else source.span or pipeline.tracer.current()

@@ -8,7 +8,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from itertools import islice
 
-from rankscope._base import stacks
+from rankscope._base import secrets, stacks
 from rankscope._base.errors import describe, warn_once
 from rankscope._base.masking import Masker
 from rankscope._base.records import Attributes, SpanRef
@@ -144,9 +144,12 @@ class _OfSource(LineStream):
     own: Attributes
     _catch_up: Callable[[], None]
 
-    def before_masking(self) -> None:
+    def before_masking(self, lines: list[str]) -> None:
         # A worker sends a secret, or a log record, before it can print it. So that has arrived.
         self._catch_up()
+        for line in lines:  # A shell under `set -x` shows a secret before any Python has it.
+            if line.startswith(("+ ", "++")):
+                secrets.learn(secrets.in_arguments([line]))
         self._attributes, self._span = self.source.attributes | self.own, self.source.span
 
     def select(self, severities: list[int], bodies: list[str]) -> tuple[list[int], list[str]]:

@@ -77,6 +77,9 @@ class Supervisor:
     def add(self, workers: Sequence[WatchedWorker]) -> None:
         self._workers = [*self._workers, *workers]
 
+    def remove(self, worker: WatchedWorker) -> None:
+        self._workers = [each for each in self._workers if each is not worker]
+
     def begin_teardown(self, stop_signal: int) -> None:
         self._teardown = (self._clock.monotonic(), stop_signal)
 

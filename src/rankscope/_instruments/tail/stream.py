@@ -23,7 +23,7 @@ class LineStream:
         self._news_since = self.last_read = 0.0
         self._clock_ns = 0
 
-    def before_masking(self) -> None:
+    def before_masking(self, lines: list[str]) -> None:
         """Called before lines are masked."""
 
     def select(self, severities: list[int], bodies: list[str]) -> tuple[list[int], list[str]]:
@@ -71,7 +71,7 @@ class LineStream:
 
     def _export(self, lines: list[str], time_ns: int) -> None:
         if pipeline := runtime.current():
-            self.before_masking()
+            self.before_masking(lines)
             text = "\n".join(lines)
             if "\x1b" in text:
                 lines = without_colour(text).split("\n")

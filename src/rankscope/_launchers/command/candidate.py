@@ -5,10 +5,9 @@ import os
 import sys
 import time
 from contextlib import suppress
-from types import ModuleType
 from typing import Any
 
-from rankscope._base import identity, launch, patching
+from rankscope._base import identity, launch
 from rankscope._base.descriptors import inode
 from rankscope._base.errors import Guard
 from rankscope._base.helpers import is_listening
@@ -17,12 +16,12 @@ from rankscope._base.launch import Place
 from rankscope._base.state import process
 from rankscope._base.threads import start_thread
 from rankscope._launchers import remove_boot_variables
+from rankscope._launchers.command.hooks import observe_torch
 from rankscope._launchers.command.plan import CLAIMED_VARIABLE, COMMAND_VARIABLE, ROOT_VARIABLE
 from rankscope._probes import worker
 from rankscope._probes.channel import notify
 from rankscope._telemetry import runtime
 
-_SPAWNED_VARIABLE = "_RANKSCOPE_SPAWNED"
 _LEADERS_KEY = "rankscope/leader"
 _PATIENCE_S, _LOOK_UP_S = 3.0, 30.0
 
@@ -43,7 +42,7 @@ class Candidate:
     """Its forks inherit it, and each of them starts out as a mere helper."""
 
     def __init__(self, assigned: Assignment, is_watch: bool = False) -> None:
-        self._address, self._is_watch = assigned.address, is_watch
+        self._address, self._watched_pid = assigned.address, os.getpid() * is_watch
         self._pid = 0
         self._place = Place()
         self._has_joined = False
@@ -51,15 +50,10 @@ class Candidate:
 
     def boot(self) -> None:
         if not is_listening(self._address):  # As on another host, or in a job that was submitted.
-            self._leave()
+            self.leave()
             return
         worker.prepare(self._address)
-        patching.observe(os, "waitpid", after=self._on_child_collected)
-        patching.when_imported("torch.multiprocessing.spawn", self._observe_spawn)
-        patching.when_imported("torch.optim.optimizer", self._observe_optimizers)
-        agents = "torch.distributed.elastic.agent.server.local_elastic_agent"
-        patching.when_imported(agents, self._observe_agents)
-        self.observe_groups()
+        observe_torch()
         place, (pid, above) = launch.place(), json.loads(os.environ.get(CLAIMED_VARIABLE, "[0,[]]"))
         if any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
             return
@@ -68,33 +62,15 @@ class Candidate:
         elif pid in (0, os.getpid()):
             self.claim("first", place)
 
-    def observe_groups(self) -> None:
-        def observe(c10d: ModuleType) -> None:
-            patching.observe(c10d, "init_process_group", _on_joining, _on_joined)
+    @property
+    def _is_watch(self) -> bool:
+        return self._watched_pid == os.getpid()
 
-        patching.when_imported("torch.distributed.distributed_c10d", observe)
-
-    def _observe_spawn(self, spawn: ModuleType) -> None:
-        def note_count(fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **named: Any) -> None:
-            os.environ[_SPAWNED_VARIABLE] = str(nprocs)
-
-        def on_spawned(fn: Any, index: int, *rest: Any) -> None:
-            self.claim("given", Place(local_rank=index), launch.number(_SPAWNED_VARIABLE))
-
-        patching.observe(spawn, "start_processes", before=note_count)
-        patching.observe(spawn, "_wrap", before=on_spawned)
-
-    def _observe_optimizers(self, module: ModuleType) -> None:
-        def on_optimizer(*args: Any, **kwargs: Any) -> None:
-            is_known = self._pid == os.getpid()
-            if not (is_known and identity.process_kind() == "worker"):
-                place = self._place if is_known else launch.place()
-                self.claim("trains", Place(0, 0, 0, 1) if place == Place() else place)
-
-        patching.observe(module.Optimizer, "__init__", before=on_optimizer)
-
-    def _observe_agents(self, module: ModuleType) -> None:
-        patching.observe(module.LocalElasticAgent, "__init__", before=self._become_agent)
+    def on_optimizer(self) -> None:
+        is_known = self._pid == os.getpid()
+        if not (is_known and identity.process_kind() == "worker"):
+            place = self._place if is_known else launch.place()
+            self.claim("trains", Place(0, 0, 0, 1) if place == Place() else place)
 
     def on_joining(self, world_size: int, rank: int, init_method: str | None) -> None:
         from urllib.parse import parse_qsl, urlsplit
@@ -111,8 +87,7 @@ class Candidate:
         if place.rank is not None and place.world_size:
             self.claim("joined", place, master=url.netloc + url.path)
 
-    def on_joined(self) -> None:
-        group = sys.modules["torch.distributed.distributed_c10d"]._world.default_pg
+    def on_joined(self, group: Any) -> None:
         self.claim("joined", Place(group.rank(), self._place.local_rank, None, group.size()))
         if self._pid == os.getpid() and self._address:
             self._ask({"notice": "formed", "store": store_address()})
@@ -125,7 +100,7 @@ class Candidate:
         self._has_joined = kind == "joined"
         if self._has_joined:
             remove_boot_variables()
-        elif not self._is_watch:
+        else:
             os.environ[CLAIMED_VARIABLE] = json.dumps([self._pid, launch.place()])
         os.environ[ASSIGNMENT_VARIABLE] = json.dumps(assigned._replace(place=place))
         message: dict[str, Any] = {"notice": "claim", "kind": kind, "place": place}
@@ -147,13 +122,14 @@ class Candidate:
         elif pipeline := runtime.started():
             pipeline.find_place()
 
-    def _ask(self, message: dict[str, Any], patience: float = _PATIENCE_S) -> None:
+    def _ask(self, message: dict[str, Any], patience: float = _PATIENCE_S) -> dict[str, Any]:
         reply, passed = notify(self._address, message | {"key": os.getpid()}, patience)
         for number, descriptor in zip(reply.get("streams", ()), passed, strict=False):
             os.dup2(descriptor, number)
         for descriptor in passed:
             os.close(descriptor)
         self._take(reply)
+        return reply
 
     def _take(self, message: dict[str, Any]) -> None:
         """On any thread."""
@@ -188,14 +164,14 @@ class Candidate:
                 time.sleep(0 if found else (pause := min(pause * 2, 2.0)))
         notify(self._address, {"notice": "leader", "key": os.getpid(), "found": found}, 0)
 
-    def _on_child_collected(self, result: tuple[int, int], *args: Any) -> None:
+    def on_child_collected(self, result: tuple[int, int]) -> None:
         """Only its parent learns how a process ended."""
         pid, status = result
         if pid and self._address and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
             code = os.waitstatus_to_exitcode(status)
             notify(self._address, {"notice": "exit", "key": pid, "code": code}, 0)
 
-    def _become_agent(self, *args: Any, **kwargs: Any) -> None:
+    def become_agent(self) -> None:
         """torchrun's agent knows its workers, its restarts and its peers, so it supervises."""
         if self._has_joined or not (self._address and (assigned := identity.assignment())):
             return
@@ -204,34 +180,17 @@ class Candidate:
             process.worker.detach()
         with Guard("flushing"):
             runtime.shutdown()
-        self._ask({"notice": "agent", "streams": [inode(1), inode(2)]})
-        self._leave()
-        process.proposed_job_id = assigned.job_id
+        reply = self._ask({"notice": "agent", "streams": [inode(1), inode(2)]})
+        self.leave()
+        process.proposed_job_id = reply.get("job_id")
         if root and os.environ.get("RANKSCOPE_DIR") in (None, assigned.directory):
             os.environ["RANKSCOPE_DIR"] = root
         from rankscope._launchers.torchrun.launcher import observe_all_agents
 
         observe_all_agents()
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
         self._address = ""
         remove_boot_variables()
         for name in (ASSIGNMENT_VARIABLE, CLAIMED_VARIABLE, ROOT_VARIABLE):
             os.environ.pop(name, None)
-
-
-def _on_joining(
-    backend: Any = None,
-    init_method: str | None = None,
-    timeout: Any = None,
-    world_size: int = -1,
-    rank: int = -1,
-    *rest: Any,
-    **named: Any,
-) -> None:
-    if type(world_size) is int and type(rank) is int:
-        process.candidate.on_joining(world_size, rank, init_method)
-
-
-def _on_joined(*args: Any, **kwargs: Any) -> None:
-    process.candidate.on_joined()

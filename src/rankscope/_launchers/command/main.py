@@ -49,8 +49,11 @@ class Supervision:
         source = self._server.inbox(self._plan.pid).output
         if pipes:
             self._streams.relay({(source, name): pipe for name, pipe in pipes.items()})
-        with suppress(OSError):
+        try:
             self._link.send(b"ready")
+        except OSError:
+            if self._plan.is_watch:  # It has stopped waiting, and will tell us nothing.
+                sys.exit()
 
     def _open_job(self) -> Job | None:
         plan = self._plan
@@ -162,7 +165,7 @@ class Supervision:
         elif kind == "leader":
             observer.note_leader(message["found"])
         elif kind == "agent":  # It gets the console back, so that no line is exported twice.
-            observer.has_agent = True
+            reply = {"job_id": observer.hand_over(key)}
             passed = {
                 n: c for n, inode in inodes.items() if (c := self._streams.console_behind(inode))
             }

@@ -27,17 +27,19 @@ class Members:
     def claim(self, key: int, pid: int, message: dict[str, Any], in_use: set[int]) -> Claim:
         """`in_use` are the ranks of the attempt that is running."""
         kind, place = message["kind"], Place(*message["place"])
-        for other in list(self.claims.values()):  # As when a script spawns its ranks a second time.
+        for other in list(self.claims.values()):
             if other.has_ended and other.key not in in_use and other.kind == "first":
                 self.forget(other)
         ended = [c for c in self.claims.values() if c.has_ended and c.key not in in_use]
         if any(other.place[:2] == place[:2] or other.key == key for other in ended):
+            # As when a script spawns its ranks a second time.
             for other in ended:
                 self.forget(other)
         claim = self.claims.setdefault(key, Claim(key))
         self.processes.setdefault(key, Processes(pid))
         if KINDS.index(kind) >= KINDS.index(claim.kind):
             claim.kind, claim.place, claim.at = kind, place, time.monotonic()
+        claim.is_left_over = False
         claim.spawned = message.get("spawned") or claim.spawned
         claim.master = message.get("master") or claim.master
         if key not in in_use:

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from rankscope._base import launch
-from rankscope._base.errors import warn_once
+from rankscope._base.errors import warn, warn_once
 from rankscope._base.streams import say
 from rankscope._base.text import plural
 from rankscope._base.threads import Deadline
@@ -43,7 +43,7 @@ class Observer:
         self.members = Members(server)
         self.signalled_at: float | None = None
         self.command_code: int | None = None
-        self.has_agent = False
+        self._had_agent = False
         self.meeting: Meeting | None = None
         self.attempt: Attempt | None = None
         """While it runs."""
@@ -84,17 +84,26 @@ class Observer:
         if self.attempt and number == signal.SIGTERM and status and status["delays_sigterm"]:
             self.attempt.begin_teardown(number, ())  # So that our flush does not keep it alive.
 
+    def hand_over(self, key: int) -> str | None:
+        """To a torchrun agent. Returns the id for its job, if the lines so far are that job's."""
+        if claim := self.members.claims.get(key):
+            self.members.forget(claim)
+        is_first, self._had_agent = not (self._had_agent or self._count or self.meeting), True
+        proposed, self._own_key = self._own_key.job_id, JobKey.new()
+        return proposed if is_first else None
+
     def step(self, now: float) -> None:
         if self.meeting and self.meeting.key:
             self._job.rename(self.meeting.key.job_id)
         claims = list(self.members.claims.values())
         if self.attempt and self._is_superseded(claims):
             self._end(now, {claim.key: claim.code or 0 for claim in self._ranks.values()})
-        if self.attempt is None and not self.has_agent:
+        if self.attempt is None:
             self._begin_if_due(now)
         if self.attempt:
             self._admit(line_up(list(self.members.claims.values()), self._plan.task))
             self._follow(self.attempt, now)
+        self._report_unfollowed()
         self._introduce()
         self._tell_verdict(now)
 
@@ -106,9 +115,15 @@ class Observer:
         size, is_guess = self.attempt.place.world_size, self._is_guess
         return is_guess and any(c.kind == "joined" and c.place.world_size != size for c in claims)
 
+    def _steps(self, claim: Claim) -> int:
+        status = self.members.inbox(claim).latest
+        return int(status["parts"].get("steps", 0)) if status else 0
+
     def _shows_a_job(self, claim: Claim) -> bool:
         status = self.members.inbox(claim).latest
-        if claim.kind == "joined" or (status and status["parts"].get("steps")):
+        if claim.is_left_over or (self._had_agent and claim.kind == "first"):
+            return False
+        if claim.kind == "joined" or self._steps(claim):
             return True
         if self._count:  # What is left of a failed attempt is no new one.
             return False
@@ -125,7 +140,9 @@ class Observer:
             return
         has_ended = self.command_code is not None or any(claim.has_ended for claim in claims)
         waited = now - max(claim.at for claim in claims)
-        node = place_node(lineup, task, now)
+        if self._plan.is_one_rank and claims[0].kind == "joined":
+            task = (min(lineup.ranks), lineup.world_size)
+        node = place_node(lineup, task, math.inf if has_ended else now)
         if node is None and not (has_ended or waited >= self._patience):
             return
         node_rank, nodes = node or task
@@ -162,12 +179,14 @@ class Observer:
         attempt, in_use = self.attempt, self.in_use
         assert attempt
         new = {
-            r: c
-            for r, c in sorted(lineup.ranks.items())
-            if r not in self._ranks and c.key not in in_use
+            rank: claim
+            for rank, claim in sorted(lineup.ranks.items())
+            if claim.key not in in_use and (rank not in self._ranks or self._stands_in(rank))
         }
         if not new or lineup.world_size != attempt.place.world_size:
             return
+        for rank in new.keys() & self._ranks.keys():
+            attempt.remove_worker(self._ranks[rank].key)
         self._ranks |= new
         for rank, claim in new.items():
             local_rank = claim.place.local_rank
@@ -176,6 +195,18 @@ class Observer:
             )
             self.members.inbox(claim).tell(self.news_for(claim.key))
         attempt.watch({claim.key: self.members.processes[claim.key].pid for claim in new.values()})
+
+    def _stands_in(self, rank: int) -> bool:
+        holder = self._ranks[rank]
+        return holder.kind != "joined" and not self._steps(holder) and self._ending.began_at is None
+
+    def _report_unfollowed(self) -> None:
+        """Several trainings side by side all give the same rank, and only one can have it."""
+        for claim in list(self.members.claims.values()) if self.attempt else ():
+            if claim.key not in self.in_use and claim.has_ended and self._steps(claim):
+                ended = "finished" if claim.code == 0 else "failed"
+                warn(f"process {claim.key} trained beside the ranks, unwatched, and has {ended}")
+                self.members.forget(claim)
 
     def news_for(self, key: int) -> dict[str, Any]:
         if self.attempt and key in self.attempt.workers:
@@ -233,10 +264,12 @@ class Observer:
         place, supervisor = attempt.place, attempt.supervisor
         assert supervisor
         running = [attempt.workers[c.key] for c in self._ranks.values() if not c.has_ended]
+        # Tasks that train in no group may be the trials of a sweep, which fail one by one.
+        is_apart = all(c.kind != "joined" and self._steps(c) for c in self._ranks.values())
         return Surroundings(
             self.signalled_at,
             self.command_code,
-            supervisor.job.failing and self._ending.began_at is None,
+            supervisor.job.failing and not is_apart and self._ending.began_at is None,
             place.nodes > 1,
             len(self._ranks) < place.world_size // place.nodes,
             min((worker.idle_s(now) for worker in running), default=0.0),
@@ -264,6 +297,8 @@ class Observer:
         for claim in claims:
             if claim.has_ended or reason:
                 self.members.forget(claim)
+        for claim in self.members.claims.values():
+            claim.is_left_over = claim.kind != "joined"
         self.attempt, self._last, self._ranks = None, attempt, {}
         self._ended_at, self._has_told, self._last_reason = now, False, reason or ""
 
@@ -291,7 +326,7 @@ class Observer:
 
     def finish(self, now: float) -> None:
         job, code, last = self._job, self.command_code, self._last
-        if self.has_agent:
+        if self._had_agent and last is None:
             job.abandon()
             return
         how = (

@@ -107,7 +107,7 @@ class Command:
             found = signal.sigwaitinfo(_SIGNALS)
             if found.si_signo == signal.SIGCHLD or found.si_pid == os.getpid():
                 continue
-            if found.si_signo in _STOP_REQUESTS:
+            if found.si_signo in _stop_requests():
                 _tell(link, {"signal": found.si_signo})
             self._pass_on(found.si_signo)
         self._witness.stop()
@@ -134,6 +134,11 @@ class Command:
                 _raise(number)
 
 
+def _stop_requests() -> list[signal.Signals]:
+    """Without those that we were told to ignore, as by `nohup`."""
+    return [each for each in _STOP_REQUESTS if signal.getsignal(each) != signal.SIG_IGN]
+
+
 def _tell(link: socket.socket | None, message: dict[str, int]) -> None:
     with suppress(OSError):
         if link:
@@ -151,7 +156,7 @@ def _raise(number: int) -> None:
 def wait_for_supervisor(link: socket.socket) -> None:
     """While it shows the last lines and the verdict, unless we are told again to stop."""
     deadline = time.monotonic() + _LAST_WAIT_S
-    while time.monotonic() < deadline and not signal.sigtimedwait(_STOP_REQUESTS, 0):
+    while time.monotonic() < deadline and not signal.sigtimedwait(_stop_requests(), 0):
         if select.select([link], [], [], 0.1)[0]:
             return
 

@@ -37,6 +37,8 @@ class Plan(NamedTuple):
     journal: str
     pid: int = 0
     is_watch: bool = False
+    is_one_rank: bool = False
+    """It is one of `mp.spawn`'s processes, and the others have supervisors of their own."""
 
     @staticmethod
     def make(command: Sequence[str], service_name: str, place: launch.Place) -> "Plan":

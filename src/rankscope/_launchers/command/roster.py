@@ -23,6 +23,8 @@ class Claim:
     master: str = ""
     at: float = 0.0
     formed_at: float | None = None
+    is_left_over: bool = False
+    """It ran beside an attempt that is over, as the ranks' parent does."""
     has_ended: bool = False
     code: int | None = None
 
@@ -42,7 +44,9 @@ def line_up(claims: Sequence[Claim], task: Sequence[int]) -> Lineup:
     joined = [claim for claim in claims if claim.kind == "joined"]
     numbered = [claim for claim in claims if claim.kind != "first"]
     if not numbered:
-        return Lineup({index: claims[-1]} if claims and tasks > 1 else {}, tasks)
+        # The task's latest Python stands in for its rank, and between two of those the command.
+        ordered = sorted(claims, key=lambda claim: (not claim.has_ended, claim.has_failed))
+        return Lineup({index: ordered[-1]} if claims and tasks > 1 else {}, tasks)
     spawned = max((claim.spawned or 0 for claim in numbered), default=0)
     if joined:
         rank, local_rank, _, size = joined[0].place

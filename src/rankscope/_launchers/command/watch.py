@@ -1,5 +1,6 @@
 """`watch()`: a worker that no wrapper could start gets itself a supervisor."""
 
+import json
 import os
 import select
 import socket
@@ -7,16 +8,19 @@ import sys
 import threading
 from contextlib import AbstractContextManager, nullcontext, suppress
 from types import TracebackType
+from typing import Any
 
 from rankscope._base import identity, launch, settings
 from rankscope._base.descriptors import inode, move_aside
 from rankscope._base.errors import Guard
-from rankscope._base.helpers import address_of, listen
+from rankscope._base.helpers import address_of, is_listening, listen
 from rankscope._base.launch import Place
 from rankscope._base.state import process
 from rankscope._base.threads import start_thread
+from rankscope._launchers import boot_variables
 from rankscope._launchers.command import plan
-from rankscope._launchers.command.candidate import Candidate, default_store, store_address
+from rankscope._launchers.command.candidate import Candidate, store_address
+from rankscope._launchers.command.hooks import observe_torch
 from rankscope._launchers.command.plan import Plan
 from rankscope._probes import worker
 from rankscope._probes.channel import notify
@@ -31,18 +35,29 @@ def watch() -> AbstractContextManager[None]:
     Call it from the thread that trains. The watch ends with that thread or the process, or,
     if the result is used in a `with` statement, with that block.
     """
-    if not (identity.assignment() or settings.sdk_disabled()):
-        with Guard("watching this worker"):
+    with Guard("watching this worker"):
+        assigned = identity.assignment()
+        if not (settings.sdk_disabled() or (assigned and is_listening(assigned.address))):
             return _Watch()
     return nullcontext()
 
 
+def _default_group() -> Any:
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    return c10d._world.default_pg if c10d else None
+
+
 def _place() -> Place:
-    place = launch.place()
-    if default_store() is None:
-        return place if launch.spawn_index() is None or "RANK" in os.environ else Place()
-    group = sys.modules["torch.distributed.distributed_c10d"]._world.default_pg
-    return place._replace(rank=group.rank(), world_size=group.size())
+    place, index = launch.place(), launch.spawn_index()
+    if (group := _default_group()) is not None:
+        return place._replace(rank=group.rank(), world_size=group.size())
+    return place if index is None or "RANK" in os.environ else Place(local_rank=index)
+
+
+def _says_something(link: socket.socket, patience: float) -> bool:
+    poller = select.poll()
+    poller.register(link, select.POLLIN)
+    return bool(poller.poll(patience * 1000) and link.recv(16))
 
 
 class _Watch(AbstractContextManager[None]):
@@ -52,12 +67,16 @@ class _Watch(AbstractContextManager[None]):
         host, port = store_address()
         master = f"{host}:{port}" if host else planned.master
         planned = planned._replace(pid=os.getpid(), is_watch=True, master=master)
+        planned = planned._replace(is_one_rank=launch.spawn_index() is not None)
         self._pid, self._ending = os.getpid(), threading.Lock()
         self._consoles: dict[int, tuple[int, tuple[int, ...]]] = {}
         with listen() as listener:
             self._address = address_of(listener)
             self._link = self._start_supervisor(planned, listener)
             variables = planned.variables(listener, "")
+        # Until it joins a group, it may yet start the other ranks, as under Lightning.
+        variables |= boot_variables(os.environ) | {plan.COMMAND_VARIABLE: "0"}
+        variables[plan.CLAIMED_VARIABLE] = json.dumps([0, place])
         self._before = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
         if thread is not threading.main_thread():
@@ -65,14 +84,14 @@ class _Watch(AbstractContextManager[None]):
         assigned = identity.assignment()
         assert assigned
         process.on_exit.append(self._on_exit)  # It runs after the worker's, which is added later.
-        candidate = Candidate(assigned, is_watch=True)
+        candidate = self._candidate = Candidate(assigned, is_watch=True)
         worker.prepare(self._address)
         candidate.claim("given", place)
         identity.become("worker")
         runtime.apply(runtime.options())
-        candidate.observe_groups()
-        if default_store() is not None:
-            candidate.on_joined()
+        observe_torch()
+        if (group := _default_group()) is not None:
+            candidate.on_joined(group)
         if process.training_thread:
             start_thread("watch", lambda: self._end_with(thread))
 
@@ -80,7 +99,8 @@ class _Watch(AbstractContextManager[None]):
         pipes = plan.open_pipes()
         try:
             started, link = plan.start_supervisor(planned, listener, pipes)
-            if not (select.select([link], [], [], _START_S)[0] and link.recv(16)):
+            if not _says_something(link, _START_S):
+                link.close()
                 raise OSError("its supervisor did not start")
             started.wait()
             for pipe in pipes.values():
@@ -127,10 +147,9 @@ class _Watch(AbstractContextManager[None]):
         )
         watched.detach()
         runtime.flush()  # Whoever started the process may be about to kill it.
-        with self._link:  # A scheduler clears away what a task leaves behind.
-            poller = select.poll()
-            poller.register(self._link, select.POLLIN)
-            poller.poll(_LAST_WAIT_S * 1000)
+        with self._link, suppress(OSError):  # A scheduler clears away what a task leaves behind.
+            _says_something(self._link, _LAST_WAIT_S)
         process.training_thread = None
+        self._candidate.leave()
         for name, value in self._before.items():
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})

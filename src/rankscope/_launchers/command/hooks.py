@@ -1,0 +1,74 @@
+"""The calls by which a process shows what it is. Each is passed to the process's `Candidate`."""
+
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from rankscope._base import launch, patching
+from rankscope._base.state import process
+
+_SPAWNED_VARIABLE = "_RANKSCOPE_SPAWNED"
+
+
+def observe_torch() -> None:
+    if patching.first_time("torch", "signs of a rank"):
+        patching.observe(os, "waitpid", after=_on_collected)
+        patching.when_imported("torch.distributed.distributed_c10d", _observe_groups)
+        patching.when_imported("torch.multiprocessing.spawn", _observe_spawn)
+        patching.when_imported("torch.optim.optimizer", _observe_optimizers)
+        agents = "torch.distributed.elastic.agent.server.local_elastic_agent"
+        patching.when_imported(agents, _observe_agents)
+
+
+def _on_collected(result: tuple[int, int], *args: Any) -> None:
+    process.candidate.on_child_collected(result)
+
+
+def _observe_groups(c10d: ModuleType) -> None:
+    # If torch is already imported, the job holds the original function, under this name or its own.
+    package = sys.modules["torch.distributed"]
+    owner = package if hasattr(package, "init_process_group") else c10d
+    patching.observe(owner, "init_process_group", before=_on_joining)
+    patching.observe(c10d, "_update_default_pg", after=_on_joined)
+
+
+def _on_joining(
+    backend: Any = None,
+    init_method: str | None = None,
+    timeout: Any = None,
+    world_size: int = -1,
+    rank: int = -1,
+    *rest: Any,
+    **named: Any,
+) -> None:
+    if type(world_size) is int and type(rank) is int:
+        process.candidate.on_joining(world_size, rank, init_method)
+
+
+def _on_joined(result: None, group: Any) -> None:
+    if group is not None:
+        process.candidate.on_joined(group)
+
+
+def _observe_spawn(spawn: ModuleType) -> None:
+    def note_count(fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **named: Any) -> None:
+        os.environ[_SPAWNED_VARIABLE] = str(nprocs)
+
+    def on_spawned(fn: Any, index: int, *rest: Any) -> None:
+        place = launch.Place(local_rank=index)
+        process.candidate.claim("given", place, launch.number(_SPAWNED_VARIABLE))
+
+    patching.observe(spawn, "start_processes", before=note_count)
+    patching.observe(spawn, "_wrap", before=on_spawned)
+
+
+def _observe_optimizers(module: ModuleType) -> None:
+    patching.observe(
+        module.Optimizer, "__init__", lambda *_, **__: process.candidate.on_optimizer()
+    )
+
+
+def _observe_agents(module: ModuleType) -> None:
+    agent = module.LocalElasticAgent
+    patching.observe(agent, "__init__", lambda *_, **__: process.candidate.become_agent())
