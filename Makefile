@@ -51,6 +51,7 @@ bench: $(VENV)/.with-dev .venv-logfire
 
 faults: $(VENV)/.with-dev
 	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/faults.py --tasks --seed 1
 	$(BIN)/python benchmarks/stragglers.py
 
 .venv-peers:

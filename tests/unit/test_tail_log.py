@@ -156,6 +156,13 @@ def test_a_real_crash_dump_is_one_fatal_record(tailed):
 @pytest.mark.parametrize(
     ("line", "severity"),
     [
+        ("no ERROR found in shard", ""),
+        ("12:00:01 no ERROR found", ""),
+        ("set the level to DEBUG for more", ""),
+        ("2026-01-02 12:00:01,123 loader ERROR shard lost", "ERROR"),
+        ("node1:42:42 [0] NCCL WARN Cuda failure", "WARN"),
+        ("loader ERROR: shard lost", "ERROR"),
+        ('{"level": "warning", "msg": "an ERROR was retried"}', "WARN"),
         ("WARNING:root:x", "WARN"),
         ("E1225 10:00:00.1 123 a.py:1] x", "ERROR"),
         ("[rank0]:[W1225 10:00:00.123456789 socket.cpp:1] x", "WARN"),
