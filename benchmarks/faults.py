@@ -51,6 +51,7 @@ def main() -> int:
     either.add_argument("--tasks", action="store_true", help="under mpirun and `rankscope exec`")
     options = parser.parse_args()
     cases = [case for pattern in options.patterns for case in corpus.cases(pattern)]
+    cases = [case for case in cases if not (options.tasks and case.needs_torchrun)]
     with ThreadPoolExecutor(options.at_once) as pool:
         results = list(pool.map(lambda case: trial(case, options.seed, options.tasks), cases))
     for folder in sorted({each.case.path.parent.name for each in results}):
@@ -65,7 +66,9 @@ def main() -> int:
     faults = [each.grade for each in results if not each.case.is_healthy]
     false_alarm = any(each.case.is_healthy and each.grade != "right" for each in results)
     too_few = faults.count("right") < 0.95 * len(faults)
-    return int(too_few or "wrong and certain" in faults or false_alarm or same < len(results))
+    # mpirun may cut the console off before the verdict, and a task may end before the others.
+    differs = same < len(results) and not options.tasks
+    return int(too_few or "wrong and certain" in faults or false_alarm or differs)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ class Case(NamedTuple):
     """`faulty` for the rank that is drawn, a fixed rank, or None if no one rank is to blame."""
     says: tuple = ()
     source: str = ""
+    needs_torchrun: bool = False
 
     @property
     def name(self):

@@ -96,9 +96,10 @@ def test_only_ranks_that_were_signalled_after_the_first_failure_were_stopped(fir
     assert (ending.stopped(ended(*last)), ending.reason(Surroundings(), 1)) == (stopped, "failed")
 
 
-def test_a_failure_elsewhere_ends_only_an_attempt_whose_ranks_stand_still():
+def test_a_failure_elsewhere_ends_an_attempt_whose_ranks_stand_still_or_are_in_the_group():
     ending, around = Ending(), Surroundings(failing_elsewhere=True, has_peers=True)
     assert not any(ending.is_over(ended("runs"), around, now) for now in (0, 100))
+    assert ending.is_over([Claim(0, "joined")], around, 100)
     assert ending.is_over(ended("runs"), around._replace(least_idle_s=2), 101)
     assert ending.reason(around._replace(signalled_at=100), 101) == "failed"
 

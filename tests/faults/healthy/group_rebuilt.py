@@ -7,7 +7,7 @@ import small_job as job
 import torch.distributed as dist
 from small_job import RANK, WORLD
 
-CASE = {"ranks": 3}
+CASE = {"ranks": 3, "needs_torchrun": True}
 
 address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 store = dist.TCPStore(*address, timeout=job.TIMEOUT)

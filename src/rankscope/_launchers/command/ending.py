@@ -49,6 +49,9 @@ class Ending:
                 and around.command_code is not None
                 and now - self.began_at >= _IDLE_S
             )
+        in_group = around.has_peers and all(claim.kind == "joined" for claim in claims)
+        if in_group and now - self.began_at >= _IDLE_S:  # Even one that goes on has lost a peer.
+            return True
         alone = not around.has_peers and around.command_code is None
         patience = _IDLE_UNDER_LAUNCHER_S if alone else _IDLE_S
         return around.least_idle_s >= patience and now - self.began_at >= patience / 2
