@@ -9,11 +9,9 @@ QUICK = (
     *(pytest.param(name, marks=pytest.mark.compat) for name in ON_ANY_TORCH),
     "invented/caught_by_all",
     "invented/groups_in_other_order",
-    "invented/skipped_send",
     "invented/unequal_shapes",
     "invented/watchdog_timeout",
     "reported/cuda_ecc_error",
-    "reported/metric_on_rank_zero",
     "healthy/alarming_text",
 )
 

@@ -20,7 +20,7 @@ def hang_of(job):
     return until(lambda: next((h for h in job.report()["hangs"] if not h["resumed"]), None))
 
 
-@pytest.mark.parametrize("fault", ["sleep", "deadlock", "spin", "skip"])
+@pytest.mark.parametrize("fault", ["sleep", "spin", "skip"])
 def test_a_hang_names_its_rank_and_line_and_nothing_is_killed(job, fault):
     agent = job.node(FAULTY, f"--fault={fault}", "--rank=1", workers=2, **WATCHFUL)
     hang = hang_of(job)

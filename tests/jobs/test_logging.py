@@ -73,6 +73,7 @@ def test_records_have_their_level_logger_fields_error_and_span_and_come_once(job
     if launcher != "tee":
         assert agent.stdout == alone.stdout
         assert agent.stderr.partition("rankscope: ")[0].replace("\r", "\n") == alone.stderr
+    assert "attempt 0: every worker finished" in agent.stderr
     telemetry = job.telemetry()
     logs = [log for log in telemetry.logs if not log.name]
     assert {log.all["job.rank"] for log in logs} == {0}

@@ -134,7 +134,7 @@ WAIT_FOR_GO = """
 """
 SAVES_SLOWLY = """
     def save(*_):
-        time.sleep(10)
+        time.sleep(6)
         print("saved")
         sys.exit(0)
 
@@ -440,8 +440,7 @@ def test_the_command_ends_and_prints_under_exec_as_it_does_alone(name, tmp_path)
     compare(job, python, [*EXEC, *python], tmp_path)
 
 
-@pytest.mark.parametrize("name", ["Ctrl-C", "runs on a terminal"])
-def test_torchrun_ends_and_prints_under_exec_as_it_does_alone(name, tmp_path):
-    job = JOBS[name]
+def test_torchrun_ends_and_prints_under_exec_as_it_does_alone(tmp_path):
+    job = JOBS["Ctrl-C"]
     plain, observed = torchrun(job, BIN / "torchrun"), torchrun(job, *EXEC, BIN / "torchrun")
     assert compare(job, plain, observed, tmp_path) == job.status

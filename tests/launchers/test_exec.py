@@ -224,6 +224,7 @@ def test_what_follows_a_torchrun_is_a_job_of_its_own(job):
     assert len({each.all["job.id"] for each in job.telemetry().events("rankscope.job.end")}) == 2
 
 
+@pytest.mark.launchers
 def test_a_parent_that_trained_before_it_spawned_is_not_blamed_for_its_childs_error(job):
     code = f"""if True:
         import runpy, sys, time, torch

@@ -12,10 +12,14 @@ from support.launched import EXEC, FAULTS, JOBS, PYTHON, check, mpirun, variable
 
 # Those that take long, or are large to install, are left to `make compat`.
 slow = pytest.mark.launchers
-SOME_SLOW = ["none", "crash", *(pytest.param(each, marks=slow) for each in ("hang", "straggler"))]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+def faults(*quick):
+    marked = [pytest.param(each, marks=() if each in quick else slow) for each in FAULTS]
+    return pytest.mark.parametrize("fault", marked)
+
+
+@faults("none", "hang")
 def test_mp_spawn(job, fault):
     job.start([*EXEC, PYTHON, JOBS / "with_spawn.py", fault, 1], **variables(fault))
     check(job, fault)
@@ -26,7 +30,7 @@ def test_mp_with_forks_and_a_rank_that_is_killed(job):
     assert "killed by SIGKILL" in check(job, "kill", rank=0)["headlines"][0]
 
 
-@pytest.mark.parametrize("fault", SOME_SLOW)
+@faults("crash")
 def test_accelerate(job, fault):
     given = variables(fault)
     meeting = [
@@ -51,7 +55,7 @@ def test_accelerate_with_one_process_which_gets_no_rank(job):
     ("fault", "strategy"),
     [
         ("none", "ddp"),
-        ("crash", "ddp"),
+        pytest.param("crash", "ddp", marks=slow),
         pytest.param("hang", "ddp", marks=slow),
         pytest.param("straggler", "ddp", marks=slow),
         pytest.param("none", "ddp_spawn", marks=slow),
@@ -76,7 +80,7 @@ def test_lightning(job, fault, strategy):
         assert b"rankscope" not in saved.read_bytes().lower().replace(bytes(job.folder), b"")
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@faults("none", "crash")
 def test_open_mpi(job, networks, fault):
     job.start(
         [*networks.one(), *mpirun(2), *EXEC, PYTHON, JOBS / "plain.py", fault, 1],
@@ -140,6 +144,7 @@ def test_deepspeed(job, networks, fault):
     check(job, fault)
 
 
+@slow
 def test_the_manuals_kubernetes_command_on_two_nodes(job):
     manifest = list(yaml.safe_load_all((ROOT / "examples/kubernetes.yaml").read_text()))[1]
     [container] = manifest["spec"]["template"]["spec"]["containers"]

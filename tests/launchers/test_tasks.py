@@ -41,6 +41,7 @@ def test_tasks_in_separate_networks_make_one_job_with_one_verdict(
     assert "attempt 0" not in job.agents[1].stderr
 
 
+@pytest.mark.launchers
 def test_two_nodes_whose_ranks_learn_their_numbers_from_arguments_alone(job):
     given = variables("hang") | {"RANKSCOPE_HANG_TIMEOUT": 12}
     for node in range(2):
@@ -67,6 +68,7 @@ def test_a_second_run_with_the_same_address_and_folder_is_a_job_of_its_own(job):
     assert len({log.all["job.id"] for log in job.telemetry().logs}) == 2
 
 
+@pytest.mark.launchers
 def test_a_task_that_never_reaches_the_group_is_named_by_those_that_wait(job):
     code = (
         "import os, time, torch.distributed as d\nif os.environ['RANK'] == '1': time.sleep(999)\n"
@@ -154,7 +156,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("launcher", ["spawn", "slurm"])
+@pytest.mark.parametrize("launcher", ["spawn", pytest.param("slurm", marks=pytest.mark.launchers)])
 def test_with_only_the_library_ranks_make_one_job_and_the_report_shows_the_error(job, launcher):
     (script := job.folder / "job.py").write_text(LIBRARY_ONLY)
     given = variables() | share_folder(job)
@@ -208,7 +210,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("caller", ["ranks", "parent"])
+@pytest.mark.parametrize("caller", ["ranks", pytest.param("parent", marks=pytest.mark.launchers)])
 def test_watch_before_the_group_is_made_under_mp_spawn(job, caller):
     (script := job.folder / "job.py").write_text(WATCHED)
     job.start([PYTHON, script, "crash", 1, caller], **variables())

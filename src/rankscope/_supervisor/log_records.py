@@ -53,6 +53,8 @@ class LogRecords:
     """A worker sends a record before it prints it, so `read` has it by the time the line comes."""
 
     def __init__(self, learn_secrets: Callable[[], None]) -> None:
+        self.must_wait: Callable[[], bool] = bool
+        """As lines do. If a pipe fills meanwhile, the printed lines serve."""
         self._learn_secrets = learn_secrets
         self._pipes: dict[int, Source] = {}
         self._partial: dict[int, bytes] = {}
@@ -72,8 +74,7 @@ class LogRecords:
         with poller:
             while self._poller is poller:
                 with Guard("reading the workers' log records"):
-                    pipeline = poller.poll(1.0) and runtime.started()
-                    if pipeline and not pipeline.congested():  # If a pipe fills, the lines serve.
+                    if poller.poll(1.0) and not self.must_wait():
                         self.read()
                 time.sleep(_BATCH_S)
 

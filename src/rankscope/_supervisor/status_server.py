@@ -88,7 +88,7 @@ class StatusServer:
         listener = listener or listen()
         listener.setblocking(False)
         self.address = address_of(listener)
-        self._records = LogRecords(self.poll) if takes_records else None
+        self.records = LogRecords(self.poll) if takes_records else None
         self._on_news = on_news
         self.listener = listener
         self._add_patterns = add_patterns
@@ -114,8 +114,8 @@ class StatusServer:
 
     def catch_up(self) -> None:
         self.poll()
-        if self._records:
-            self._records.read()
+        if self.records:
+            self.records.read()
 
     def poll(self) -> None:
         """Take in all that has arrived."""
@@ -149,7 +149,7 @@ class StatusServer:
         if passed:
             inbox.set_stack_pipe(passed[0])
         for records in passed[1:]:
-            self._records.add(records, inbox.output) if self._records else os.close(records)
+            self.records.add(records, inbox.output) if self.records else os.close(records)
         if not data:
             inbox.pid = None if inbox.pid == pid else inbox.pid
             inbox.closed_at = time.monotonic()
@@ -173,8 +173,8 @@ class StatusServer:
             warn_once("a worker runs another version of rankscope; only its output is observed")
 
     def close(self) -> None:
-        if self._records:
-            self._records.close()
+        if self.records:
+            self.records.close()
         with self._lock:
             for line, _, _ in self._lines.values():
                 line.close()

@@ -38,6 +38,8 @@ class Streams:
         self.exporter = exporter
         """Until there is one, lines wait in the relay."""
         self._server = server
+        if server.records:
+            server.records.must_wait = self._must_wait
         self._capture: Capture | None = None
         self._tailer: Tailer | None = None
         self._done: list[Condition] = []

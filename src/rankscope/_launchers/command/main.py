@@ -13,7 +13,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from rankscope._base import identity, launch, names, secrets, settings
+from rankscope._base import identity, names, secrets, settings
 from rankscope._base.errors import Guard
 from rankscope._base.threads import Deadline, start_thread
 from rankscope._launchers.command.observer import Observer
@@ -86,10 +86,8 @@ class Supervision:
             return
         plan, began = self._plan, time.monotonic()
         observer = Observer(plan, job, self._server, self._streams, settings.hang_timeout())
-        place = launch.Place(plan.task[0], None, None, plan.task[1]) if plan.task[1] > 1 else ()
-        command = observer.members.claim(
-            plan.pid, plan.pid, {"kind": "first", "place": place}, set()
-        )
+        first = {"kind": "first", "place": plan.place}
+        command = observer.members.claim(plan.pid, plan.pid, first, set())
         start_thread("workers", self._hear_workers)
         start_thread("parent", self._hear_parent)
         pause = 0.0

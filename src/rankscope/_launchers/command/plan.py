@@ -30,6 +30,8 @@ class Plan(NamedTuple):
     """Until the tasks have agreed on one."""
     task: Sequence[int]
     """This one's number, and how many the scheduler has started."""
+    place: Sequence[int | None]
+    """As our own variables give it."""
     master: str
     root: str
     """Where tasks look for each other."""
@@ -49,7 +51,7 @@ class Plan(NamedTuple):
         report_on = root or (DEFAULT_ROOT if task[1] > 1 else journal)
         job_id = (task[1] > 1 and launch.launchers_job_id()) or launch.new_job_id()
         folders = (root or DEFAULT_ROOT, report_on, os.path.abspath(journal))
-        return Plan(command, service_name, job_id, task, launch.master(), *folders)
+        return Plan(command, service_name, job_id, task, place, launch.master(), *folders)
 
     def variables(self, listener: socket.socket, collector_id: str) -> dict[str, str]:
         assignment = Assignment(

@@ -46,7 +46,8 @@ def line_up(claims: Sequence[Claim], task: Sequence[int]) -> Lineup:
     if not numbered:
         # The task's latest Python stands in for its rank, and between two of those the command.
         ordered = sorted(claims, key=lambda claim: (not claim.has_ended, claim.has_failed))
-        return Lineup({index: ordered[-1]} if claims and tasks > 1 else {}, tasks)
+        is_rank = any(claim.place.rank == index for claim in claims)
+        return Lineup({index: ordered[-1]} if is_rank else {}, tasks)
     spawned = max((claim.spawned or 0 for claim in numbered), default=0)
     if joined:
         rank, local_rank, _, size = joined[0].place
