@@ -21,6 +21,8 @@ ROLE = "job.role"
 # Metrics of any process
 PROF_CALLS = "rankscope.prof.calls"
 PROF_DURATION = "rankscope.prof.duration"
+PROF_DEVICE_DURATION = "rankscope.prof.device_duration"
+STALE = "rankscope.metric.stale"
 NONFINITE = "rankscope.metric.nonfinite"  # Also the name of the event that goes with it.
 OVERFLOW = "rankscope.metric.overflow"
 DROPPED = "rankscope.dropped"
@@ -29,6 +31,13 @@ DISTRIBUTION_SUFFIX = ".distribution"
 # Metrics of a worker under the launcher
 STEPS = "rankscope.steps"
 STEP_DURATION = "rankscope.step.duration"
+PHASE_DURATION = "rankscope.step.phase.duration"
+PHASE_DEVICE_DURATION = "rankscope.step.phase.device_duration"
+WAITING_DURATION = "rankscope.step.waiting.duration"
+WAITING_DEVICE_DURATION = "rankscope.step.waiting.device_duration"
+TRAINING_TIME = "rankscope.training.time"
+CHECKPOINT_TIME = "rankscope.checkpoint.time"
+LOSS = "rankscope.loss"
 CPU_TIME = "process.cpu.time"
 MEMORY = "process.memory.usage"  # Also an attribute of WORKER_EXIT.
 
@@ -42,12 +51,33 @@ TRAINER_STEP = "trainer.global_step"
 JOB_STATE = "rankscope.job.state"
 JOB_ATTEMPT = "rankscope.job.attempt"
 JOB_HUNG = "rankscope.job.hung"
+JOB_GOODPUT = "rankscope.job.goodput"
+JOB_TIME = "rankscope.job.time"
+JOB_FINDINGS = "rankscope.job.findings"
 WORKER_UP = "rankscope.worker.up"
 WORKER_MEMORY = "rankscope.worker.memory"
 WORKER_SILENCE = "rankscope.worker.silence"
 WORKER_HUNG = "rankscope.worker.hung"
 WORKER_STRAGGLING = "rankscope.worker.straggling"
 COLLECTIVE_LAG = "rankscope.collective.lag"
+
+# Metrics of a rank's GPU, and their attributes
+GPU_UTILIZATION = "hw.gpu.utilization"
+GPU_MEMORY = "hw.gpu.memory.usage"
+GPU_MEMORY_LIMIT = "hw.gpu.memory.limit"
+GPU_MEMORY_UTILIZATION = "hw.gpu.memory.utilization"
+GPU_POWER = "hw.power"
+GPU_TEMPERATURE = "hw.temperature"
+GPU_ERRORS = "hw.errors"
+GPU_CLOCK = "rankscope.gpu.clock"
+GPU_THROTTLED = "rankscope.gpu.throttled"
+GPU_XID = "rankscope.gpu.xid"  # An event.
+HARDWARE_ID = "hw.id"
+HARDWARE_TYPE = "hw.type"
+
+# Values of PHASE and of TIME_CATEGORY
+PHASES = ("data", "forward", "backward", "optimizer", "other")
+TIME_CATEGORIES = ("training", "startup", "checkpoint", "hung", "restart", "other")
 
 # Values of JOB_STATE, ordered so that the maximum over a job's nodes is the job's state.
 JOB_STATES = {"succeeded": 0, "running": 1, "rendezvous": 2, "cancelled": 3, "failed": 4}
@@ -72,6 +102,8 @@ STRAGGLER_END = "rankscope.straggler.end"
 # Attributes of metrics
 FUNCTION = "prof.function"
 OUTCOME = "prof.outcome"
+PHASE = "step.phase"
+TIME_CATEGORY = "time.category"
 GROUP = "metric.group"
 METRIC_NAME = "metric.name"
 METRIC_VALUE = "metric.value"
@@ -97,6 +129,7 @@ LOGGER = "logger.name"
 CODE_FILE = "code.file.path"
 CODE_LINE = "code.line.number"
 CODE_FUNCTION = "code.function.name"
+STEP_NUMBER = "step.number"
 SAMPLED_AS = "rankscope.sampled_as"
 UNFINISHED = "rankscope.unfinished"
 DROPPED_ATTRIBUTES = "rankscope.dropped_attributes"

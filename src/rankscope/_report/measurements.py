@@ -12,6 +12,7 @@ from rankscope._export.journal.frames import Frame
 from rankscope._export.journal.layout import Category
 from rankscope._export.otlp.messages import data_points, item_lists, plain_attributes
 from rankscope._report.sources import Process
+from rankscope._report.steps import PHASE_METRICS, TIME_METRICS, StepTimes
 
 STEP = "(optimizer step)"
 _DELTA = 1
@@ -35,8 +36,11 @@ class Value:
     name: str
     attributes: Attributes
     rank: int | None
-    value: float
+    value: float | None
+    """None if it was not finite."""
     unit: str
+    nonfinite: str | None = None
+    """Then `nan`, `inf` or `-inf`."""
 
 
 @dataclass
@@ -123,16 +127,24 @@ class Measurements:
         self.first_step: dict[int, float] = {}
         """By attempt, when its first step ended."""
         self.dropped: dict[str, int] = {}
+        self.steps = StepTimes()
 
     def add(self, process: Process) -> None:
         attempt, rank = process.resource.get(names.ATTEMPT, 0), process.rank
-        for reading in final_readings(process):
+        # A value that was not finite came after its gauge's last, and takes its place.
+        for reading in sorted(final_readings(process), key=lambda r: r.name == names.STALE):
             function = reading.attributes.get(names.FUNCTION, STEP)
+            if process.resource.get(names.PROCESS_KIND) == "worker" and rank is not None:
+                self._add_step_time(reading, attempt, rank)
+            if reading.name in PHASE_METRICS or reading.name in TIME_METRICS:
+                continue
             if reading.name == names.DROPPED:
                 what = f"{reading.attributes[names.SIGNAL]} ({reading.attributes[names.REASON]})"
                 self.dropped[what] = self.dropped.get(what, 0) + reading.value
-            elif reading.name == names.WORKER_MEMORY:
-                self._add_value(reading, attempt, reading.attributes.pop(names.RANK))
+            elif reading.name == names.WORKER_MEMORY or names.HARDWARE_ID in reading.attributes:
+                reading.attributes.pop(names.HARDWARE_ID, None)
+                reading.attributes.pop(names.HARDWARE_TYPE, None)
+                self._add_value(reading, attempt, reading.attributes.pop(names.RANK, rank))
             elif process.is_agent:
                 continue
             elif reading.name in (names.PROF_DURATION, names.STEP_DURATION):
@@ -143,8 +155,23 @@ class Measurements:
                 if reading.attributes.get(names.OUTCOME) == "failure":
                     key = (function, rank)
                     self._failures[key] = self._failures.get(key, 0) + reading.value
+            elif reading.name == names.STALE:
+                if reading.value:
+                    self._add_value(reading, attempt, rank)
             elif not reading.name.endswith(names.DISTRIBUTION_SUFFIX):
                 self._add_value(reading, attempt, rank)
+
+    def _add_step_time(self, reading: Reading, attempt: int, rank: int) -> None:
+        name, value = reading.name, reading.value
+        if name in PHASE_METRICS:
+            self.steps.add_phase(rank, name, reading.attributes, value)
+        elif name in TIME_METRICS:
+            self.steps.add_total(attempt, rank, name, value)
+        elif name == names.STEPS:
+            self.steps.add_total(attempt, rank, "first_step_at", reading.start)
+        elif name == names.STEP_DURATION:
+            self.steps.add_total(attempt, rank, "steps", value.total)
+            self.steps.add_total(attempt, rank, "stepped_s", value.sum)
 
     def _add_value(self, reading: Reading, attempt: int, rank: int | None) -> None:
         if reading.name == names.STEPS:
@@ -154,12 +181,15 @@ class Measurements:
         name, number = reading.label, reading.value
         if isinstance(number, Distribution):
             name, number = f"{name} (median)", quantile(number, 0.5)
+        nonfinite = None
+        if reading.name == names.STALE:
+            number, nonfinite = None, reading.attributes.pop(names.METRIC_VALUE)
         key = (name, repr(reading.own_attributes), rank)
         held_attempt, held = self._values.get(key, (-1, None))
         if held and held_attempt == attempt and reading.kind == "sum":  # A rank's data loaders.
             number += held.value
         if attempt >= held_attempt:
-            value = Value(name, reading.own_attributes, rank, number, reading.unit)
+            value = Value(name, reading.own_attributes, rank, number, reading.unit, nonfinite)
             self._values[key] = (attempt, value)
 
     def timings(self) -> list[Timing]:
@@ -182,7 +212,8 @@ class Measurements:
 
     def values(self) -> list[Value]:
         def order(value: Value) -> tuple[bool, str, str, int]:
-            ours = value.name.startswith((names.LIFECYCLE_PREFIX, "process."))
+            ours = value.name.startswith((names.LIFECYCLE_PREFIX, "process.", "hw."))
+            ours &= value.name != names.LOSS
             return ours, value.name, repr(value.attributes), value.rank or 0
 
         return sorted((value for _, value in self._values.values()), key=order)

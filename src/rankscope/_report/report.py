@@ -8,11 +8,13 @@ from typing import Any
 
 from rankscope._base import names
 from rankscope._base.text import plural, seconds
+from rankscope._diagnosis import goodput
 from rankscope._diagnosis.finding import Finding
 from rankscope._report import unwatched
 from rankscope._report.attempts import AttemptSummary, NodeRecords, summarize
 from rankscope._report.measurements import Measurements, Timing, Value
 from rankscope._report.sources import Process, Record
+from rankscope._report.steps import Phases
 
 _MAX_HEADLINES = 12
 _UNWATCHED = "no rank here was watched by `rankscope run` or `rankscope exec`"
@@ -58,6 +60,8 @@ class Report:
     findings: list[dict[str, Any]] = field(default_factory=list)
     hangs: list[Hang] = field(default_factory=list)
     stragglers: list[Straggler] = field(default_factory=list)
+    phases: list[Phases] = field(default_factory=list)
+    time: goodput.Split | None = None
     functions: list[Timing] = field(default_factory=list)
     metrics: list[Value] = field(default_factory=list)
     dropped: dict[str, int] = field(default_factory=dict)
@@ -154,7 +158,7 @@ def build_report(job_id: str | None, processes: Sequence[Process]) -> Report:
     for process in processes:
         measured.add(process)
     report = Report(job_id, None, functions=measured.timings(), metrics=measured.values())
-    report.dropped = measured.dropped
+    report.dropped, report.phases = measured.dropped, measured.steps.phases()
     report.incomplete = any(process.incomplete for process in processes)
     agents = [NodeRecords(process) for process in processes if process.is_agent]
     nodes = [node for node in agents if node.records]
@@ -182,6 +186,15 @@ def build_report(job_id: str | None, processes: Sequence[Process]) -> Report:
     report.started_at = records[0].time
     ended = time.time() if report.status == "running" else max(node.last_heard for node in nodes)
     report.duration_s = max(ended - report.started_at, 0.0)
+    times = [
+        goodput.AttemptTime(
+            summary.ended_at or ended,
+            measured.steps.training(summary.attempt),
+            goodput.stalls_in(found),
+        )
+        for summary, found in summaries
+    ]
+    report.time = goodput.split(report.started_at, ended, times)
     if start := next((record for record in records if record.name == names.JOB_START), None):
         report.command, report.trace_id = start.attributes[names.COMMAND], start.trace_id
     return report

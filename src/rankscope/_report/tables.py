@@ -1,10 +1,12 @@
 """The report's tables as text, for the terminal and the page alike. None grows with the ranks."""
 
+import math
 import time
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from rankscope._base import names
 from rankscope._base.text import plural, rank_list, seconds, size
 from rankscope._report.attempts import AttemptSummary, WorkerSummary
 from rankscope._report.measurements import Timing, Value
@@ -47,11 +49,37 @@ def overview(report: Report) -> str:
         f"{plural(last.world_size, 'rank')} on {plural(last.nodes, 'node')}",
     ]
     if len(report.attempts) > 1:
-        restarts = plural(len(report.attempts) - 1, "restart")
-        parts.append(f"{seconds(report.restart_loss_s)} lost to {restarts}")
+        parts.append(plural(len(report.attempts) - 1, "restart"))
     if last.nodes_seen < last.nodes:
         parts.append(f"only {last.nodes_seen} of the nodes' journals are here")
     return ", ".join(parts)
+
+
+def time_spent(report: Report) -> str:
+    """Goodput, and what took the rest of the time. Empty if nothing is known of either."""
+    if not report.time:
+        return ""
+    spent, goodput = report.time["spent_s"], report.time["goodput"]
+    parts = ", ".join(
+        f"{name} {seconds(spent[name])}"
+        for name in sorted(spent, key=lambda name: -spent[name])
+        if spent[name] >= 0.005 and (goodput is not None or name != "other")
+    )
+    return parts if goodput is None else f"goodput {goodput:.0%}: {parts}"
+
+
+def phases(report: Report) -> Table:
+    """Of many ranks: those that a finding names, and those that the others wait for."""
+    shown = report.phases
+    if len(shown) > MAX_RANKS_LISTED:
+        named = {rank for each in actionable(report) for rank in each["ranks"][:3]}
+        ordered = sorted(shown, key=lambda each: (each.rank not in named, each.waiting_s))
+        shown = [*ordered[: MAX_RANKS_LISTED - 2], ordered[len(ordered) // 2], ordered[-1]]
+    kinds = ("step", *names.PHASES, "waiting")
+    rows = [[str(p.rank), *(seconds(getattr(p, f"{kind}_s")) for kind in kinds)] for p in shown]
+    columns = (">rank", *(f">{kind}" for kind in kinds[:-1]), ">of it waiting")
+    on_device = ", on the GPU's clock" * any(each.clock == "device" for each in shown)
+    return Table(f"A mean step{on_device}", columns, rows, len(report.phases) - len(rows))
 
 
 def _to_look_at(attempt: AttemptSummary) -> WorkerSummary | None:
@@ -154,10 +182,14 @@ def series_label(name: str, attributes: dict[str, object]) -> str:
     return f"{name} {{{pairs}}}" if pairs else name
 
 
+def last_value(value: Value) -> str:
+    return str(value.nonfinite) if value.value is None else number(value.value, value.unit)
+
+
 def _spread(values: list[Value]) -> list[str]:
-    ordered = sorted(values, key=lambda value: value.value)
+    ordered = sorted(values, key=lambda value: math.inf if value.value is None else value.value)
     picks = (ordered[0], ordered[len(ordered) // 2], ordered[-1])
-    return [f"{number(pick.value, pick.unit)} (rank {pick.rank})" for pick in picks]
+    return [f"{last_value(pick)} (rank {pick.rank})" for pick in picks]
 
 
 def metrics(report: Report) -> Table:
@@ -169,7 +201,7 @@ def metrics(report: Report) -> Table:
     listed = len(ranks) <= MAX_RANKS_LISTED // 2
     rows = []
     for label, values in groups[:_MAX_METRICS]:
-        by_rank = {value.rank: number(value.value, value.unit) for value in values}
+        by_rank = {value.rank: last_value(value) for value in values}
         rows.append([label, *([by_rank.get(r, "") for r in ranks] if listed else _spread(values))])
     headings = ["value" if rank is None else f"rank {rank}" for rank in ranks]
     columns = [f">{name}" for name in (headings if listed else ("lowest", "median", "highest"))]

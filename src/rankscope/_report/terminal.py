@@ -33,6 +33,8 @@ def show(report: Report) -> None:
     job = " ".join(filter(None, ("job", report.job_id, report.status)))
     line(job, _STYLES.get(report.status or "running", "bold red"))
     line(tables.overview(report), "dim")
+    if spent := tables.time_spent(report):
+        line(spent, "dim")
     for note in tables.notes(report):
         line(note, "yellow")
 
@@ -64,6 +66,7 @@ def show(report: Report) -> None:
             stack = "\n".join(group["stack"].split("\n")[-6:]) or f"no stack: {group['condition']}"
             excerpt(f"Stack of {group['ranks']}{last}", stack)
     grid(tables.attempts(report))
+    grid(tables.phases(report))
     grid(tables.functions(report, _MAX_FUNCTIONS))
     grid(tables.metrics(report))
 
