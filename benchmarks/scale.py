@@ -1,4 +1,4 @@
-"""Large journals, and 1,024 ranks, through `replay` into a real collector and through `report`."""
+"""Large journals and many ranks, through `replay` into a real collector and through `report`."""
 
 import json
 import sys
@@ -11,18 +11,17 @@ from pathlib import Path
 from statistics import median
 
 import yaml
-from simulation import RANKS_PER_NODE, write_node
+from simulation import RANKS_PER_NODE, Simulation
 
 from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.verdict import diagnose
 from rankscope._export.otlp.messages import data_points, item_lists
-from rankscope._supervisor.timeline import Placement
 from support import BIN, ROOT, run, until
 from support.collector import Collector, Rotel
 from support.simulated import evidence, three_dimensional
 from support.telemetry import REQUESTS, attributes_of
 
-NODES, SECONDS, CULPRIT = 128, 60, 617
+NODES, SECONDS = 128, 60
 # A process's peak memory starts at its parent's size, so a small one stands in between.
 METER = """
 import os, sys
@@ -58,9 +57,9 @@ def megabytes(folder: Path) -> float:
 
 
 def large_journal(folder: Path, seconds: int) -> None:
-    write_node(folder / "node", Placement(0, 0, 1, RANKS_PER_NODE), seconds, 200, culprit=3)
+    (job := Simulation(RANKS_PER_NODE, seconds, lines_per_second=200)).write(folder)
     output, report = timed("report", folder, "--json")
-    assert json.loads(output)["attempts"][0]["culprit"]["rank"] == 3
+    assert json.loads(output)["attempts"][0]["culprit"]["rank"] == job.culprit
     _, page = timed("report", folder, "--html", folder / "report.html")
     with real_collector(keep=False) as (rotel, _):
         _, replay = timed("replay", folder, **rotel.env())
@@ -96,10 +95,9 @@ class Census:
 
 def many_ranks(folder: Path) -> None:
     ranks = NODES * RANKS_PER_NODE
-    for node in range(NODES):
-        write_node(folder / f"node{node}", Placement(0, node, NODES, ranks), SECONDS, 1, CULPRIT)
+    (job := Simulation(ranks, SECONDS)).write(folder)
     output, report = timed("report", folder, "--json")
-    assert json.loads(output)["attempts"][0]["culprit"]["rank"] == CULPRIT
+    assert json.loads(output)["attempts"][0]["culprit"]["rank"] == job.culprit
     _, page = timed("report", folder, "--html", folder / "report.html")
     limits = yaml.safe_load((ROOT / "collector-config/loki.yaml").read_text())["limits_config"]
     census = Census(
@@ -122,6 +120,18 @@ def many_ranks(folder: Path) -> None:
     )
     print(
         f"  logs: {len(census.streams)} streams of {limits['max_global_streams_per_user']:,}, {line_rate:.2f} MB/s of {limits['ingestion_rate_mb']}"
+    )
+
+
+def reporting(folder: Path, end: str, ranks: int = 10_000) -> None:
+    (job := Simulation(ranks, SECONDS, end=end)).write(folder)
+    output, report = timed("report", folder)
+    assert f"rank {job.culprit} on host" in output.splitlines()[0]
+    _, page = timed("report", folder, "--html", folder / "report.html")
+    size = (folder / "report.html").stat().st_size / 1e6
+    print(
+        f"a {end} of {ranks:,} ranks, {megabytes(folder):,.0f} MB: report {report}; with --html {page}, {size:.1f} MB",
+        flush=True,
     )
 
 
@@ -148,3 +158,6 @@ if __name__ == "__main__":
             large_journal(Path(folder), seconds)
     with tempfile.TemporaryDirectory() as folder:
         many_ranks(Path(folder))
+    for end in ("crash", "hang"):
+        with tempfile.TemporaryDirectory() as folder:
+            reporting(Path(folder), end)

@@ -1,117 +1,278 @@
-"""Journals of a job that is too large to run here, written by the real encoder and writer."""
+"""Journals of a job that is too large to run here, in the real encoding and file format.
 
+    PYTHONPATH=tests python benchmarks/simulation.py FOLDER [--ranks 10000] [--end hang]
+
+One rank lags from the first third on, and in the end another crashes or hangs.
+"""
+
+import argparse
 import json
+import math
+import os
 import random
 import time
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from subjects import LINE
 
 from rankscope._base import names
 from rankscope._base.identity import Identity
-from rankscope._base.records import INFO, Lines, Log, Span, SpanRef
+from rankscope._base.records import DEBUG, ERROR, INFO, WARN, Lines, Log, Span, SpanRef
 from rankscope._base.settings import Settings
+from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.exits import Exit
-from rankscope._export.journal.layout import Category
-from rankscope._export.journal.writer import Writer
+from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.verdict import diagnose
+from rankscope._export.journal import frames, layout
+from rankscope._export.journal.layout import Category, Segment
 from rankscope._export.otlp.encoding import Encoder, no_pause
+from rankscope._export.otlp.fields import add_attributes
+from rankscope._export.otlp.messages import SCHEMAS
 from rankscope._supervisor.timeline import Placement
 from rankscope._telemetry.registry import Registry
-from support.simulated import Recorder
-from support.simulated import rank as simulated_rank
+from support import simulated
 
 RANKS_PER_NODE, FUNCTIONS, METRICS, EXPORT_S = 8, 20, 10, 5
-GAUGES = (
-    names.WORKER_UP,
-    names.WORKER_SILENCE,
-    names.WORKER_HUNG,
-    names.WORKER_STRAGGLING,
-    names.COLLECTIVE_LAG,
-    names.WORKER_MEMORY,
-)
+STEP_S, LAG_S, HANG_S, HANG_TIMEOUT_S = 0.2, 0.06, 20, 6.0
+PHASE_SHARES = {"data": 0.1, "forward": 0.28, "backward": 0.52, "optimizer": 0.08, "other": 0.02}
+# Aggregating is what takes the time, so healthy ranks share this many histories.
+VARIANTS = 13
+SEGMENT_BYTES = 4 * 2**20
+GROUP = {names.GROUP: names.DEFAULT_GROUP}
+FRAMES = [f"/job/model/layers.py:{40 + 7 * depth} in forward" for depth in range(18)]
 
 
 class Process:
-    def __init__(self, folder: Path, resource: dict) -> None:
-        self.writer, self.registry = Writer(str(folder), 2**40).open(), Registry(Settings())
-        common = {names.SERVICE_NAME: "train", names.JOB_ID: "simulated", names.HOST: folder.name}
-        self.encoder = Encoder(
-            Identity(common | resource | {names.SERVICE_INSTANCE: self.writer.name})
-        )
+    def __init__(self, folder: Path, resource: dict, pid: int, alive: bool) -> None:
+        self.folder, self.name = str(folder), f"{folder.name}_{pid}_{pid:08x}"
+        self.resource = resource | {
+            names.SERVICE_NAME: "train",
+            names.SERVICE_INSTANCE: self.name,
+            names.JOB_ID: "simulated",
+            names.RUN_ID: "none",
+            names.ROLE: "default",
+            names.HOST: folder.name,
+            names.PID: pid,
+            "telemetry.sdk.name": "opentelemetry",
+            "telemetry.sdk.language": "python",
+        }
+        self.encoder = Encoder(Identity(self.resource))
+        self._frames: dict[Category, list[bytes]] = {}
+        if alive:  # Another host's writer lives for as long as its lock is fresh.
+            Path(lock := layout.lock_path(self.folder, self.name)).touch()
+            os.utime(lock, (time.time() + 86400,) * 2)
 
-    def write(self, category: Category, batch: list, time_ns: int) -> None:
+    def write(self, category: Category, batch: list, at: float) -> None:
         for payload, count in self.encoder.encode(category.signal, batch):
-            self.writer.append(category, payload, count, time_ns)
+            self._append(category, payload, count, at)
 
-    def export(self, time_ns: int) -> None:
-        snapshot = self.registry.snapshot(no_pause, True)._replace(time_ns=time_ns)
-        self.write(Category.METRICS, [snapshot], time_ns)
+    def event(self, name: str, facts: dict, at: float, body: str = "", level: int = INFO) -> None:
+        ours = name.startswith(names.LIFECYCLE_PREFIX)
+        log = Log(int(at * 1e9), level, body or name, facts | {names.EVENT_NAME: name}, name)
+        self.write(Category.LIFECYCLE if ours else Category.EVENTS, [log], at)
 
-    def event(self, name: str, facts: dict, time_ns: int) -> None:
-        self.write(Category.LIFECYCLE, [Log(time_ns, INFO, name, facts, name)], time_ns)
+    def export(self, history: list[tuple[float, object, int]]) -> None:
+        resource = SCHEMAS["metrics"].request().resource_metrics.add().resource
+        add_attributes(resource.attributes, self.resource)
+        for at, request, count in history:
+            request.resource_metrics[0].resource.CopyFrom(resource)
+            self._append(Category.METRICS, request.SerializeToString(), count, at)
+        self._append(Category.INTERIM, request.SerializeToString(), count, at - 0.8)
+
+    def _append(self, category: Category, payload: bytes, count: int, at: float) -> None:
+        self._frames.setdefault(category, []).append(frames.pack(payload, count, int(at * 1e9)))
+
+    def close(self) -> None:
+        for category, packed in self._frames.items():
+            each = max(SEGMENT_BYTES // max(map(len, packed)), 1)
+            for number, start in enumerate(range(0, len(packed), each)):
+                path = Segment(self.folder, self.name, category, number).path
+                Path(path).write_bytes(
+                    b"".join([frames.FILE_HEADER, *packed[start : start + each]])
+                )
 
 
-def train(worker: Process, draw: random.Random) -> None:
-    registry, group = worker.registry, {names.GROUP: names.DEFAULT_GROUP}
+def snapshot_of(registry: Registry, began: float, at: float) -> tuple[float, object, int]:
+    points = registry.snapshot(no_pause, True).points
+    snapshot = registry.snapshot(no_pause, False)._replace(
+        time_ns=int(at * 1e9), points=[p._replace(start_ns=int(began * 1e9)) for p in points]
+    )
+    [(payload, count)] = Encoder(Identity({})).encode("metrics", [snapshot])
+    return at, SCHEMAS["metrics"].request.FromString(payload), count
+
+
+def train(registry: Registry, draw: random.Random, at: float, lag: float, is_late: bool) -> None:
+    """One export interval, which is `at` seconds into the job."""
+    steps = round(EXPORT_S / (STEP_S + lag))
+
+    def timed(name: str, labels: dict, usual: float, spread: float = 0.03) -> None:
+        durations = sorted(usual * draw.lognormvariate(0, spread) for _ in range(steps))
+        registry.series(name, "histogram", "s", labels).add(durations)
+
     for number in range(FUNCTIONS):
-        labels = group | {names.FUNCTION: f"Model.part_{number}"}
-        durations = sorted(draw.lognormvariate(-5, 0.4) for _ in range(25))
-        registry.series(names.PROF_DURATION, "histogram", "s", labels).add(durations)
-        registry.record(names.PROF_CALLS, "counter", 25, labels | {names.OUTCOME: "success"})
+        labels = GROUP | {names.FUNCTION: f"Model.part_{number}"}
+        timed(names.PROF_DURATION, labels, 0.007 + lag * (is_late and number == 3), 0.4)
+        registry.record(names.PROF_CALLS, "counter", steps, labels | {names.OUTCOME: "success"})
     for number in range(METRICS):
-        registry.record(f"metric_{number}", "gauge", value := draw.random(), group)
-        registry.record(f"metric_{number}.distribution", "histogram", value, group)
-    registry.record(names.STEPS, "counter", 25, {})
-    registry.record(names.STEP_DURATION, "histogram", 0.2, {}, "s")
-    registry.record(names.CPU_TIME, "counter", 5.0, {}, "s")
-    registry.record(names.MEMORY, "gauge", 2**33, {}, "By")
+        registry.record(f"metric_{number}", "gauge", value := draw.random(), GROUP)
+        registry.record(f"metric_{number}.distribution", "histogram", value, GROUP)
+    for phase, share in PHASE_SHARES.items():
+        extra = lag * (phase == ("data" if is_late else "backward"))
+        timed(names.PHASE_DURATION, {names.PHASE: phase}, share * STEP_S + extra)
+    timed(names.WAITING_DURATION, {}, 0.01 + lag * (not is_late))
+    timed(names.STEP_DURATION, {}, STEP_S + lag)
+    registry.record(names.LOSS, "gauge", 0.3 + 4 * math.exp(-at / 20) * draw.uniform(0.9, 1.1), {})
+    registry.record(names.STEPS, "counter", steps, {}, "{step}")
+    registry.record(names.TRAINING_TIME, "counter", float(EXPORT_S), {}, "s")
+    registry.record(names.CPU_TIME, "counter", float(EXPORT_S), {}, "s")
+    registry.record(names.MEMORY, "gauge", int(2**33 * draw.uniform(1, 1.01)), {}, "By")
 
 
-def write_node(
-    folder: Path, shape: Placement, seconds: int, lines_per_second: int, culprit: int
-) -> None:
-    draw, start = random.Random(shape.node_rank), time.time_ns() - seconds * 10**9
-    ranks = list(range(shape.node_rank * RANKS_PER_NODE, (shape.node_rank + 1) * RANKS_PER_NODE))
-    agent, place = Process(folder, {names.PROCESS_KIND: "agent"}), shape.attributes()
-    workers = {
-        r: Process(folder, place | {names.RANK: r, names.PROCESS_KIND: "worker"}) for r in ranks
-    }
-    agent.event(names.ATTEMPT_START, place | {names.NODES: shape.nodes, names.RANKS: ranks}, start)
-    for worker in workers.values():
-        refs = [SpanRef(1, draw.getrandbits(63)) for _ in range(min(shape.span_quota, 100) + 2)]
-        worker.write(
-            Category.SPANS, [Span("Model.part_0", ref, 1, start, start, {}) for ref in refs], start
+@dataclass
+class Simulation:
+    ranks: int
+    seconds: int = 60
+    """Of training."""
+    lines_per_second: int = 1
+    end: str = "crash"
+    """`crash`, `hang`, or `none` for a job that still runs."""
+
+    def __post_init__(self) -> None:
+        self.culprit, self.straggler = int(self.ranks * 0.6173), int(self.ranks * 0.28)
+        self.stopped = time.time() - HANG_S * (self.end == "hang")
+        self.began, self.ended = self.stopped - self.seconds, time.time()
+        self.lags_from = self.began + self.seconds // 3
+        self.exports = [self.began + s for s in range(EXPORT_S, self.seconds + 1, EXPORT_S)]
+        self._histories: dict[int, list] = {}
+
+    def _history(self, rank: int) -> list:
+        variant = -1 if rank == self.straggler else rank % VARIANTS
+        if variant not in self._histories:
+            registry, draw, history = Registry(Settings()), random.Random(variant), []
+            for at in self.exports:
+                train(registry, draw, at - self.began, LAG_S * (at > self.lags_from), variant < 0)
+                history.append(snapshot_of(registry, self.began, at))
+            self._histories[variant] = history
+        return self._histories[variant]
+
+    @cached_property
+    def _evidence(self) -> list[Rank]:
+        def collectives(waits: bool) -> dict:
+            recorder = simulated.Recorder({"0": range(self.ranks)}).train(50)
+            return (recorder.call(stage="queued") if waits else recorder).part()
+
+        parts, found = {waits: collectives(waits) for waits in (False, True)}, []
+        for number in range(self.ranks):
+            waits, host = number != self.culprit, f"node{number // RANKS_PER_NODE}"
+            place = "train.py:50" if waits else "data.py:88"
+            rank = simulated.rank(number, None, HANG_TIMEOUT_S, place, collectives=parts[waits])
+            rank.stack["frames"][:0] = FRAMES
+            if self.end == "hang":
+                ended = Exit(number, host, "stopped", -15, self.ended)
+            elif waits:
+                error = ("RuntimeError", "Connection closed by peer", place)
+                ended = Exit(number, host, "lost_peer", 1, self.stopped - number % 7 / 100, *error)
+            else:
+                error = ("ValueError", "sample 4711 is empty", place)
+                ended = Exit(number, host, "failed", 1, self.stopped - 0.4, *error)
+            found.append(rank._replace(exit=ended))
+        return found
+
+    def _findings(self) -> list[Finding]:
+        host, share = f"node{self.straggler // RANKS_PER_NODE}", LAG_S / (STEP_S + LAG_S)
+        late = Finding(
+            "straggler",
+            "warning",
+            f"rank {self.straggler} on host {host} is 60 ms late each step ({share:.0%} of the "
+            "step), and loses the time in Model.part_3",
+            "Every other rank waits for it.",
+            ranks=[self.straggler],
+            evidence={"lag_s": LAG_S, "share": share, "function": "Model.part_3", "phase": "data"},
         )
-    bodies = [LINE.format(number).strip() for number in range(lines_per_second * EXPORT_S)]
-    for now in range(start, start + seconds * 10**9, EXPORT_S * 10**9):
-        for rank, worker in workers.items():
-            train(worker, draw)
-            worker.export(now)
-            labels = place | {names.RANK: rank, names.IOSTREAM: "stdout"}
-            times = range(now, now + len(bodies))
-            agent.write(
-                Category.LINES,
-                [Lines(times, [0] * len(bodies), bodies, labels, SpanRef(1, 1))],
-                now,
-            )
-            for gauge in GAUGES:
-                agent.registry.record(gauge, "gauge", 1, {names.RANK: rank})
-        agent.export(now)
-    for rank in ranks:
-        ending = Exit(
-            rank,
-            folder.name,
-            "failed" if rank == culprit else "lost_peer",
-            1,
-            now / 1e9,
-            "ValueError",
-        )
-        recorder = Recorder({"0": range(shape.world_size)}).train(50).call(stage="queued")
-        last = simulated_rank(rank, recorder, host=folder.name)._replace(exit=ending)
-        facts = {names.RANK: rank, names.EVIDENCE_JSON: json.dumps(last.to_json())}
-        agent.event(names.EVIDENCE, place | facts, now)
-        agent.event(names.WORKER_EXIT, place | ending.attributes(), now)
-    agent.event(names.ATTEMPT_END, place | {names.STATUS: "failed"}, now)
-    agent.event(names.JOB_END, {names.STATUS: "failed"}, now)
-    for process in (agent, *workers.values()):
-        process.writer.close()
+        found = [replace(late, key=str(self.straggler), detector="straggler", hosts=[host])]
+        found[0] = replace(found[0], at=self.lags_from + EXPORT_S)
+        if self.end == "hang":
+            alive = [rank._replace(exit=None) for rank in self._evidence]
+            at = self.stopped + HANG_TIMEOUT_S
+            found += diagnose(simulated.evidence(alive, at=at, hang_timeout=HANG_TIMEOUT_S))
+        return found
+
+    def _supervise(self, agent: Process, place: dict, ranks: range) -> None:
+        registry, history = Registry(Settings()), []
+        texts = [LINE.format(n).strip() for n in range(self.lines_per_second * EXPORT_S)]
+        for at in self.exports:
+            times = [int((at - n / self.lines_per_second) * 1e9) for n in range(len(texts), 0, -1)]
+            for rank in ranks:
+                labels, late = {names.RANK: rank}, rank == self.straggler and at > self.lags_from
+                source = place | labels | {names.IOSTREAM: "stdout"}
+                lines = Lines(times, [0] * len(texts), texts, source, SpanRef(1, 1))
+                agent.write(Category.LINES, [lines], at)
+                for gauge, value, unit in (
+                    (names.WORKER_UP, 1, ""),
+                    (names.WORKER_SILENCE, 0, "s"),
+                    (names.WORKER_HUNG, 0, ""),
+                    (names.WORKER_STRAGGLING, int(late), ""),
+                    (names.COLLECTIVE_LAG, LAG_S * late, "s"),
+                    (names.WORKER_MEMORY, 2**33 + rank % 97 * 2**20, "By"),
+                ):
+                    registry.record(gauge, "gauge", value, labels, unit)
+            history.append(snapshot_of(registry, self.began, at))
+        agent.export(history)
+
+    def _finish(self, agent: Process, place: dict, ranks: range) -> None:
+        for rank in self._evidence[ranks.start : ranks.stop]:
+            facts = {names.RANK: rank.rank, names.EVIDENCE_JSON: json.dumps(rank.to_json())}
+            agent.event(names.EVIDENCE, place | facts, self.ended, level=DEBUG)
+            facts = place | rank.exit.attributes()
+            if rank.exit.error_type:
+                lines = [*(f"  {frame}" for frame in FRAMES), rank.exit.detail]
+                facts[names.STACKTRACE] = "\n".join(["Traceback (most recent call last):", *lines])
+            level = ERROR if rank.rank == self.culprit else WARN
+            agent.event(names.WORKER_EXIT, facts, self.ended, f"{rank.name} {rank.exit.act}", level)
+        outcome = {names.STATUS: "failed"}
+        reason = {names.STOP_REASON: "hang" if self.end == "hang" else "failed"}
+        agent.event(names.ATTEMPT_END, place | outcome | reason, self.ended, "attempt 0: failed")
+        agent.event(names.JOB_END, outcome, self.ended, "job failed")
+
+    def write(self, root: Path) -> None:
+        nodes, alive = math.ceil(self.ranks / RANKS_PER_NODE), self.end == "none"
+        for node in range(nodes):
+            (folder := root / f"node{node}").mkdir(parents=True)
+            shape = Placement(0, node, nodes, self.ranks)
+            place = shape.attributes()
+            ranks = range(node * RANKS_PER_NODE, min((node + 1) * RANKS_PER_NODE, self.ranks))
+            agent = Process(folder, {names.PROCESS_KIND: "agent"}, 1, alive)
+            command = {names.COMMAND: "python train.py"}
+            agent.event(names.JOB_START, command, self.began - 9, "job simulated starts")
+            size = {names.NODES: nodes, names.RANKS: list(ranks)}
+            agent.event(names.ATTEMPT_START, place | size, self.began - 8, "attempt 0 starts")
+            for finding in self._findings() if node == 0 else ():
+                facts = finding.attributes() | {names.RANK: finding.ranks[0]}
+                agent.event(names.FINDING, facts, finding.at, finding.summary, WARN)
+            self._supervise(agent, place, ranks)
+            if not alive:
+                self._finish(agent, place, ranks)
+            agent.close()
+            for rank in ranks:
+                resource = place | {names.RANK: rank, names.PROCESS_KIND: "worker"}
+                worker, start = Process(folder, resource, 2 + rank, alive), int(self.began * 1e9)
+                refs = [SpanRef(1, rank * 1000 + n + 2) for n in range(min(shape.span_quota, 100))]
+                spans = [Span("Model.part_0", ref, 1, start, start, {}) for ref in refs]
+                worker.write(Category.SPANS, spans, self.began)
+                worker.event("epoch.end", {"epoch": 0, "loss": 0.9}, self.lags_from)
+                worker.export(self._history(rank))
+                worker.close()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--ranks", type=int, default=10_000)
+    parser.add_argument("--seconds", type=int, default=60, help="of training")
+    parser.add_argument("--lines-per-second", type=int, default=1, help="of each rank")
+    parser.add_argument("--end", choices=("crash", "hang", "none"), default="crash")
+    options = vars(parser.parse_args())
+    folder = options.pop("folder")
+    Simulation(**options).write(folder)
