@@ -138,6 +138,24 @@ class Error(TypedDict, total=False):
     shortages: list[str]
 
 
+class Gpu(TypedDict, total=False):
+    """Part `gpu`. The worker gives `uuid`, and the supervisor adds what NVML says of it."""
+
+    uuid: str
+    index: int
+    """As `nvidia-smi` numbers it."""
+    clock_hz: float
+    throttled: list[str]
+    """Why its clock was held down for most of the last half minute."""
+    xids: list[tuple[int, float]]
+    """The number and latest time of each kind of error that the driver has reported."""
+    ecc_errors: int
+    """Uncorrectable ones, since the worker began to use it."""
+    lost: bool
+    unresponsive: bool
+    """NVML has stopped answering about it."""
+
+
 def members(group: Group) -> range | list[int]:
     ranks = group["ranks"]
     return range(ranks["start"], ranks["stop"], ranks["step"]) if isinstance(ranks, dict) else ranks

@@ -19,7 +19,9 @@ from rankscope._probes.channel import Channel, RankTaken, send_secrets
 from rankscope._probes.collectives import FlightRecorder
 from rankscope._probes.cuda_graphs import CudaGraphs
 from rankscope._probes.errors import Errors
+from rankscope._probes.gpu import Gpu
 from rankscope._probes.log_records import LogSender
+from rankscope._probes.loss import Loss
 from rankscope._probes.monitor import Monitor
 from rankscope._probes.p2p import PointToPoint
 from rankscope._probes.stack import MainStack
@@ -59,13 +61,14 @@ class Worker:
         graphs, calls = CudaGraphs(), Calls()
         recorder = FlightRecorder(graphs.is_capturing)
         steps = Steps(recorder.note_step)
+        loss = Loss(steps.progress)
         self._waits = Waits(recorder, steps, calls.seconds)
         self._errors = Errors(
             steps.progress, lambda: steps.callers, lambda: self._monitor.moves, self.end
         )
         self._probes = [
             *(steps, recorder, PointToPoint(), graphs, calls, Imports()),
-            *(self._waits, MainStack(), self._errors, Usage()),
+            *(self._waits, MainStack(), self._errors, Usage(), loss, Gpu()),
         ]
         self._monitor = Monitor((), self._send, 0)
         self._records = LogSender() if is_enabled("logging") else None

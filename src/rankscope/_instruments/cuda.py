@@ -1,0 +1,143 @@
+"""CUDA events, with no start of CUDA and no wait for it.
+
+Only `in_use` and `usage` are for our own threads. Any other call can block behind the driver's
+lock, and during a graph's capture a query from any thread breaks the capture.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rankscope._base import patching
+from rankscope._base.errors import reraise_signal
+
+
+class Usage:
+    """What the job's threads have been seen to do with CUDA."""
+
+    def __init__(self) -> None:
+        self.device: int | None = None
+        """The one that it trains on. The current device differs by thread, and may be unused."""
+        self.kept: list[object] = []
+        """Events and pinned memory. To free one in a forked child would abort the child."""
+        self._captures = 0
+        self._graph_class = None
+
+    def has_capture(self, cuda: Any) -> bool:
+        """Whether any thread is capturing a graph, as far as has been seen since the first call."""
+        if self._graph_class is not cuda.CUDAGraph:
+            self._graph_class = graph = cuda.CUDAGraph
+            patching.wrap(graph, "capture_begin", "sign of other threads' captures", self._begin)
+            patching.wrap(graph, "capture_end", "sign of other threads' captures", self._end)
+        return self._captures > 0
+
+    def _begin(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._captures += 1
+        try:
+            return begin(*args, **kwargs)
+        except BaseException:
+            self._captures -= 1
+            raise
+
+    def _end(self, end: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return end(*args, **kwargs)
+        finally:
+            self._captures = max(self._captures - 1, 0)
+
+
+usage = Usage()
+
+
+def in_use() -> Any:
+    """`torch.cuda`, if the job has initialised it in this very process. Otherwise None."""
+    cuda = sys.modules.get("torch.cuda")
+    is_initialized = getattr(cuda, "is_initialized", None)  # It may be half imported.
+    return cuda if is_initialized and is_initialized() else None  # False in a fork.
+
+
+def is_capturing() -> bool:
+    """Whether a graph is being captured, on the current stream or by another thread."""
+    cuda = in_use()
+    return bool(cuda and (usage.has_capture(cuda) or cuda.is_current_stream_capturing()))
+
+
+def _has_context(device: int) -> bool:
+    """An event on a device that the job has not used would take hundreds of megabytes there."""
+    ask = getattr(sys.modules["torch"]._C, "_cuda_hasPrimaryContext", None)
+    return bool(ask(device) if ask else in_use().memory_reserved(device))
+
+
+class Mark(NamedTuple):
+    """A point in a stream's work."""
+
+    event: Any
+    device: int
+
+
+class EventPool:
+    """At most `size` timing events for each device.
+
+    After a fault on the device every CUDA call raises. That is the job's to find out, so here it
+    only means that nothing is recorded and nothing is ever done.
+    """
+
+    def __init__(self, size: int = 256) -> None:
+        self._size = size
+        self._free: dict[int, list[Mark]] = {}
+        self._made: dict[int, int] = {}
+
+    def record(self, device: int | None = None) -> Mark | None:
+        """Mark the current stream of `device`, by default the one that the job trains on.
+
+        None if that device is not in use, a capture is on, or the pool is exhausted.
+        """
+        mark = None
+        try:
+            if not (cuda := in_use()) or is_capturing():
+                return None
+            if device is None:
+                device = cuda.current_device() if usage.device is None else usage.device
+            if mark := self._take(cuda, device):
+                mark.event.record(cuda.current_stream(device))
+            return mark
+        except RuntimeError as error:
+            self.release(mark)
+            reraise_signal(error)
+            return None
+
+    def _take(self, cuda: Any, device: int) -> Mark | None:
+        try:
+            return self._free[device].pop()
+        except (KeyError, IndexError):
+            made = self._made.get(device, 0)
+        if made >= self._size or not (made or _has_context(device)):
+            return None
+        self._made[device] = made + 1
+        mark = Mark(cuda.Event(enable_timing=True), device)
+        usage.kept.append(mark)
+        return mark
+
+    def is_done(self, mark: Mark) -> bool:
+        """Whether the device has passed the mark. False during a capture, when none may ask."""
+        try:
+            return bool(in_use() and not is_capturing() and mark.event.query())
+        except RuntimeError as error:
+            reraise_signal(error)
+            return False
+
+    def elapsed(self, start: Mark, end: Mark) -> float | None:
+        """Seconds between two marks. None unless both are done, and on one device."""
+        if start.device != end.device or not (self.is_done(end) and self.is_done(start)):
+            return None
+        try:
+            return float(start.event.elapsed_time(end.event)) / 1000
+        except RuntimeError as error:
+            reraise_signal(error)
+            return None
+
+    def release(self, *marks: Mark | None) -> None:
+        """Give marks back, each once. They need not be done."""
+        for mark in marks:
+            if mark:
+                self._free.setdefault(mark.device, []).append(mark)
