@@ -1,7 +1,7 @@
 """Telemetry as it travels from an instrument to a destination: plain, clean and immutable."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 Attributes = dict[str, Any]
@@ -103,11 +103,18 @@ class Point(NamedTuple):
     start_ns: int
     value: int | float | Distribution
 
+    @property
+    def series(self) -> tuple[str, int]:
+        """The same for all of a series' points, which share one dictionary of attributes."""
+        return self.name, id(self.attributes)
+
 
 class Snapshot(NamedTuple):
     time_ns: int
     points: Sequence[Point]
     delta: bool = False
+    extremes: Mapping[tuple[str, int], Sequence[Exemplar]] = {}
+    """By series, the gauges' highs and lows since the last export."""
 
     def by_name(self) -> list[list[Point]]:
         metrics: dict[str, list[Point]] = {}

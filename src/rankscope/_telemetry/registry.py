@@ -8,8 +8,12 @@ from rankscope._base.histogram import DEFAULT_BOUNDS, SECONDS_BOUNDS, Histogram,
 from rankscope._base.records import Attributes, Distribution, Exemplar, Kind, Point, Snapshot
 from rankscope._base.settings import Settings
 from rankscope._base.values import INT64
+from rankscope._telemetry.extremes import Extremes, Run
 
 _MAX_EXEMPLARS = 4
+# The periods of gauges' extremes: no shorter than this, nor more than so many a second in all.
+_SHORTEST_PERIOD_NS = 40_000_000
+_PERIODS_PER_S = 100
 _folding = threading.local()
 
 
@@ -38,6 +42,7 @@ class Series:
         self._point: Point | None = None
         # A histogram's totals over all intervals, whatever the temporality.
         self.lifetime_count, self.lifetime_sum = 0, 0.0
+        self.extremes: Extremes | None = None
         self.restart(time.time_ns())
 
     def restart(self, start_ns: int) -> None:
@@ -90,6 +95,7 @@ class Feed:
         self.pending: list[float] = []
         self.series = series
         self.tally = tally
+        self.folded_ns = time.time_ns()
 
 
 class Registry:
@@ -97,6 +103,8 @@ class Registry:
         self._settings = settings
         self._series: dict[object, Series] = {}
         self._feeds: list[Feed] = []
+        self._fed_gauges = 0
+        self._all_folded_ns = 0
         self._lock = threading.Lock()
         self.changed = False
         self.observers: list[Callable[[Point, Sequence[float]], None]] = []
@@ -113,6 +121,10 @@ class Registry:
     def feed(self, *series: Series, tally: Series | None = None) -> Feed:
         """A feed into `series`. The counter `tally` counts its values."""
         feed = Feed(series, tally)
+        for each in series:
+            if each.kind == "gauge" and each.extremes is None:
+                each.extremes = Extremes(feed.folded_ns)
+                self._fed_gauges += 1
         self._feeds.append(feed)
         return feed
 
@@ -136,25 +148,32 @@ class Registry:
                 action()
 
     def fold_all(self, pace: Callable[[], None]) -> None:
+        began_ns = time.time_ns()
         for feed in list(self._feeds):
             if feed.pending:
                 with self._lock:
                     self._fold(feed)
                 pace()
+        self._all_folded_ns = began_ns
 
     def snapshot(self, pace: Callable[[], None], exporting: bool) -> Snapshot:
         """Every series' reading. Under delta temporality, `exporting` starts a new interval."""
         points: list[Point] = []
+        extremes = {}
         now = self._stamp()
         self.changed = False
         for series in list(self._series.values()):
             with self._lock:
                 if point := series.read():
                     points.append(point)
+                    if series.extremes and series.extremes.periods:
+                        extremes[point.series] = series.extremes.read()
+                        if exporting:
+                            series.extremes.periods.clear()
                     if exporting and self._settings.delta and series.kind != "gauge":
                         series.restart(now)
             pace()
-        return Snapshot(now, points, self._settings.delta)
+        return Snapshot(now, points, self._settings.delta, extremes)
 
     def _stamp(self) -> int:
         """The time, but never an earlier one than before: a backend refuses such a sample.
@@ -170,8 +189,15 @@ class Registry:
         if not run:
             return
         del feed.pending[: len(run)]
+        now, ordered = time.time_ns(), None
+        since, feed.folded_ns = min(max(feed.folded_ns, self._all_folded_ns), now), now
+        if any(series.kind == "histogram" for series in feed.series):
+            ordered = sorted(run)
         for series in feed.series:
-            self._add(series, sorted(run) if series.kind == "histogram" else run)
+            self._add(series, ordered if ordered and series.kind == "histogram" else run)
+            if series.extremes:
+                shortest = max(self._fed_gauges * 10**9 // _PERIODS_PER_S, _SHORTEST_PERIOD_NS)
+                series.extremes.add(Run(run, since, now, ordered), shortest)
         if feed.tally:
             self._add(feed.tally, [len(run)])
 

@@ -140,10 +140,12 @@ class Encoder:
                 target = add()
                 self._set_point(target, point)
                 target.time_unix_nano = snapshot.time_ns
+                for extreme in snapshot.extremes.get(point.series, ()):
+                    target.exemplars.add(time_unix_nano=extreme.time_ns, as_double=extreme.value)
                 pace()
 
     def _set_point(self, target: Any, point: Point) -> None:
-        series = (point.name, id(point.attributes))
+        series = point.series
         last = self._points.get(series)
         if last and last[0] is point:
             target.MergeFromString(last[1])

@@ -1,0 +1,70 @@
+"""A gauge's course between two exports: the lowest and highest value of each short period."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rankscope._base.records import NO_SPAN, Exemplar
+
+# A period is this share of the gauge's age. So a short job has a full curve, and after some
+# minutes an export carries only two values more.
+_PERIODS_IN_AGE = 64
+_MAX_PERIODS = 128
+
+
+class _Period(NamedTuple):
+    start_ns: int
+    lowest: Exemplar
+    highest: Exemplar
+
+    def joined(self, later: "_Period") -> "_Period":
+        lowest = min(self.lowest, later.lowest, key=lambda each: each.value)
+        highest = max(self.highest, later.highest, key=lambda each: each.value)
+        return _Period(self.start_ns, lowest, highest)
+
+
+class Run(NamedTuple):
+    """Recording reads no clock, so values count as evenly spread between two folds."""
+
+    values: Sequence[float]
+    since_ns: int
+    until_ns: int
+    ordered: Sequence[float] | None = None
+    """The values sorted, if that has been done anyway."""
+
+    def period(self, start: int, end: int) -> _Period:
+        values = self.values[start:end]
+        if self.ordered and len(values) == len(self.ordered):
+            ends = self.ordered[0], self.ordered[-1]
+        else:
+            ends = min(values), max(values)
+        lowest, highest = (
+            Exemplar(self._time(start + values.index(value) + 1), float(value), NO_SPAN)
+            for value in ends
+        )
+        return _Period(self._time(start), lowest, highest)
+
+    def _time(self, count: int) -> int:
+        return self.since_ns + (self.until_ns - self.since_ns) * count // len(self.values)
+
+
+class Extremes:
+    def __init__(self, start_ns: int) -> None:
+        self._start_ns = start_ns
+        self.periods: list[_Period] = []
+
+    def add(self, run: Run, shortest_ns: int) -> None:
+        width = max((run.until_ns - self._start_ns) // _PERIODS_IN_AGE, shortest_ns)
+        periods, count = self.periods, len(run.values)
+        parts = min(max((run.until_ns - run.since_ns) // width, 1), count)
+        for part in range(parts):
+            period = run.period(count * part // parts, count * (part + 1) // parts)
+            if periods and period.start_ns - periods[-1].start_ns < width:
+                periods[-1] = periods[-1].joined(period)
+            else:
+                periods.append(period)
+        while len(periods) > _MAX_PERIODS:
+            pairs = zip(periods[:-1:2], periods[1::2], strict=True)
+            periods[: len(periods) // 2 * 2] = [first.joined(second) for first, second in pairs]
+
+    def read(self) -> list[Exemplar]:
+        return sorted({each for period in self.periods for each in period[1:]})
