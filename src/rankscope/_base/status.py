@@ -4,6 +4,7 @@ A reader ignores keys that it does not know. `VERSION` changes only if a key cha
 """
 
 import signal
+import zlib
 from typing import Any, Literal, TypedDict
 
 VERSION = 1
@@ -151,9 +152,41 @@ class Gpu(TypedDict, total=False):
     """The number and latest time of each kind of error that the driver has reported."""
     ecc_errors: int
     """Uncorrectable ones, since the worker began to use it."""
+    ecc_error_at: float
     lost: bool
     unresponsive: bool
     """NVML has stopped answering about it."""
+
+
+class Episode(TypedDict):
+    """A run of values of the loss, or of one metric, that were not finite."""
+
+    metric: str | None
+    """None for the loss."""
+    value: str
+    step: int | None
+    """Of the first value, from 0. None in a worker that has not trained."""
+    age_s: float
+    finite_at: int | None
+    """The step at which it was finite again."""
+    weight: Literal["serious", "unsettled", "routine"]
+    """It is too early to tell whether an unsettled one is routine, as a skipped step is."""
+
+
+class Values(TypedDict):
+    """Part `loss`."""
+
+    step: int | None
+    """The latest whose loss has been read."""
+    metrics: int
+    """The `metric_bit` of each metric that has been recorded."""
+    episodes: list[Episode]
+    """Of the loss and of the metrics, the first that is over and the first that is not."""
+
+
+def metric_bit(name: str) -> int:
+    """Lets a status say in one number which metrics a rank may have."""
+    return 1 << zlib.crc32(name.encode()) % 62
 
 
 def members(group: Group) -> range | list[int]:

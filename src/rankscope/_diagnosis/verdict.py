@@ -8,6 +8,7 @@ from rankscope._base import names
 from rankscope._base.errors import Guard
 from rankscope._base.records import Attributes
 from rankscope._diagnosis import detectors
+from rankscope._diagnosis.detectors import gpu_error
 from rankscope._diagnosis.detectors.peer_lost import SHARED_STORE_HINT, has_restart_bug
 from rankscope._diagnosis.evidence import Evidence
 from rankscope._diagnosis.exits import Exit
@@ -93,9 +94,11 @@ def _completed(finding: Finding, detector: str, evidence: Evidence) -> Finding:
 def diagnose(evidence: Evidence) -> list[Finding]:
     """Every finding that the evidence supports, the root cause first."""
     causes = (_run(detector, evidence) for detector in detectors.CAUSES)
-    found = [*next(filter(None, causes), [])]
-    found += [finding for detector in detectors.OTHERS for finding in _run(detector, evidence)]
-    return sorted(found, key=precedence)
+    found = next(filter(None, causes), [])
+    others = [finding for detector in detectors.OTHERS for finding in _run(detector, evidence)]
+    with Guard("relating a failure to the GPUs' errors"):
+        found = [gpu_error.explain(cause, others, evidence) for cause in found]
+    return sorted([*found, *others], key=precedence)
 
 
 def decide(evidence: Evidence) -> Verdict:

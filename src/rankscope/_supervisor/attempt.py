@@ -143,6 +143,7 @@ class Attempt:
                 break
             self._wakeup.wait(pause)
         self._exchange.close()
+        supervisor.gpus.close()
         if supervisor.done and not self._is_shared:
             Deadline(float("inf")).wait(self.output_shown)  # It may still need to learn a secret.
             self._server.close()
@@ -173,8 +174,10 @@ class Attempt:
         ended = []
         with supervisor.looking:
             self._server.poll()
+            supervisor.gpus.finish(has_failed=reason in ("failed", "hang"))
             for key, worker in self.workers.items():
                 rank, texts = worker.conclude(codes.get(key), teardown, time.monotonic())
+                rank = supervisor.gpus.complete(rank)
                 ended.append(
                     (Rank.from_json(self.reporter.mask(rank.to_json())), worker.span, texts)
                 )

@@ -13,6 +13,7 @@ from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.verdict import Verdict
 from rankscope._supervisor import exchange as protocol
 from rankscope._supervisor.exchange import Exchange, JobStatus, NodeStatus
+from rankscope._supervisor.gpus import Gpus
 from rankscope._supervisor.leader import Clock, Leader, Listener
 from rankscope._supervisor.timeline import Placement
 from rankscope._supervisor.worker import WatchedWorker
@@ -64,6 +65,7 @@ class Supervisor:
         self._teardown: tuple[float, int] | None = None
         self._ending: NodeStatus | None = None
         self._settling_since = self._concluded_at = self._give_up_at = float("inf")
+        self.gpus = Gpus(place.attempt, clock)
         self.looking = threading.RLock()
         """Held by whichever thread is looking at the workers."""
         self.ended_a_hang = self.posted_end = self.judged_here = self.done = False
@@ -113,6 +115,7 @@ class Supervisor:
 
     def _look(self) -> None:
         self._hear_workers()
+        self.gpus.listen(in_use=not self._teardown)
         now, timeout = self._clock.monotonic(), self._policy.hang_timeout
         for worker in self._workers:
             worker.look(now)
@@ -138,7 +141,7 @@ class Supervisor:
         self._status = NodeStatus(self._status.serial + 1, ranks)
 
     def _evidence(self, worker: WatchedWorker, now: float) -> Rank:
-        rank = worker.evidence(now)
+        rank = self.gpus.complete(worker.evidence(now))
         added: dict[str, Any] = {
             k: self._reporter.mask(rank.parts[k]) for k in ("errors", "printed") if k in rank.parts
         }

@@ -7,11 +7,13 @@ from rankscope._diagnosis.detectors import (
     crash,
     deadlock,
     early_exit,
+    gpu_error,
     hang,
     long_pause,
     memory_growth,
     mismatch,
     node_lost,
+    nonfinite,
     peer_lost,
     straggler,
     swallowed_error,
@@ -35,6 +37,8 @@ CAUSES: list[Detector] = [
 ]
 # All of these are heard.
 OTHERS: list[Detector] = [
+    gpu_error.detect,
+    nonfinite.detect,
     memory_growth.detect,
     straggler.detect,
     blind_spot.detect,
