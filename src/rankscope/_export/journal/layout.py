@@ -56,6 +56,7 @@ class Segment(NamedTuple):
 
 
 Stream = tuple[str, Category]
+Streams = dict[Stream, list[Segment]]
 
 
 def host_label() -> str:
@@ -70,8 +71,8 @@ def new_run_directory() -> str:
     return os.path.join(DEFAULT_ROOT, f"{time.strftime('%Y%m%d-%H%M%S')}_{unique_label()}")
 
 
-def by_stream(segments: Iterable[Segment]) -> dict[Stream, list[Segment]]:
-    found: dict[Stream, list[Segment]] = {}
+def by_stream(segments: Iterable[Segment]) -> Streams:
+    found: Streams = {}
     for segment in sorted(segments, key=lambda segment: segment.number):
         found.setdefault((segment.writer, segment.category), []).append(segment)
     return found
@@ -79,7 +80,7 @@ def by_stream(segments: Iterable[Segment]) -> dict[Stream, list[Segment]]:
 
 def streams(
     directory: str, foreign: list[str] | None = None, skipped: set[str] | None = None
-) -> dict[Stream, list[Segment]]:
+) -> Streams:
     """A directory's segments by writer and category, oldest first. Other files go to `foreign`.
 
     The writers in `skipped` are left out, and those that have no files left are taken from it.

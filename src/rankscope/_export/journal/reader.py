@@ -1,8 +1,11 @@
 """Finding journals and reading them. Damage costs only itself, with a message."""
 
 import errno
+import math
 import os
+import time
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -10,10 +13,12 @@ from google.protobuf.message import DecodeError
 from rankscope._base.errors import describe, warn_once
 from rankscope._export.journal import frames, layout
 from rankscope._export.journal.frames import Damage, Frame, NewerFormat, UnreadableSegment
-from rankscope._export.journal.layout import Category, Segment
+from rankscope._export.journal.layout import Category, Segment, Streams
 from rankscope._export.otlp.messages import SCHEMAS
 
 _MAX_DEPTH = 3
+_SETTLED_NS = 3 * 10**9
+_FIRST_WINDOW_BYTES = 2**14
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -50,18 +55,72 @@ def open_segment(segment: Segment) -> int | None:
     return descriptor
 
 
-def read_frames(segment: Segment) -> Iterator[Frame]:
+def _is_being_written(segment: Segment, damage: Damage, descriptor: int) -> bool:
+    """Its writer may have finished the frame, and ended, since we read the first part."""
+    return damage.torn and (
+        layout.writer_alive(segment.directory, segment.writer)
+        or os.fstat(descriptor).st_size > damage.end
+    )
+
+
+def read_frames(segment: Segment, last_bytes: int | None = None) -> Iterator[Frame]:
+    """All of them, or those that lie within the segment's `last_bytes`."""
     descriptor = open_segment(segment)
     if descriptor is None:
         return
     try:
-        for entry in frames.scan(descriptor):
+        start = 0 if last_bytes is None else os.fstat(descriptor).st_size - last_bytes
+        for entry in frames.scan(descriptor, start):
             if isinstance(entry, Frame):
                 yield entry
-            elif not (entry.torn and layout.writer_alive(segment.directory, segment.writer)):
+            elif entry.start == start > len(frames.FILE_HEADER):
+                continue  # We began in the middle of a frame.
+            elif not _is_being_written(segment, entry, descriptor):
                 report_damage(segment, entry)
     finally:
         os.close(descriptor)
+
+
+class Follower:
+    """Reads a stream on from where it last stopped. It keeps no file open, as there can be many."""
+
+    def __init__(self) -> None:
+        self._number, self._offset = -1, 0
+
+    def read(self, segments: Sequence[Segment], most_bytes: int) -> list[Frame]:
+        """The next frames, until they exceed `most_bytes`. None at all means that it is read."""
+        for segment in segments:
+            if segment.number > self._number:
+                self._number, self._offset = segment.number, 0
+            if segment.number == self._number and (found := self._read(segment, most_bytes)):
+                return found
+        return []
+
+    def _read(self, segment: Segment, most_bytes: int) -> list[Frame]:
+        found: list[Frame] = []
+        if size_of(segment) <= self._offset or (descriptor := open_segment(segment)) is None:
+            return found
+        try:
+            for entry in frames.scan(descriptor, self._offset):
+                if isinstance(entry, Frame):
+                    found.append(entry)
+                elif _is_being_written(segment, entry, descriptor):
+                    break
+                else:
+                    report_damage(segment, entry)
+                self._offset = entry.end
+                if found and entry.end - found[0].start >= most_bytes:
+                    break
+        finally:
+            os.close(descriptor)
+        return found
+
+
+def size_of(segment: Segment) -> int:
+    try:
+        return os.stat(segment.path).st_size
+    except OSError:
+        return 0
 
 
 def decode(category: Category, frame: Frame) -> Any:
@@ -74,27 +133,30 @@ def decode(category: Category, frame: Frame) -> Any:
     return request
 
 
-def last_snapshot(segments: Sequence[Segment]) -> list[tuple[Segment, Frame]]:
-    """The frames of a metrics stream's newest snapshot."""
-    newest: list[tuple[Segment, Frame]] = []
+def newest_first(segments: Sequence[Segment]) -> Iterator[tuple[Segment, Frame]]:
+    """A stream's frames from its end. The cost is that of what is taken, however long it is."""
     for segment in reversed(segments):
-        earlier: list[tuple[Segment, Frame]] = []
-        only_one = True
-        for frame in read_frames(segment):
-            if earlier and frame.time_ns != earlier[-1][1].time_ns:
-                earlier, only_one = [], False
-            earlier.append((segment, frame))
-        if newest and earlier and earlier[0][1].time_ns != newest[0][1].time_ns:
-            break
-        newest = earlier + newest
-        if not only_one:
-            break
-    return newest
+        window, reached, size = _FIRST_WINDOW_BYTES, math.inf, size_of(segment)
+        while True:
+            is_whole = window >= size
+            found = list(read_frames(segment, None if is_whole else window))
+            yield from ((segment, frame) for frame in reversed(found) if frame.start < reached)
+            if is_whole:
+                break
+            window, reached = window * 8, min([reached, *(frame.start for frame in found[:1])])
 
 
-def final_interim(
-    found: dict[layout.Stream, list[Segment]], writer: str
-) -> list[tuple[Segment, Frame]]:
+def snapshots(segments: Sequence[Segment]) -> Iterator[list[tuple[Segment, Frame]]]:
+    """The frames of each snapshot in a metrics stream, the newest snapshot first."""
+    for _, found in groupby(newest_first(segments), key=lambda each: each[1].time_ns):
+        yield list(found)[::-1]
+
+
+def last_snapshot(segments: Sequence[Segment]) -> list[tuple[Segment, Frame]]:
+    return next(snapshots(segments), [])
+
+
+def final_interim(found: Streams, writer: str) -> list[tuple[Segment, Frame]]:
     """A writer's last interim snapshot, if no export came after it."""
     interim = last_snapshot(found.get((writer, Category.INTERIM), ()))
     exported = last_snapshot(found.get((writer, Category.METRICS), ())) if interim else []
@@ -102,34 +164,57 @@ def final_interim(
 
 
 def find_directories(roots: Sequence[str]) -> list[str]:
-    """The directories at or under `roots` that hold segments."""
-    directories: dict[str, None] = {}
+    return list(find_journals(roots))
+
+
+class Listings:
+    """What each directory held, for a reader that comes back. Most have not changed by then."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[int, Streams, list[str]]] = {}
+
+    def of(self, directory: str) -> tuple[Streams, list[str]]:
+        """Its streams, and the directories in it."""
+        changed_at, known = os.stat(directory).st_mtime_ns, self._known.get(directory)
+        if known and known[0] == changed_at:
+            return known[1:]
+        # A second change within the same tick of the file system's clock would not show.
+        is_settled = time.time_ns() - changed_at > _SETTLED_NS
+        others: list[str] = []
+        found, inner = layout.streams(directory, others), []
+        for path in sorted(others):
+            if os.path.isdir(path):
+                inner.append(os.path.realpath(path) if os.path.islink(path) else path)
+            elif found and not os.path.basename(path).startswith("."):
+                warn_once(f"ignoring {path}, which is not part of a journal")
+        self._known[directory] = (changed_at if is_settled else -1, found, inner)
+        return found, inner
+
+
+def find_journals(roots: Sequence[str], listings: Listings | None = None) -> dict[str, Streams]:
+    """The directories at or under `roots` that hold segments, and their streams."""
+    journals: dict[str, Streams] = {}
     for root in roots:
         if not os.path.isdir(root):
             raise NoJournal(f"{root} is not a directory")
-        found = list(_walk(os.path.realpath(root), _MAX_DEPTH))
+        found = dict(_walk(os.path.realpath(root), _MAX_DEPTH, listings or Listings()))
         if not found:
             raise NoJournal(
                 f"no journal in {root}: looked for *{layout.SEGMENT_SUFFIX} files there and "
                 f"{_MAX_DEPTH} levels below. `rankscope run` writes them under ./rankscope-runs, "
                 "or under RANKSCOPE_DIR if that is set"
             )
-        directories.update(dict.fromkeys(found))
-    return list(directories)
+        journals |= found
+    return journals
 
 
-def _walk(directory: str, depth: int) -> Iterator[str]:
-    others: list[str] = []
+def _walk(directory: str, depth: int, listings: Listings) -> Iterator[tuple[str, Streams]]:
     try:
-        found = layout.streams(directory, others)
+        found, inner = listings.of(directory)
     except OSError as error:
         warn_once(f"skipping {directory}: {describe(error)}")
         return
     if found:
-        yield directory
-    for path in sorted(others):
-        if os.path.isdir(path):
-            if depth:
-                yield from _walk(path, depth - 1)
-        elif found and not os.path.basename(path).startswith("."):
-            warn_once(f"ignoring {path}, which is not part of a journal")
+        yield directory, found
+    for path in inner if depth else ():
+        yield from _walk(path, depth - 1, listings)
