@@ -7,6 +7,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
+from rankscope._cli import choice
 from rankscope._export.journal import layout, reader
 from rankscope._export.journal.layout import Category
 
@@ -26,7 +27,8 @@ def _hex_ids(node: Any) -> Any:
 
 
 def main(arguments: Namespace) -> int:
-    for directory in reader.find_directories(arguments.directories):
+    roots, _ = choice.narrow(arguments.directories)
+    for directory in reader.find_directories(roots):
         found = layout.streams(directory)
         for writer, category in sorted(found, key=lambda it: (it[0], list(Category).index(it[1]))):
             if category is Category.INTERIM:

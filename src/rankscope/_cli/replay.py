@@ -6,6 +6,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import chain
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
@@ -14,9 +15,8 @@ from rankscope._base.errors import take_dropped
 from rankscope._base.records import SIGNALS, Signal
 from rankscope._base.settings import Target, endpoint_in_environment, otlp_target
 from rankscope._base.text import plural, printable
-from rankscope._cli import CommandError
-from rankscope._export.journal import frames, layout, reader
-from rankscope._export.journal.layout import Category
+from rankscope._cli import CommandError, choice
+from rankscope._export.journal import layout, pruning, reader
 from rankscope._export.journal.shipper import Shipper
 
 
@@ -33,20 +33,15 @@ def _targets() -> dict[Signal, Target]:
 
 def _prepare(directory: str, again: bool) -> int:
     """Returns how many bytes are unsent."""
-    unsent = 0
-    for (_, category), segments in layout.streams(directory).items():
-        for segment in segments:
-            if (descriptor := reader.open_segment(segment)) is None:
-                continue
-            size = os.fstat(descriptor).st_size
-            os.close(descriptor)
-            if again:
-                with suppress(FileNotFoundError):
-                    os.unlink(segment.path + layout.CURSOR_SUFFIX)
-            if category is not Category.INTERIM:
-                sent = max(layout.read_cursor(segment).acknowledged, len(frames.FILE_HEADER))
-                unsent += max(size - sent, 0)
-    return unsent
+    found = layout.streams(directory)
+    for segment in chain.from_iterable(found.values()):
+        if (descriptor := reader.open_segment(segment)) is None:
+            continue
+        os.close(descriptor)
+        if again:
+            with suppress(FileNotFoundError):
+                os.unlink(segment.path + layout.CURSOR_SUFFIX)
+    return pruning.unsent_bytes(found)
 
 
 def _send_all(
@@ -73,7 +68,8 @@ def _send_all(
 
 
 def main(arguments: Namespace) -> int:
-    directories = reader.find_directories(arguments.directories)
+    roots, _ = choice.narrow(arguments.directories)
+    directories = reader.find_directories(roots)
     targets = _targets()
     total = sum(_prepare(directory, arguments.all) for directory in directories)
     items, problem = 0, None

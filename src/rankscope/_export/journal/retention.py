@@ -11,6 +11,7 @@ from rankscope._export.journal.layout import Category, Segment
 
 _BLOCK_BYTES = 4096
 _CHECK_EVERY_S = 60.0
+STAMP = ".checked"
 # One metrics segment in this many outlasts its neighbours, so a long job keeps its curves.
 _LANDMARK_EVERY = 16
 
@@ -28,7 +29,7 @@ def remove(segment: Segment) -> bool:
 
 def claim_check(directory: str) -> bool:
     """True for one of a directory's writers each minute, so that a new one need not list it."""
-    stamp = os.path.join(directory, ".checked")
+    stamp = os.path.join(directory, STAMP)
     try:
         if abs(time.time() - os.stat(stamp).st_mtime) < _CHECK_EVERY_S:
             return False

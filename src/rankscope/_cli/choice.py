@@ -1,0 +1,67 @@
+"""Which run a command is about: the folders given, a job's id, or else the newest run."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from rankscope._base.text import printable
+from rankscope._cli import CommandError
+from rankscope._export.journal.layout import DEFAULT_ROOT
+from rankscope._report.runs import Run, Runs, newest
+
+_OTHERS_NAMED = 5
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def _configured_root() -> str:
+    return os.path.expanduser(os.environ.get("RANKSCOPE_DIR") or DEFAULT_ROOT)
+
+
+def default_root() -> str:
+    root = _configured_root()
+    if not os.path.isdir(root):
+        raise CommandError(
+            f"no run to read: {os.path.abspath(root)} is not a directory. Name the folder that "
+            "the job printed at its end, or set RANKSCOPE_DIR as it was set for the job"
+        )
+    return root
+
+
+def _is_job_id(given: Sequence[str]) -> bool:
+    is_word = len(given) == 1 and os.sep not in given[0] and not os.path.exists(given[0])
+    return is_word and os.path.isdir(_configured_root())
+
+
+class Choice:
+    def __init__(self, given: Sequence[str], job_id: str | None = None) -> None:
+        unknown = f"no job {job_id!r} here"
+        if _is_job_id(given):
+            job_id, given = given[0], ()
+            unknown = f"{job_id} is not a directory, nor a job in {_configured_root()}"
+        roots = given or [default_root()]
+        self._runs = Runs(roots)
+        found = self._runs.find()
+        named = [run.job_id for run in found if run.job_id and not run.is_stub]
+        if job_id and not any(run.job_id == job_id for run in found):
+            raise CommandError(f"{unknown}; there is {', '.join(named[-20:]) or 'none'}")
+        self.run = next(run for run in found if run.job_id == job_id) if job_id else newest(found)
+        if not (self.run.started_at or self.run.is_alive()):
+            raise CommandError(f"no readable record in {', '.join(roots)}")
+        others = ", ".join([other for other in named if other != self.run.job_id][-_OTHERS_NAMED:])
+        if others and not job_id:
+            note(f"Job {self.run.name} is the newest in {', '.join(roots)}. Before it: {others}")
+
+    def again(self) -> Run:
+        """The same run as it is now, with the nodes and files that it has gained."""
+        self.run = self._runs.update(self.run)
+        return self.run
+
+
+def narrow(given: Sequence[str], job_id: str | None = None) -> tuple[list[str], str | None]:
+    """For a command that reads whole folders: which, and the job in them if one was named."""
+    if given and not _is_job_id(given):
+        return list(given), job_id
+    return Choice(given, job_id).run.directories, given[0] if given else job_id

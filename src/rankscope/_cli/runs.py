@@ -1,0 +1,122 @@
+"""`rankscope runs`: the runs under a folder, and pruning the old ones."""
+
+import json
+import os
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from rankscope._base.settings import endpoint_in_environment
+from rankscope._base.text import plural, printable, seconds
+from rankscope._cli import CommandError, choice
+from rankscope._export.journal import pruning
+from rankscope._report import screen
+from rankscope._report.runs import Run, Runs, usage
+from rankscope._report.tables import clock
+
+_DAY_S = 86_400
+
+
+def _size(value: int) -> str:
+    return screen.memory(value) if value >= 2**20 else f"{value / 2**10:,.0f} KiB"
+
+
+def _describe(run: Run) -> dict[str, Any]:
+    report, used = run.outline(), usage(run)
+    attempts = report.attempts if report else []
+    if report is None:
+        status = "starting" if run.is_alive() else "unreadable"
+    else:
+        status = report.status or "unwatched"
+    started_at = run.started_at or used.last_write
+    return {
+        "job_id": run.job_id,
+        "status": status,
+        "started_at": started_at,
+        "duration_s": (report and report.duration_s) or max(used.last_write - started_at, 0.0),
+        "world_size": attempts[-1].world_size if attempts else None,
+        "size_bytes": used.size,
+        "headline": screen.headline(report) if report else "",
+        "command": report.command if report else "",
+        "directories": run.directories,
+    }
+
+
+def _list(runs: Sequence[Run], as_json: bool) -> None:
+    found = [_describe(run) for run in runs]
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    rows = [
+        [
+            run.name,
+            screen.Cell(each["status"], screen.status_style(each["status"])),
+            clock(each["started_at"])[:-3],
+            seconds(round(each["duration_s"], 1)) if each["duration_s"] >= 0.05 else "0 s",
+            f"{each['world_size']:,}" if each["world_size"] else "",
+            _size(each["size_bytes"]),
+            each["headline"] or screen.Cell(each["command"], "dim"),
+        ]
+        for run, each in zip(runs, found, strict=True)
+    ]
+    columns = ("job", "status", "started", ">ran", ">ranks", ">size", "headline")
+    console = screen.console()
+    dropped = ("ranks", "started", "size", "ran")
+    console.print(screen.grid(columns, rows, console.width, dropped, least_last=24))
+
+
+def _reason_to_spare(run: Run, roots: Sequence[str], spares_unsent: bool) -> str | None:
+    if run.is_alive():
+        return "it is running"
+    inside = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
+    if not all(os.path.join(path, "").startswith(inside) for path in run.directories):
+        return "a link leads to it, and it lies elsewhere"
+    # With no endpoint, then or now, nothing waits to be sent.
+    if spares_unsent and (endpoint_in_environment() or pruning.was_shipped(run.segments())):
+        unsent = sum(pruning.unsent_bytes(folder.streams) for folder in run.folders)
+        if unsent:
+            return f"{_size(max(unsent, 2**10))} is unsent; `replay` sends it, --unsent deletes it"
+    return None
+
+
+def _old(runs: Sequence[Run], keep: int | None, days: float | None) -> list[Run]:
+    """Given both limits, a run must be past both."""
+    kept = [run for run in runs if not run.is_stub][::-1][: keep or 0]
+    before = time.time() - (days or 0) * _DAY_S
+    return [
+        run
+        for run in runs
+        if not any(run is each for each in kept) and (not days or usage(run).last_write < before)
+    ]
+
+
+def _prune(runs: Sequence[Run], roots: Sequence[str], arguments: Namespace) -> None:
+    verb, count, freed = "would remove" if arguments.dry_run else "removed", 0, 0
+    for run in _old(runs, arguments.keep, arguments.older_than):
+        if reason := _reason_to_spare(run, roots, not arguments.unsent):
+            print(printable(f"spared {run.name}: {reason}"))
+            continue
+        size = usage(run).size
+        for folder in () if arguments.dry_run else run.folders:
+            pruning.remove_writers(folder.path, folder.streams)
+        count, freed = count + 1, freed + size
+        print(printable(f"{verb} {run.name} ({_size(size)})"))
+    if not arguments.dry_run:
+        pruning.remove_empty([path for run in runs for path in run.directories], roots)
+    print(f"{verb} {count:,} of {plural(len(runs), 'run')}, {_size(freed)}")
+
+
+def main(arguments: Namespace) -> int:
+    has_limit = arguments.keep is not None or arguments.older_than is not None
+    if arguments.prune and not has_limit:
+        raise CommandError("--prune needs --keep N or --older-than DAYS, to say which runs are old")
+    if not arguments.prune and (has_limit or arguments.unsent or arguments.dry_run):
+        raise CommandError("--keep, --older-than, --unsent and --dry-run go with --prune")
+    roots = arguments.directories or [choice.default_root()]
+    runs = Runs(roots).find()
+    if arguments.prune:
+        _prune(runs, roots, arguments)
+    else:
+        _list([run for run in runs if not run.is_stub] or runs, arguments.json)
+    return 0

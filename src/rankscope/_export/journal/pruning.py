@@ -1,0 +1,44 @@
+"""Removing whole journals, and knowing first what of them is still unsent."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+
+from rankscope._export.journal import frames, layout, reader
+from rankscope._export.journal.layout import Category, Segment
+from rankscope._export.journal.retention import STAMP, remove
+
+
+def was_shipped(segments: Iterable[Segment]) -> bool:
+    """Whether they had an endpoint. A shipper makes its cursor before its first try."""
+    return any(os.path.exists(segment.path + layout.CURSOR_SUFFIX) for segment in segments)
+
+
+def unsent_bytes(found: layout.Streams) -> int:
+    total = 0
+    for (writer, category), segments in found.items():
+        if category is Category.INTERIM:  # Only the last snapshot is ever sent.
+            final = reader.final_interim(found, writer)
+            spans = [(segment, frame.start, frame.end) for segment, frame in final]
+        else:
+            spans = [(each, len(frames.FILE_HEADER), reader.size_of(each)) for each in segments]
+        for segment, start, end in spans:
+            total += max(end - max(layout.read_cursor(segment).acknowledged, start), 0)
+    return total
+
+
+def remove_writers(directory: str, found: layout.Streams) -> None:
+    for (writer, _), segments in found.items():
+        for segment in segments:
+            remove(segment)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(layout.lock_path(directory, writer))
+
+
+def remove_empty(directories: Iterable[str], roots: Iterable[str]) -> None:
+    """Those that hold nothing but our stamp. Any other file is the user's, as are the roots."""
+    for directory in sorted(set(directories) - set(map(os.path.realpath, roots)), reverse=True):
+        with contextlib.suppress(OSError):
+            if os.listdir(directory) == [STAMP]:
+                os.unlink(os.path.join(directory, STAMP))
+            os.rmdir(directory)

@@ -1,0 +1,196 @@
+"""Setting two profiles side by side, and judging each difference."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rankscope._base import names
+from rankscope._base.text import seconds
+from rankscope._report import screen
+from rankscope._report.comparison.estimates import Estimate, of_samples
+from rankscope._report.comparison.profile import Profile
+from rankscope._report.totals import LOSSES, STEP, Key
+
+Verdict = Literal["worse", "better", "noise", "unknown"]
+
+_STANDARD_ERRORS = 3
+# Two runs of one program differ by more than either shows within itself: at least by this share
+# of the value, and for a part of a step, by this share of the step.
+_OF_VALUE, _OF_STEP = 0.05, 0.02
+_LEAST_S, _LEAST_BYTES = 1e-6, 64 * 2**20
+_LEAST_GOODPUT, _START_UP_VARIES, _LEAST_START_UP_S = 0.02, 0.5, 2.0
+# Of the steps that both runs reached, the last part is where their losses are compared.
+_LOSS_STRETCHES = (0.1, 0.25, 0.5, 0.75)
+_LOSS_SAMPLES = 8
+_ON_DEVICE = {
+    names.PHASE_DURATION: names.PHASE_DEVICE_DURATION,
+    names.WAITING_DURATION: names.WAITING_DEVICE_DURATION,
+    names.PROF_DURATION: names.PROF_DEVICE_DURATION,
+}
+
+
+@dataclass
+class Change:
+    """Its fields are keys of `compare --json`."""
+
+    kind: str
+    """`step`, `phase`, `function`, `memory`, `goodput` or `loss`."""
+    name: str
+    unit: str
+    a: float | None
+    b: float | None
+    change: float | None = None
+    """B's difference from A, as a share of A."""
+    noise: float | None = None
+    """The largest difference that chance explains, in `unit`."""
+    verdict: Verdict = "unknown"
+    impact: float = 0.0
+    """For a phase or a function, the difference as a share of the slower step. Else, of itself."""
+
+    def shown(self, value: float | None) -> str:
+        if value is None:
+            return ""
+        if self.kind == "goodput":
+            return f"{value:.0%}"
+        return {"s": seconds, "By": screen.memory}.get(self.unit, "{:.4g}".format)(value)
+
+    @property
+    def percent(self) -> str:
+        return "" if self.change is None else f"{self.change:+,.0%}"
+
+    @property
+    def headline(self) -> str:
+        assert self.a is not None and self.b is not None
+        label = f"{self.kind} {self.name}" if self.kind in ("phase", "function") else self.name
+        text = f"{label} {'rose' if self.b > self.a else 'fell'}"
+        text += f" from {self.shown(self.a)} to {self.shown(self.b)}"
+        return f"{text} ({self.percent})" if self.percent else text
+
+
+def _judge(
+    kind: str, name: str, unit: str, a: Estimate | None, b: Estimate | None, least: float = 0.0
+) -> Change:
+    found = Change(kind, name, unit, a.value if a else None, b.value if b else None)
+    if not (a and b):
+        return found
+    difference = b.value - a.value
+    found.change = difference / abs(a.value) if a.value else None
+    found.impact = abs(difference) / (max(abs(a.value), abs(b.value)) or 1)
+    noise = max(_STANDARD_ERRORS * math.hypot(a.error, b.error), _OF_VALUE * abs(a.value), least)
+    if math.isfinite(noise):
+        is_worse = (difference > 0) != (kind == "goodput")
+        found.noise = noise
+        found.verdict = "noise" if abs(difference) <= noise else "worse" if is_worse else "better"
+    return found
+
+
+def _parts_of_steps(a: Profile, b: Profile) -> Iterator[Change]:
+    steps = [each.timings[STEP].value for each in (a, b) if STEP in each.timings]
+    step_s = max(steps) if len(steps) == 2 else 0.0
+    order = {phase: place for place, phase in enumerate(names.PHASES)}
+    keys: set[Key] = {key for each in (a, b) for key in each.timings if key[0] in _ON_DEVICE}
+    for name, label in sorted(keys, key=lambda key: (order.get(key[1], len(order)), str(key[1]))):
+        on_device = (_ON_DEVICE[name], label)
+        key = on_device if on_device in a.timings and on_device in b.timings else (name, label)
+        kind = "function" if name == names.PROF_DURATION else "phase"
+        calls = 1.0
+        if kind == "function" and step_s:
+            calls = max(each.calls.get((name, label), 0) / each.calls[STEP] for each in (a, b))
+        least = max(_OF_STEP * min(steps) / calls if step_s else 0.0, _LEAST_S)
+        found = _judge(
+            kind, str(label or "waiting"), "s", a.timings.get(key), b.timings.get(key), least
+        )
+        if step_s and found.a is not None and found.b is not None:
+            found.impact = abs(found.b - found.a) * calls / step_s
+        yield found
+
+
+def _memory(name: str, a: float | None, b: float | None) -> Change:
+    first, second = (None if value is None else Estimate(value, 0.0) for value in (a, b))
+    return _judge("memory", name, "By", first, second, _LEAST_BYTES)
+
+
+def _goodput(a: Profile, b: Profile) -> Change:
+    first, second = (
+        Estimate(split["goodput"], 0.0) if split and split["goodput"] is not None else None
+        for split in (a.report.time, b.report.time)
+    )
+    if not (first and second and a.report.time and b.report.time):
+        return _judge("goodput", "goodput", "", first, second)
+    # It also moves with the length of the training, and with start-up, which is never the same.
+    spent, training = a.report.time["spent_s"], b.report.time["spent_s"]["training"]
+    lost = a.report.time["wall_s"] - spent["training"]
+    varies = max(_START_UP_VARIES * (spent["startup"] + spent["other"]), _LEAST_START_UP_S)
+    bound = lost + varies if second.value < first.value else max(lost - varies, 0.0)
+    explained = training / ((training + bound) or 1) - first.value
+    noise = max(explained if second.value > first.value else -explained, _LEAST_GOODPUT)
+    return _judge("goodput", "goodput", "", first, second, noise)
+
+
+def _loss(a: Profile, b: Profile) -> Change | None:
+    name = next((name for name in LOSSES if name in a.losses and name in b.losses), None)
+    if name is None:
+        return None
+    curves = (a.losses[name], b.losses[name])
+    last = min(max(step for step, _ in curve) for curve in curves)
+    for share in _LOSS_STRETCHES:
+        first = math.floor(last * (1 - share))
+        samples = [[value for step, value in curve if first <= step <= last] for curve in curves]
+        if min(map(len, samples)) >= _LOSS_SAMPLES:
+            break
+    if not all(samples):
+        return Change("loss", "loss", "", None, None)
+    label = f"loss at steps {first:,}-{last:,}" if last else "loss"
+    return _judge("loss", label, "", of_samples(samples[0]), of_samples(samples[1]))
+
+
+def changes(a: Profile, b: Profile) -> list[Change]:
+    found = [
+        _judge("step", "step time", "s", a.timings.get(STEP), b.timings.get(STEP), _LEAST_S),
+        *sorted(_parts_of_steps(a, b), key=lambda each: each.kind == "function"),
+        _memory("peak memory", a.memory, b.memory),
+        _memory("GPU memory", a.highest(names.GPU_MEMORY), b.highest(names.GPU_MEMORY)),
+        _goodput(a, b),
+        _loss(a, b),
+    ]
+    return [each for each in found if each and (each.a is not None or each.b is not None)]
+
+
+def differences(a: Profile, b: Profile) -> dict[str, tuple[str | None, str | None]]:
+    """In what the runs were, as against what was measured of them."""
+    pairs = {key: (a.facts.get(key), b.facts.get(key)) for key in a.facts | b.facts}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def headlines(a: Profile, b: Profile, found: Sequence[Change]) -> list[str]:
+    """The largest change first. An error that only one run had is larger than any."""
+    real = sorted((c for c in found if c.verdict in ("worse", "better")), key=lambda c: -c.impact)
+    lines = [change.headline for change in real]
+    for label, run, other in (("A", a, b), ("B", b, a)):
+        known = {each["kind"] for each in other.report.findings}
+        only = {f["kind"]: f for f in run.report.findings if f["severity"] != "info"}
+        for finding in (each for kind, each in only.items() if kind not in known):
+            place = 0 if finding["severity"] == "error" else len(lines)
+            lines.insert(place, f"only in {label}: {finding['summary']}")
+    return lines
+
+
+def regressions(a: Profile, b: Profile, found: Sequence[Change], limit: float) -> list[str]:
+    """What is worse by more than the share `limit`. A step's time speaks for its parts."""
+    has_steps = any(each.kind == "step" and each.verdict != "unknown" for each in found)
+    lines = [
+        each.headline
+        for each in found
+        if each.verdict == "worse"
+        and (each.change is None or abs(each.change) > limit)
+        and not (has_steps and each.kind in ("phase", "function"))
+    ]
+    errors = [
+        {each["kind"] for each in run.report.findings if each["severity"] == "error"}
+        | ({"failure"} if run.report.status in ("failed", "lost") else set())
+        for run in (a, b)
+    ]
+    return [
+        f"B has an error that A has not: {kind}" for kind in sorted(errors[1] - errors[0])
+    ] + lines

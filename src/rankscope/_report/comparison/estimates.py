@@ -1,0 +1,83 @@
+"""A mean, and how far it may be off through chance alone."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from rankscope._base.records import Distribution
+
+# A process's slowest few calls are left out: they compile, or fill caches.
+_WARM_UP_CALLS = 3
+_LEAST_CALLS = 5
+# Neighbouring steps are alike, so a long run says no more than this many separate stretches.
+_STRETCHES, _LEAST_STRETCHES = 8, 3
+
+
+class Estimate(NamedTuple):
+    value: float
+    error: float
+    """The standard error. Infinite if there are too few values to tell."""
+
+
+def _buckets(calls: Distribution) -> list[tuple[float, int]]:
+    """Each bucket's middle and count, in ascending order."""
+    counts = calls.positive.counts
+    if calls.bounds is None:
+        indexes = range(calls.positive.offset, calls.positive.offset + len(counts))
+        middles = [2 ** ((index + 0.5) / 2**calls.scale) for index in indexes]
+    else:
+        edges = [min(max(edge, calls.min), calls.max) for edge in (0, *calls.bounds, math.inf)]
+        middles = [(low + high) / 2 for low, high in pairwise(edges)]
+    return [(0.0, calls.zeros), *zip(middles, counts, strict=False)]
+
+
+def _without_warm_up(calls: Distribution) -> tuple[int, float, float]:
+    """The count, mean and variance of one process's calls."""
+    left, kept, cut = min(_WARM_UP_CALLS, calls.total // _LEAST_CALLS), [], 0.0
+    for middle, count in reversed(_buckets(calls)):
+        taken = min(left, count)
+        left, cut = left - taken, cut + taken * middle
+        kept.append((middle, count - taken))
+    number = sum(count for _, count in kept)
+    if not number:
+        return 0, 0.0, 0.0
+    rough = sum(middle * count for middle, count in kept)
+    # A bucket's middle is up to 2% off, so the buckets stand in only for the smaller part.
+    mean = (calls.sum - cut if cut < rough else rough) / number
+    return number, mean, sum(n * (middle - rough / number) ** 2 for middle, n in kept) / number
+
+
+def _wandering(course: Sequence[tuple[int, float]]) -> float:
+    """The standard error that stretches of one run give, from its running count and sum."""
+    points = list(dict(course).items())[1:]  # Up to the first, it warms up.
+    stretches = min(len(points) - 1, _STRETCHES)
+    if stretches < _LEAST_STRETCHES:
+        return 0.0
+    ends = [points[round(n * (len(points) - 1) / stretches)] for n in range(stretches + 1)]
+    means = [(later[1] - first[1]) / (later[0] - first[0]) for first, later in pairwise(ends)]
+    return stdev(means) / math.sqrt(stretches)
+
+
+def of_timing(
+    processes: Sequence[Distribution], courses: Sequence[Sequence[tuple[int, float]]]
+) -> Estimate | None:
+    """Ranks wait for each other, so many of them are no better a sample than one."""
+    parts = [part for calls in processes if (part := _without_warm_up(calls))[0]]
+    if not parts:
+        return None
+    number = sum(count for count, _, _ in parts)
+    mean = sum(count * each for count, each, _ in parts) / number
+    variance = sum(count * each for count, _, each in parts) / number
+    most = max(count for count, _, _ in parts)
+    if max(calls.total for calls in processes) < _LEAST_CALLS:
+        return Estimate(mean, math.inf)
+    drift = fmean(map(_wandering, courses)) if courses else 0.0
+    return Estimate(mean, max(math.sqrt(variance / most), drift))
+
+
+def of_samples(values: Sequence[float]) -> Estimate:
+    if len(values) < _LEAST_STRETCHES:
+        return Estimate(fmean(values), math.inf)
+    return Estimate(fmean(values), stdev(values) / math.sqrt(min(len(values), _STRETCHES)))

@@ -1,0 +1,111 @@
+"""All that is compared of one run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from rankscope._base import names
+from rankscope._base.records import Distribution
+from rankscope._export.journal import reader
+from rankscope._export.journal.layout import Category
+from rankscope._report import totals
+from rankscope._report.comparison.estimates import Estimate, of_timing
+from rankscope._report.measurements import final_readings
+from rankscope._report.report import Report, build_report
+from rankscope._report.runs import Run
+from rankscope._report.sources import Process
+from rankscope._report.totals import Key
+
+T = TypeVar("T")
+
+# Of a large job, so many processes give their histograms, and so many their course over time.
+_MAX_PROCESSES, _MAX_COURSES, _MAX_MOMENTS = 256, 8, 200
+_TIMINGS = (
+    *(names.STEP_DURATION, names.PROF_DURATION, names.PROF_DEVICE_DURATION),
+    *(names.PHASE_DURATION, names.PHASE_DEVICE_DURATION),
+    *(names.WAITING_DURATION, names.WAITING_DEVICE_DURATION),
+)
+
+
+@dataclass
+class Profile:
+    report: Report
+    name: str
+    timings: dict[Key, Estimate] = field(default_factory=dict)
+    calls: dict[Key, int] = field(default_factory=dict)
+    losses: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
+    """By the metric's name: steps and values, in the last attempt."""
+    facts: dict[str, str] = field(default_factory=dict)
+    """What it ran, and with which versions."""
+
+    @property
+    def memory(self) -> float | None:
+        """The largest rank's: its peak where that is known."""
+        peaks = [w.memory_bytes or 0 for attempt in self.report.attempts for w in attempt.workers]
+        return max(peaks, default=0) or self.highest(names.WORKER_MEMORY, names.MEMORY)
+
+    def highest(self, *metrics: str) -> float | None:
+        values = (each.value or 0 for each in self.report.metrics if each.name in metrics)
+        return max(values, default=0) or None
+
+
+def _spread(items: Sequence[T], most: int) -> Sequence[T]:
+    if len(items) <= most:
+        return items
+    return [items[round(n * (len(items) - 1) / (most - 1))] for n in range(most)]
+
+
+def _versions(process: Process) -> dict[str, str]:
+    found = dict(process.resource)
+    for record in process.lifecycle():
+        found |= record.attributes
+    for _, frame in reader.last_snapshot(process.segments(Category.METRICS))[:1]:
+        for resource in reader.decode(Category.METRICS, frame).resource_metrics:
+            found |= {f"{s.scope.name}.version": s.scope.version for s in resource.scope_metrics}
+    return {key: str(value) for key, value in found.items() if key.endswith(".version")}
+
+
+def _facts(report: Report, workers: Sequence[Process]) -> dict[str, str]:
+    facts = {"status": report.status or "", "command": report.command}
+    for last in report.attempts[-1:]:
+        facts |= {"world_size": str(last.world_size), "nodes": str(last.nodes)}
+        facts["restarts"] = str(len(report.attempts) - 1)
+    for worker in workers:
+        facts.setdefault("world_size", str(worker.resource.get(names.WORLD_SIZE, "")))
+        facts |= _versions(worker)
+    return {key: value for key, value in facts.items() if value}
+
+
+def profile(run: Run) -> Profile:
+    processes = run.processes()
+    found = Profile(build_report(run.job_id, processes), run.name)
+    others = sorted(
+        (process for process in processes if not process.is_agent),
+        key=lambda process: (process.resource.get(names.ATTEMPT, 0), process.rank or 0),
+    )
+    histograms: dict[Key, list[Distribution]] = {}
+    for process in _spread(others, _MAX_PROCESSES):
+        for reading in final_readings(process):
+            if reading.name in _TIMINGS and isinstance(reading.value, Distribution):
+                label = reading.attributes.get(names.FUNCTION, reading.attributes.get(names.PHASE))
+                histograms.setdefault((reading.name, label), []).append(reading.value)
+    workers = [p for p in others if p.resource.get(names.PROCESS_KIND) != "child"]
+    last = max((worker.resource.get(names.ATTEMPT, 0) for worker in workers), default=0)
+    followed = _spread(
+        [w for w in workers if w.resource.get(names.ATTEMPT, 0) == last], _MAX_COURSES
+    )
+    histories = [totals.history(worker.streams, worker.name, _MAX_MOMENTS) for worker in followed]
+    for key, each in histograms.items():
+        courses = [
+            [at.timings[key] for at in moments if key in at.timings] for moments in histories
+        ]
+        if estimate := of_timing(each, [course for course in courses if course]):
+            found.timings[key], found.calls[key] = estimate, sum(calls.total for calls in each)
+    for name in totals.LOSSES:
+        for moments in histories:
+            values = {at.steps: at.values.get((name, None), math.nan) for at in moments}
+            if finite := [(step, value) for step, value in values.items() if math.isfinite(value)]:
+                found.losses.setdefault(name, []).extend(finite)
+    found.facts = _facts(found.report, followed[:1])
+    return found

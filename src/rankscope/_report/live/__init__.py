@@ -1,0 +1,1 @@
+"""A job as it is now, for `rankscope top`."""
