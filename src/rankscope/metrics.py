@@ -111,7 +111,7 @@ def put_metric(
     unit: str = "",
     attributes: Mapping[str, object] | None = None,
 ) -> None:
-    """Record a number, or a tensor of one element. Reading a GPU tensor waits for its device.
+    """Record a number, or a tensor of one element. A CUDA tensor is read later, with no wait.
 
     Without `kind`, a name that ends in `.success`, `.failure`, `.count` or `_total` is a counter,
     one that ends in `.ms` is a histogram, and any other is a gauge with a histogram beside it.

@@ -25,6 +25,7 @@ import torch
 from rankscope._instruments import cuda as ours
 
 _gpu = None
+_pinned = {}  # By address. Like events, it outlasts one stand-in.
 _copy, _empty = torch.Tensor.copy_, torch.empty
 
 
@@ -121,7 +122,7 @@ class FakeCuda:
         self.capturing_thread = self.fault = self._started_in = None
         self._real_time, self._now = real_time, 0.0
         self._busy_until = [0.0] * devices
-        self._copies, self._pinned = [], set()
+        self._copies = []
         self._thread, self._patches = threading.local(), ExitStack()
 
     # What a test or a job does
@@ -263,14 +264,14 @@ class FakeCuda:
         tensor = _empty(*args, **options)
         if pin_memory:
             self.call("pinning memory", self.home)
-            self._pinned.add(tensor.untyped_storage().data_ptr())
+            _pinned[tensor.untyped_storage().data_ptr()] = tensor
         return tensor
 
     def _copy(self, target, source, non_blocking=False):
         if not isinstance(source, DeviceTensor) or isinstance(target, DeviceTensor):
             return _copy(target, source, non_blocking)
         self.call("a copy to the host", self.home)
-        pinned = target.untyped_storage().data_ptr() in self._pinned
+        pinned = target.untyped_storage().data_ptr() in _pinned
         if not (non_blocking and pinned):
             self.violate("a copy that blocks, or goes to pageable memory, waits for the device")
         if source.requires_grad and torch.is_grad_enabled():

@@ -19,7 +19,7 @@ class Usage:
         self.device: int | None = None
         """The one that it trains on. The current device differs by thread, and may be unused."""
         self.kept: list[object] = []
-        """Events and pinned memory. To free one in a forked child would abort the child."""
+        """Every event. To free one in a forked child would abort the child."""
         self._captures = 0
         self._graph_class = None
 
@@ -83,6 +83,8 @@ class EventPool:
     """
 
     def __init__(self, size: int = 256) -> None:
+        self.has_failed = False
+        """Whether the latest query raised, so that there is no point in asking again."""
         self._size = size
         self._free: dict[int, list[Mark]] = {}
         self._made: dict[int, int] = {}
@@ -120,10 +122,12 @@ class EventPool:
 
     def is_done(self, mark: Mark) -> bool:
         """Whether the device has passed the mark. False during a capture, when none may ask."""
+        self.has_failed = False
         try:
             return bool(in_use() and not is_capturing() and mark.event.query())
         except RuntimeError as error:
             reraise_signal(error)
+            self.has_failed = True
             return False
 
     def elapsed(self, start: Mark, end: Mark) -> float | None:

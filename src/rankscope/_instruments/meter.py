@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 import re
 import sys
-import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rankscope._base import names
-from rankscope._base.errors import contain, count_dropped, warn_once
-from rankscope._base.records import WARN, Attributes, Kind
+from rankscope._base.errors import contain, count_dropped, reraise_signal, warn_once
+from rankscope._base.records import Attributes, Kind
 from rankscope._base.state import process
 from rankscope._base.values import Cleaner, as_number
+from rankscope._instruments.nonfinite import Nonfinite
+from rankscope._instruments.readback import local_value, readback
 from rankscope._telemetry import runtime
 
 if TYPE_CHECKING:
@@ -33,11 +35,30 @@ LARGEST = sys.float_info.max
 
 _LEGAL_NAME = re.compile(r"[A-Za-z][-_./A-Za-z0-9]{0,229}")
 _COUNTER_ENDINGS = (".success", ".failure", ".count", "_total")
-_RESERVED = (names.PROF_CALLS, names.PROF_DURATION, names.DROPPED, names.NONFINITE, names.OVERFLOW)
+_RESERVED = (
+    *(names.PROF_CALLS, names.PROF_DURATION, names.DROPPED),
+    *(names.NONFINITE, names.STALE, names.OVERFLOW),
+)
 
 # For calls with no attributes: the pending list, and the least value that may go straight into it.
 # By group, and then by name, or by name and kind if a kind is given.
 _shortcuts = process.metric_shortcuts
+_tensor_type: type | None = None
+
+
+class Observer(Protocol):
+    """Told of a series' first value, of each that is not finite, and of the next that is."""
+
+    def current_step(self) -> int: ...
+
+    def note_metric(self, series: object, name: str, value: float, step: int) -> None: ...
+
+
+observer: Observer | None = None
+
+
+# All of a call but its value, which may still be on a GPU: key, name, kind, unit, labels and step.
+_Call = tuple[object, str, Kind | None, str, Attributes, int]
 
 
 def legal_name(name: str) -> str:
@@ -73,11 +94,12 @@ class Meter:
         is_current: Callable[[], bool],
     ) -> None:
         self._cleaner, self._registry = cleaner, registry
-        self._send_event, self._is_current = send_event, is_current
+        self._is_current = is_current
+        self.nonfinite = Nonfinite(registry, send_event)
         self._feeds: dict[object, Feed] = {}
         self._instruments: dict[str, tuple[Kind, str]] = {}
         self._series_by_name: Counter[str] = Counter()
-        self._nonfinite: set[str] = set()
+        self._from_device: set[str] = set()
 
     def record(
         self,
@@ -89,28 +111,58 @@ class Meter:
         attributes: Mapping[str, Any] | None,
     ) -> None:
         name = self._cleaner.label(given_name, 1024)
-        number = as_number(value)
-        counts = (kind or infer_kind(name)) == "counter"
-        if number is None or (counts and -LARGEST <= number < 0):
-            wanted = "a counter cannot go down" if number else "it takes one number"
-            shown = number or f"a {type(value).__name__}"
-            warn_once(f"dropped {shown} given for metric {name!r}: {wanted}", key=("value", name))
-            count_dropped("metrics", "invalid_value")
-            return
-        if not -LARGEST <= number <= LARGEST:
-            self._note_nonfinite(name, number, group)
-            return
         labels = self._labels(group, attributes)
         key = (name, kind, frozenset(labels.items()))
-        feed = self._feeds.get(key) or self._new_feed(key, name, kind, unit, labels)
-        feed.pending.append(number)
-        if len(feed.pending) >= FOLD_AT:
-            self._registry.fold(feed)
-        plain = not attributes and type(given_name) is type(group) is str
-        if plain and key in self._feeds and self._is_current():
-            by_name = _shortcuts.setdefault(group, {})
-            least = 0 if counts else -LARGEST
-            by_name[(given_name, kind) if kind else given_name] = (feed.pending, least)
+        call = (key, name, kind, unit, labels, observer.current_step() if observer else 0)
+        feed, is_float = None, type(value) is float
+        if not is_float and _is_on_device(value):
+            if len(self._from_device) < MAX_NAMES:
+                self._from_device.add(name)
+            if reason := readback.read_later(local_value(value), partial(self._add_late, call)):
+                count_dropped("metrics", reason)
+        elif name in self._from_device:
+            readback.deliver_in_turn(_number(value), partial(self._add_late, call))
+        else:
+            if readback.pending:
+                readback.collect()
+            feed = self._add(call, value if is_float else _number(value))
+        if not attributes and type(given_name) is type(group) is str and self._is_current():
+            shortcut = (given_name, kind) if kind else given_name
+            if feed and key in self._feeds:
+                least = 0 if (kind or infer_kind(name)) == "counter" else -LARGEST
+                _shortcuts.setdefault(group, {})[shortcut] = (feed.pending, least)
+            else:  # Its next value must come this way too.
+                _shortcuts.get(group, {}).pop(shortcut, None)
+
+    def _add_late(self, call: _Call, value: Any) -> None:
+        try:
+            self._add(call, int(value) if type(value) is bool else value)
+        except Exception as error:
+            contain("recording a metric", error)
+
+    def _add(self, call: _Call, number: float | str) -> Feed | None:
+        key, name, kind, unit, labels, step = call
+        used_as = kind or infer_kind(name) or "gauge"
+        if isinstance(number, str) or (used_as == "counter" and -LARGEST <= number < 0):
+            wanted = "it takes one number" if type(number) is str else "a counter cannot go down"
+            warn_once(f"dropped {number} given for metric {name!r}: {wanted}", key=("value", name))
+            count_dropped("metrics", "invalid_value")
+            return None
+        is_finite, feed = -LARGEST <= number <= LARGEST, self._feeds.get(key)
+        if not (is_finite or isinstance(number, float)):  # An integer that no float can hold.
+            number = math.inf if number > 0 else -math.inf
+        if is_news := not is_finite or key in self.nonfinite.latest:
+            self.nonfinite.note(key, name, number, labels, used_as == "gauge")
+        if is_finite:
+            is_new = feed is None
+            feed = feed or self._new_feed(key, name, kind, unit, labels)
+            is_news |= is_new and key in self._feeds
+            feed.pending.append(number)
+            if len(feed.pending) >= FOLD_AT:
+                self._registry.fold(feed)
+        if is_news and observer:
+            observer.note_metric(key, name, number, step)
+        return feed if is_finite else None
 
     def _labels(self, group: Any, attributes: Mapping[str, Any] | None) -> Attributes:
         clean = self._cleaner
@@ -167,31 +219,43 @@ class Meter:
         warn_once(f"metric {name!r} is a {first_kind}; its values as a {kind} go to {renamed!r}")
         return self._instrument(renamed, kind, unit)
 
-    def _note_nonfinite(self, name: str, number: float, group: Any) -> None:
-        if name not in self._nonfinite and len(self._nonfinite) >= MAX_NAMES:
-            name = names.OVERFLOW
-        labels = self._labels(group, {names.METRIC_NAME: name})
-        self._registry.record(names.NONFINITE, "counter", 1, labels)
-        if name not in self._nonfinite:
-            self._nonfinite.add(name)
-            shown = str(
-                number if isinstance(number, float) else math.inf if number > 0 else -math.inf
-            )
-            attributes = labels | {names.METRIC_VALUE: shown}
-            body = f"metric {name} is {shown}"
-            self._send_event(names.NONFINITE, time.time_ns(), WARN, body, attributes)
+
+def _is_on_device(value: Any) -> bool:
+    if getattr(value, "is_cuda", None) is not True:
+        return False
+    return bool(local_value(value).numel() == 1 and not value.is_complex())
+
+
+def _number(value: Any) -> float | str:
+    """The number, or else what kind of thing it is."""
+    global _tensor_type
+    if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
+        _tensor_type = type(value)
+    is_whole_tensor = getattr(value, "is_cuda", None) is True  # Even to try could wait.
+    number = None if is_whole_tensor else as_number(value)
+    return f"a {type(value).__name__}" if number is None else number
 
 
 def took_shortcut(group: Any, key: Any, value: Any) -> bool:
     """Record an ordinary value of a metric that has come before. False if it needs the long way."""
-    if type(value) is float or type(value) is int:
-        try:
-            pending, least = _shortcuts[group][key]
-        except (KeyError, TypeError):
+    kind = type(value)
+    if kind is not float:
+        if kind is _tensor_type and value.is_cpu:
+            try:
+                value = value.item()
+            except Exception as error:
+                reraise_signal(error)
+                return False
+            kind = type(value)
+        if kind is not float and kind is not int:
             return False
-        if least <= value < LARGEST and len(pending) < FOLD_AT:
-            pending.append(value)
-            return True
+    try:
+        pending, least = _shortcuts[group][key]
+    except (KeyError, TypeError):
+        return False
+    if least <= value < LARGEST and len(pending) < FOLD_AT:
+        pending.append(value)
+        return True
     return False
 
 

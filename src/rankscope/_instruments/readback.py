@@ -1,0 +1,141 @@
+"""Reading a CUDA tensor's one value with no wait: it is copied to pinned memory, and read later."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rankscope._base.errors import count_dropped, on_own_thread, reraise_signal
+from rankscope._base.state import process
+from rankscope._base.threads import Condition, Deadline
+from rankscope._instruments import cuda
+
+# CUDA queues about a thousand launches before it makes the host wait, and each copy is one.
+SLOTS = 2048
+_SLOT_BYTES = 8
+_LAST_WAIT_S = 1.0
+
+
+def local_value(tensor: Any) -> Any:
+    """Of a DTensor, this rank's own part. To ask for its whole value could start a collective."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+class _Pending(NamedTuple):
+    deliver: Callable[[Any], None]
+    value: Any
+    mark: cuda.Mark | None = None
+    slot: int = 0
+
+
+class Readback:
+    """Values are delivered in order, on the job's threads. It is one of the pipeline's sources."""
+
+    def __init__(self) -> None:
+        self.progress = 0
+        self.pending: deque[_Pending] = deque()
+        self._events = cuda.EventPool(SLOTS)
+        self._free = list(range(SLOTS))
+        self._buffer: Any = None
+        self._views: dict[tuple[int, Any], Any] = {}
+        self._collecting = threading.Lock()
+
+    def read_later(self, tensor: Any, deliver: Callable[[Any], None]) -> str | None:
+        """Returns why not, if it cannot be."""
+        if not cuda.in_use():  # A fork has inherited the tensor.
+            return "device_unavailable"
+        if cuda.is_capturing():
+            return "graph_capture"
+        self.collect()
+        try:
+            slot = self._free.pop()
+        except IndexError:
+            return "device_behind"
+        mark = None
+        try:
+            view = self._view(slot, tensor.dtype)
+            value = tensor.detach()
+            view.copy_(value.reshape(()) if value.ndim else value, non_blocking=True)
+            mark = self._events.record(tensor.get_device())
+        except RuntimeError as error:  # A fault on the device, which is the job's to find.
+            reraise_signal(error)
+        if mark is None:  # The slot is not used again, as a copy may yet arrive in it.
+            return "device_unavailable"
+        self.pending.append(_Pending(deliver, view, mark, slot))
+        if self not in process.sources:
+            process.sources.append(self)
+        return None
+
+    def deliver_in_turn(self, value: Any, deliver: Callable[[Any], None]) -> None:
+        """A plain value, which must not overtake those that are on their way."""
+        self.collect()
+        if not self.pending:
+            deliver(value)
+        elif len(self.pending) < 2 * SLOTS:
+            self.pending.append(_Pending(deliver, value))
+        else:
+            count_dropped("metrics", "device_behind")
+
+    def collect(self) -> bool:
+        """Deliver what has arrived. True if nothing is left that this thread could wait for."""
+        if not self.pending or on_own_thread() or not cuda.in_use():
+            return True
+        if not self._collecting.acquire(blocking=False):
+            return False
+        try:
+            while self.pending:
+                deliver, value, mark, slot = self.pending[0]
+                if mark and not self._events.is_done(mark):
+                    return self._events.has_failed
+                self.pending.popleft()
+                self.progress += 1
+                if mark:
+                    value = value.item()
+                    self._events.release(mark)
+                    self._free.append(slot)
+                deliver(value)
+            return True
+        finally:
+            self._collecting.release()
+
+    def _view(self, slot: int, dtype: Any) -> Any:
+        """The slot, in the tensor's own type, so that the copy needs no kernel."""
+        if (slot, dtype) not in self._views:
+            torch = sys.modules["torch"]
+            with torch.inference_mode(False):  # Or it could be written to only in that mode.
+                if self._buffer is None:
+                    shape = (SLOTS, _SLOT_BYTES)
+                    buffer = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
+                    self._buffer = buffer
+                self._views[slot, dtype] = self._buffer[slot].view(dtype)[0]
+        return self._views[slot, dtype]
+
+    def drain(self) -> Condition:
+        """For a flush, which has already asked for the metrics: it asks again once they are in."""
+        is_owed = bool(self.pending) and not on_own_thread()
+
+        def is_drained() -> bool:
+            nonlocal is_owed
+            if is_owed and self.collect():
+                is_owed = False
+                if process.pipeline and not self.pending:
+                    process.pipeline.flush(Deadline(_LAST_WAIT_S))
+            return not is_owed
+
+        return is_drained
+
+    def finish(self) -> None:
+        """The process is ending. A device that is stuck must not hold it up for long."""
+        Deadline(_LAST_WAIT_S).wait(self.collect)
+        self.abandon()
+
+    def abandon(self) -> None:
+        reason = "device_unavailable" if self._events.has_failed else "device_behind"
+        count_dropped("metrics", reason, len(self.pending))
+        self.pending.clear()
+        if self in process.sources:
+            process.sources.remove(self)
+
+
+readback = Readback()

@@ -1,0 +1,133 @@
+"""Runs of values that were not finite, and which of them are a mixed-precision job's routine."""
+
+import math
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rankscope._base import status
+
+Weight = Literal["serious", "unsettled", "routine"]
+
+# No skipped step explains this many in a row. A scaler may overflow 16 times as it starts.
+_LOSS_STREAK, _METRIC_STREAK = 8, 32
+# A step that was tried twice shows this many steps later, at the most.
+_HINDSIGHT = 2
+_MAX_KEPT = 64
+
+
+@dataclass(eq=False)
+class _Episode:
+    metric: str | None
+    value: float
+    step: int
+    was_finite: bool
+    last_step: int
+    streak: int = 0
+    applied: bool = False
+    """The optimizer stepped straight after such a loss."""
+    finite_at: int | None = None
+    began_at: float = field(default_factory=time.monotonic)
+
+
+class Episodes:
+    """The job's threads note values, and the monitor's reads."""
+
+    def __init__(self) -> None:
+        self.has_scaler = False
+        self.uneven_steps: deque[int] = deque(maxlen=_MAX_KEPT)
+        """Those with more or fewer backward passes than the step before: one may be a skip."""
+        self.loss: _Episode | None = None
+        self.metrics = 0
+        self._open: dict[object, _Episode] = {}
+        self._finite: set[object] = set()
+        self._closed: deque[_Episode] = deque()
+        self._first_passed: dict[bool, _Episode] = {}
+
+    def note_loss(self, value: float, step: int) -> None:
+        """Each that is not finite, and each while `loss` is set."""
+        episode, is_finite = self.loss, math.isfinite(value)
+        if episode is None:
+            episode = self.loss = _Episode(None, value, step, True, step)
+        episode.applied |= episode.streak > 0 and step > episode.last_step and not self.has_scaler
+        if not is_finite:
+            episode.streak, episode.last_step = episode.streak + 1, step
+        # Accumulated gradients spoil the weights only at the step's end, and a scaler's never.
+        elif step > episode.last_step or self.has_scaler:
+            self.loss = None
+            self._close(episode, step)
+        else:
+            episode.streak = 0
+
+    def note_metric(self, series: object, name: str, value: float, step: int) -> None:
+        """A series' first value, each that is not finite, and the next that is."""
+        self.metrics |= status.metric_bit(name)
+        episode = self._open.get(series)
+        if math.isfinite(value):
+            self._finite.add(series)
+            if episode and self._open.pop(series, None):
+                self._close(episode, step)
+            return
+        was_finite = series in self._finite
+        # An infinity from the start is a bound, such as the best loss so far.
+        if episode is None and (was_finite or math.isnan(value)) and len(self._open) < _MAX_KEPT:
+            episode = self._open[series] = _Episode(name, value, step, was_finite, step)
+        if episode:
+            episode.streak, episode.last_step = episode.streak + 1, step
+
+    def _close(self, episode: _Episode, step: int) -> None:
+        episode.finite_at = step
+        if episode.was_finite and len(self._closed) < _MAX_KEPT:  # Or it was only a placeholder.
+            self._closed.append(episode)
+
+    def read(self, steps_done: int, has_trained: bool) -> list[status.Episode]:
+        def weigh(episode: _Episode) -> Weight:
+            if episode.metric is None and episode.finite_at is None:
+                return self._weigh_open_loss(episode, steps_done)
+            return self._weigh(episode, steps_done, has_trained)
+
+        for episode in list(self._closed):
+            if (weight := weigh(episode)) == "serious":
+                self._first_passed.setdefault(episode.metric is None, episode)
+            if weight != "unsettled":
+                with suppress(ValueError):  # The last status is read on another thread.
+                    self._closed.remove(episode)
+        weighed: list[tuple[_Episode, Weight]] = [
+            (each, "serious") for each in list(self._first_passed.values())
+        ]
+        current = [self.loss, *list(self._closed), *list(self._open.values())]
+        weighed += [(each, weigh(each)) for each in current if each]
+        chosen: dict[tuple[bool, bool], status.Episode] = {}
+        for each, weight in sorted(weighed, key=lambda pair: (pair[1] == "routine", pair[0].step)):
+            is_last_word = each.finite_at is None and each.was_finite
+            if weight != "routine" or is_last_word:
+                shown: status.Episode = {
+                    "metric": each.metric,
+                    "value": str(each.value),
+                    "step": each.step if has_trained else None,
+                    "age_s": round(time.monotonic() - each.began_at, 1),
+                    "finite_at": each.finite_at,
+                    "weight": weight,
+                }
+                chosen.setdefault((each.metric is None, each.finite_at is None), shown)
+        return list(chosen.values())
+
+    def _weigh_open_loss(self, episode: _Episode, steps_done: int) -> Weight:
+        if episode.streak >= _LOSS_STREAK or (episode.applied and episode.last_step > episode.step):
+            return "serious"
+        is_applied = episode.streak and steps_done > episode.last_step and not self.has_scaler
+        return "unsettled" if is_applied else "routine"
+
+    def _weigh(self, episode: _Episode, steps_done: int, has_trained: bool) -> Weight:
+        is_long = episode.streak >= (_METRIC_STREAK if episode.metric else _LOSS_STREAK)
+        is_long |= episode.last_step - episode.step >= _METRIC_STREAK  # It is seldom recorded.
+        if not (is_long or episode.applied):
+            near = range(episode.step - 1, episode.step + _HINDSIGHT + 1)
+            if self.has_scaler or any(step in near for step in list(self.uneven_steps)):
+                return "routine"
+            if has_trained and steps_done <= episode.step + _HINDSIGHT:
+                return "unsettled"
+        # A placeholder shows itself by giving way to a number.
+        return "serious" if episode.was_finite else "unsettled"
