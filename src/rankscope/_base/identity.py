@@ -123,7 +123,6 @@ class Identity:
 def detect_resource(service_name: str | None) -> Attributes:
     import uuid
 
-    from opentelemetry.sdk.resources import OTELResourceDetector
     from opentelemetry.sdk.version import __version__ as sdk_version
 
     resource: Attributes = {
@@ -134,7 +133,10 @@ def detect_resource(service_name: str | None) -> Attributes:
         "telemetry.sdk.version": sdk_version,
     }
     resource |= {names.PROCESS_KIND: "agent"} if process_kind() == "agent" else place_in_job()
-    resource |= OTELResourceDetector().detect().attributes
+    if os.environ.get("OTEL_RESOURCE_ATTRIBUTES") or os.environ.get("OTEL_SERVICE_NAME"):
+        from opentelemetry.sdk.resources import OTELResourceDetector  # It is slow to import.
+
+        resource |= OTELResourceDetector().detect().attributes
     if service_name:
         resource[names.SERVICE_NAME] = service_name
     # A job's processes share one environment, and Prometheus tells them apart by this alone.

@@ -5,6 +5,7 @@ usual search is made. If it ends at the same file, the job gets our copy. If not
 """
 
 import builtins
+import gc
 import os
 import sys
 
@@ -57,6 +58,8 @@ class PrivateImports:
         # A `json.py` on the job's PYTHONPATH is not the one that we mean.
         sys.path.sort(key=lambda entry: entry not in (library, f"{library}/lib-dynload"))
         builtins.__import__ = self._note_import  # type: ignore[assignment]
+        self._collected = gc.isenabled()
+        gc.disable()  # Imports make many objects and little garbage.
 
     def _note_import(self, name: str, scope: "Any" = None, *rest: "Any", **named: "Any") -> "Any":
         # An import inside a function came about because we called it, and the job may never.
@@ -68,6 +71,11 @@ class PrivateImports:
 
     def __exit__(self, *exc_info: object) -> None:
         builtins.__import__, sys.path[:] = self._import, self._path
+        if not gc.get_freeze_count():  # They join the oldest generation, with no pass over them.
+            gc.freeze()
+            gc.unfreeze()
+        if self._collected:
+            gc.enable()
         new = {name: module for name, module in sys.modules.items() if name not in self._before}
         for name, module in new.items():
             parts = name.split(".")
