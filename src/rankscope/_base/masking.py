@@ -36,6 +36,7 @@ class Masker:
     def __init__(self, patterns: Sequence[re.Pattern[str]] = (), enabled: bool = True) -> None:
         self.deferring = False
         """A pattern has proved slow. `mask` now leaves all of them to `apply_patterns`."""
+        self.patterns: tuple[re.Pattern[str], ...] = ()
         self._enabled = enabled
         self._patterns: dict[re.Pattern[str], Any] = {}
         self._known: set[str] | None = None
@@ -47,10 +48,7 @@ class Masker:
         if self._enabled:
             new = {each: _compile(each) for each in patterns if each not in self._patterns}
             self._patterns = self._patterns | new
-
-    @property
-    def patterns(self) -> tuple[re.Pattern[str], ...]:
-        return tuple(self._patterns)
+            self.patterns = tuple(self._patterns)
 
     def _catch_up(self) -> None:
         known = process.secrets

@@ -4,10 +4,10 @@ import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 from rankscope._base import forks, identity, names
-from rankscope._base.errors import Guard, take_dropped
+from rankscope._base.errors import Guard, on_own_thread, take_dropped
 from rankscope._base.masking import QUICK_S, Masker
 from rankscope._base.records import (
     ERROR,
@@ -67,11 +67,14 @@ class Pipeline:
         self.registry = Registry(settings)
         self.tracer = self._make_tracer()
         self.before_collect: list[Callable[[Callable[[], None]], None]] = []
-        self._attachments: dict[object, object] = {}
+        self.before_flush: list[Callable[[], None]] = []
+        """What may call CUDA, and so runs neither on our own threads nor when a signal has come."""
+        self._attachments: dict[object, Any] = {}
         self._sources = sources
         self._only = only
         self._named = {"": only} if only else open_destinations(settings, self.identity)
         self._default = tuple(self._named.values())
+        self.sole_destination = self._default[0] if len(self._default) == 1 else None
         self.registry.observers += [d.observe_values for d in self._default if d.wants_values]
         self._dropped: Counter[tuple[Signal, str]] = Counter()
         self._lost = self._lost_at_last_flush = 0
@@ -122,7 +125,8 @@ class Pipeline:
         """What `make` builds from this pipeline's parts, once. Instruments keep their state so."""
         if make not in self._attachments:
             self._attachments.setdefault(make, make(self))
-        return cast(T, self._attachments[make])
+        made: T = self._attachments[make]
+        return made
 
     def send_event(
         self,
@@ -246,8 +250,11 @@ class Pipeline:
             ),
         )
 
-    def flush(self, deadline: Deadline) -> bool:
+    def flush(self, deadline: Deadline, on_signal: bool = False) -> bool:
         """True if all is delivered in time, and nothing was lost since the last flush."""
+        for prepare in () if on_signal or on_own_thread() else self.before_flush:
+            with Guard("reading a metric"):
+                prepare()
         collected = self._last_request = Completion()
         self._requests.append(collected)
         self._hurry()
@@ -260,12 +267,12 @@ class Pipeline:
         self._lost_at_last_flush = self._lost
         return drained and intact and not any(target.stuck() for target in targets)
 
-    def wind_down(self, deadline: Deadline) -> bool:
+    def wind_down(self, deadline: Deadline, on_signal: bool = False) -> bool:
         """Flush as the process ends: files are read to their ends and open spans are closed."""
         for source in list(self._sources):
             source.finish()
         self.tracer.end_all()
-        delivered = self.flush(deadline)
+        delivered = self.flush(deadline, on_signal)
         # Even with the deadline spent on the network, the journal should get the last totals.
         Deadline(_LAST_COLLECTION_S).wait(self._last_request)
         return delivered

@@ -96,7 +96,7 @@ def _build(settings: Settings) -> Pipeline | None:
         pipeline = Pipeline(settings, process.sources)
         pipeline.before_collect.append(unwatched.find_group)
         if settings.handle_signals:
-            _watch_signals(settings)
+            _watch_signals()
             pipeline.before_collect.append(_check_signals)
         else:
             termination.unwatch()
@@ -106,16 +106,21 @@ def _build(settings: Settings) -> Pipeline | None:
 
 def watch_signals() -> None:
     if process.pipeline and process.settings.handle_signals:
-        _watch_signals(process.settings)
+        _watch_signals()
 
 
-def _watch_signals(settings: Settings) -> None:
+def _watch_signals() -> None:
     """Only the main thread can, so on any other this is left for the main thread's next call."""
     from rankscope._telemetry import termination
 
     with Guard("watching for SIGTERM"):
-        termination.watch(_end, lambda: flush((process.settings or settings).shutdown_timeout))
+        termination.watch(_end, _flush_on_signal)
     _check_signals()
+
+
+def _flush_on_signal() -> None:
+    if pipeline := process.pipeline:
+        pipeline.flush(pipeline.deadline(pipeline.settings.shutdown_timeout), on_signal=True)
 
 
 def _check_signals(pace: object = None) -> None:
@@ -301,7 +306,7 @@ def _wind_down(fatal_signal: int | None = None) -> None:
         if process.exit_deadline is None:
             firm = pipeline.settings.shutdown_timeout if fatal_signal else None
             process.exit_deadline = pipeline.deadline(firm)
-        pipeline.wind_down(process.exit_deadline)
+        pipeline.wind_down(process.exit_deadline, on_signal=bool(fatal_signal))
 
 
 def _end(fatal_signal: int | None = None) -> None:

@@ -24,6 +24,7 @@ from rankscope._export.destination import Destination
 from rankscope._export.journal.layout import Category, writer_alive
 from rankscope._export.journal.writer import Writer
 from rankscope._export.otlp.encoding import Encoder, no_pause
+from rankscope._export.otlp.stencils import Stencils
 
 if TYPE_CHECKING:
     from rankscope._export.otlp.destination import Otlp
@@ -101,7 +102,11 @@ class Journal(Destination):
             category = Category.LIFECYCLE
         else:
             category = Category.ERRORS if item.severity >= ERROR else Category.EVENTS
-        self._append(category, self._encoder.encode_log(item), 1, None)
+        self.append(category, self._encoder.encode_log(item), 1, None)
+
+    def stencils(self) -> Stencils:
+        """For the resource as it is now. What is filled into them is given to `append`."""
+        return Stencils(self._identity.attributes)
 
     def _write_lines(self, lines: Lines) -> None:
         if max(lines.severities) >= ERROR:
@@ -127,9 +132,10 @@ class Journal(Destination):
         # The frames of one snapshot share its time, which is how a reader joins them.
         time_ns = batch[0].time_ns if category.signal == "metrics" else None
         for payload, items in requests:
-            self._append(category, payload, items, time_ns)
+            self.append(category, payload, items, time_ns)
 
-    def _append(self, category: Category, payload: bytes, items: int, time_ns: int | None) -> None:
+    def append(self, category: Category, payload: bytes, items: int, time_ns: int | None) -> None:
+        """Write a request that is already encoded."""
         if not self._failing:
             try:
                 self._writer.append(category, payload, items, time_ns)
