@@ -59,6 +59,15 @@ GROUPS = {
         Case("torch's put_metric, null handler", "torch put_metric", CALLS),
         Case("put_metric, exporting", "rankscope put_metric", CALLS, metric("loss.distribution")),
     ],
+    "tensor": [
+        Case("put_metric of a float", "rankscope put_metric", CALLS, metric("loss.distribution")),
+        Case(
+            "put_metric of a CPU tensor",
+            "rankscope put_metric, tensor",
+            CALLS,
+            metric("loss.distribution"),
+        ),
+    ],
     "record": [
         Case("torch's record, to the null device", "torch record", EVENTS),
         Case("record, journalled", "rankscope record", EVENTS, journal=True),

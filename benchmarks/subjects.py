@@ -120,10 +120,12 @@ def _() -> Work:
     return calling(logfire.instrument(extract_args=False)(nothing), logfire.force_flush)
 
 
-def putting(put_metric: Callable, finish: Callable[[], object] = bool) -> Work:
+def putting(
+    put_metric: Callable, finish: Callable[[], object] = bool, value: object = 0.25
+) -> Work:
     def work(count: int) -> None:
         for _ in range(count):
-            put_metric("loss", 0.25)
+            put_metric("loss", value)
         finish()
 
     return work
@@ -141,6 +143,16 @@ def _() -> Work:
     from rankscope import put_metric
 
     return putting(put_metric, deliver)
+
+
+@subject("rankscope put_metric, tensor")
+def _() -> Work:
+    import torch
+
+    from rankscope import put_metric
+
+    loss = torch.full((4,), 0.25, requires_grad=True).mean()
+    return putting(put_metric, deliver, loss)
 
 
 @subject("torch record")

@@ -402,7 +402,7 @@ def test_torch_compile_with_fullgraph_compiles_and_times_from_outside_only():
     python("""
         from rankscope.testing import capture
 
-        @prof(name="inner")
+        @prof(name="inner", device=True)
         def inner(x):
             with rankscope.span("block"):
                 return x.sin()

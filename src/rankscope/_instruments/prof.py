@@ -10,13 +10,12 @@ from time import perf_counter
 from typing import Any, TypeVar, cast, overload
 
 from rankscope._base import names
+from rankscope._instruments import device_time
 from rankscope._instruments.meter import FOLD_AT
-from rankscope._instruments.sites import Call, Site, sample, site_for
+from rankscope._instruments.sites import Call, Site, open_samples, sample, site_for
 
 F = TypeVar("F", bound=Callable[..., Any])
 Function = Callable[..., Any]
-
-_current_sample = sample.get
 
 
 def _ask_torch_once_loaded() -> bool:
@@ -36,24 +35,37 @@ compiling: Callable[[], bool] = _ask_torch_once_loaded
 
 def _wrap_function(fn: Function, site: Site, attributes: Any) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        # Passing `kwargs` on copies it, even if it is empty.
-        if compiling() or site.idle:
-            return fn(*args, **kwargs) if kwargs else fn(*args)
-        if site.watched or _current_sample().allowance:
+        if compiling():
+            return fn(*args, **kwargs)
+        if site.watched or (open_samples and sample.get().allowance):
+            if site.idle:
+                return fn(*args, **kwargs) if kwargs else fn(*args)
             with Call(site, attributes):
                 return fn(*args, **kwargs)
         start = perf_counter()
         try:
+            # Passing `kwargs` on copies it, even if it is empty.
             result = fn(*args, **kwargs) if kwargs else fn(*args)
         except BaseException as error:
             site.finish(perf_counter() - start, error)
             raise
         elapsed = perf_counter() - start
-        pending = site.pending
-        pending.append(elapsed)
-        if elapsed > site.slow or len(pending) >= FOLD_AT:
+        site.pending.append(elapsed)
+        if elapsed > site.slow or len(site.pending) >= FOLD_AT:
             site.attend(elapsed)
         return result
+
+    return wrapper
+
+
+def _wrap_for_device(fn: Function, site: Site) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if compiling() or not (start := device_time.begin(site)):
+            return fn(*args, **kwargs)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            device_time.end(site, start)
 
     return wrapper
 
@@ -133,6 +145,12 @@ def _wrap_async_generator(fn: Function, site: Site, attributes: Any) -> Function
     return wrapper
 
 
+def _with_own_code(wrapper: Function) -> Function:
+    """`torch.compile` allows a code object only a few variants, so wrappers must not share one."""
+    wrapper.__code__ = wrapper.__code__.replace()
+    return wrapper
+
+
 def default_key(fn: Any) -> str:
     """torch's name for a function: qualified if it is a method or nested, else `module.name`."""
     while isinstance(fn, functools.partial):
@@ -150,13 +168,15 @@ def instrument(
     group: str | None,
     spans: bool | None = None,
     attributes: Any = None,
+    device: bool = False,
 ) -> Any:
+    options = (key_of, group, spans, attributes, device)
     if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(instrument(fn.__func__, key_of, group, spans, attributes))
+        return type(fn)(instrument(fn.__func__, *options))
     if isinstance(fn, property):
-        return fn.getter(instrument(fn.fget, key_of, group, spans, attributes))
+        return fn.getter(instrument(fn.fget, *options))
     if isinstance(fn, functools.cached_property):
-        return functools.cached_property(instrument(fn.func, key_of, group, spans, attributes))
+        return functools.cached_property(instrument(fn.func, *options))
     if not callable(fn):
         raise TypeError(f"@prof decorates a function, not {fn!r}; give a name as @prof(name=...)")
     site = site_for(key_of(fn), group, spans)
@@ -170,8 +190,14 @@ def instrument(
         wrapper = _wrap_coroutine(fn, site, attributes)
     else:
         wrapper = _wrap_function(fn, site, attributes)
-    # `torch.compile` allows each code object only a few variants, so wrappers must not share one.
-    wrapper.__code__ = wrapper.__code__.replace()
+        if device:  # Outside, so that the host's time leaves out that of the events.
+            wrapper, device = _wrap_for_device(_with_own_code(wrapper), site), False
+    if device:
+        raise TypeError(
+            f"device=True takes a plain function. While {site.key} is suspended, "
+            "other work would reach the device and be counted as its own"
+        )
+    _with_own_code(wrapper)
     for extra in ("cache_info", "cache_clear"):
         if hasattr(fn, extra):
             setattr(wrapper, extra, getattr(fn, extra))
@@ -180,10 +206,17 @@ def instrument(
 
 
 @overload
-def prof(fn: F, group: str = ..., *, name: str | None = ..., span: bool | None = ...) -> F: ...
+def prof(
+    fn: F, group: str = ..., *, name: str | None = ..., span: bool | None = ..., device: bool = ...
+) -> F: ...
 @overload
 def prof(
-    fn: None = None, group: str = ..., *, name: str | None = ..., span: bool | None = ...
+    fn: None = None,
+    group: str = ...,
+    *,
+    name: str | None = ...,
+    span: bool | None = ...,
+    device: bool = ...,
 ) -> Callable[[F], F]: ...
 def prof(
     fn: Any = None,
@@ -191,6 +224,7 @@ def prof(
     *,
     name: str | None = None,
     span: bool | None = None,
+    device: bool = False,
 ) -> Any:
     """Count and time every call of a function, and give some of the calls a span.
 
@@ -200,13 +234,16 @@ def prof(
         group: the `metric.group` attribute, which also selects the metric handler.
         name: replaces the function's own name as `prof.function`.
         span: True gives every call a span, and False none. By default, calls are sampled.
+        device: also time the work that each call queues on the current CUDA stream, as
+            `rankscope.prof.device_duration`. It never starts CUDA or waits for it.
     """
     if span not in (None, True, False):
         raise ValueError(f"span={span!r} is not valid; choose from None (sampled), True and False")
 
     def decorate(function: Any) -> Any:
         key_of = default_key if name is None else lambda _: str(name)
-        return instrument(function, key_of, group, None if span is None else bool(span))
+        spans = None if span is None else bool(span)
+        return instrument(function, key_of, group, spans, device=device)
 
     return decorate if fn is None else decorate(fn)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar, Token
 from time import perf_counter
@@ -40,12 +41,21 @@ _GUARD = Guard("recording a call")
 class Sample:
     """A sampled call in progress, and how many more of the calls inside it get a span."""
 
-    __slots__ = ("allowance",)
+    __slots__ = ("__weakref__", "allowance")
 
     def __init__(self, allowance: int) -> None:
         self.allowance = allowance
+        if allowance:
+            open_samples.add(weakref.ref(self, open_samples.discard))
+
+    def limit(self, most: int) -> None:
+        self.allowance = min(self.allowance, most)
+        if self.allowance <= 0:
+            open_samples.discard(weakref.ref(self))
 
 
+# Those with an allowance that any thread or task still holds. Asking this is cheaper than `sample`.
+open_samples: set[weakref.ref[Sample]] = set()
 _UNSAMPLED = Sample(0)
 sample: ContextVar[Sample] = ContextVar("rankscope_sample", default=_UNSAMPLED)
 
@@ -67,7 +77,7 @@ class Site:
 
     def unbind(self) -> None:
         self.idle = False
-        """Nothing is recorded."""
+        """Nothing is recorded. Such a site stays `watched`."""
         self.watched = True
         """The next call needs a `Call`."""
         self.slow = -1.0
@@ -171,7 +181,7 @@ class Recorder:
         self.steer()
         span = self._start_span(reason, None, attributes)
         if reason == "nested":
-            enclosing.allowance = min(enclosing.allowance, span.room.left)
+            enclosing.limit(span.room.left)
             return span, enclosing
         return span, Sample(min(NESTED_SPANS, span.room.left))
 
