@@ -1,14 +1,12 @@
 """Findings on evidence that no job on one CPU machine produces: NCCL's, and a cluster's."""
 
 import json
-import random
 import signal
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankscope._base.status import WINDOW_SAMPLES
 from rankscope._diagnosis import detectors, signatures
 from rankscope._diagnosis.detectors.peer_lost import SHARED_STORE_HINT
 from rankscope._diagnosis.evidence import Rank
@@ -313,20 +311,7 @@ def test_work_and_pauses_that_the_job_has_had_before_give_none(excuse):
     assert first(pausing(**excuse)) is None
 
 
-# Stragglers and memory
-
-
-def test_sampling_noise_alone_accuses_none_of_ten_thousand_ranks():
-    draw = random.Random(0)
-
-    def paced(number, share):
-        windows = [sum(draw.random() < share for _ in range(WINDOW_SAMPLES)) for _ in range(3)]
-        pace = {"shares": [n / WINDOW_SAMPLES for n in windows], "step_s": 0.1, "functions": {}}
-        return Rank(number, "a", parts={"pace": pace})
-
-    ranks = [paced(number, 0.4) for number in range(10_000)]
-    assert first(ranks) is None
-    assert first([*ranks, paced(10_000, 0.1)]).ranks == [10_000]
+# Memory
 
 
 @pytest.mark.parametrize(
@@ -362,18 +347,6 @@ def test_evidence_survives_json_and_keys_from_a_later_version():
     ranks = three_dimensional(160, 9)
     later = [json.loads(json.dumps(each.to_json())) | {"new": 1} for each in ranks]
     assert first(list(map(Rank.from_json, later))) == first(ranks)
-
-
-def test_ranks_that_go_at_another_pace_are_not_compared():
-    def stragglers(own_step_s):
-        paces = [(0.4, 0.02), (0.4, 0.02), (0.05, own_step_s), (0.05, own_step_s)]
-        ranks = [
-            rank(n, idle_s=0.0, pace={"shares": [share] * 12, "step_s": step_s, "functions": {}})
-            for n, (share, step_s) in enumerate(paces)
-        ]
-        return [finding.ranks for finding in diagnose(evidence(ranks))]
-
-    assert (stragglers(0.02), stragglers(0.1)) == ([[2], [3]], [])
 
 
 def test_without_records_the_rank_that_aborts_on_unequal_tensors_is_not_blamed():

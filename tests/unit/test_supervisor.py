@@ -92,6 +92,9 @@ class Reporter:
     def gauge(self, name, value, attributes, unit=""):
         self.gauges[(name, *attributes.values())] = value
 
+    def show(self, job):
+        self.job = job
+
     def mask(self, value):
         return value
 

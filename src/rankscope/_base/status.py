@@ -10,7 +10,6 @@ from typing import Any, Literal, TypedDict
 VERSION = 1
 INTERVAL_S = 0.5
 MAX_BYTES = 2**17
-WINDOW_SAMPLES = 100
 # Asks a worker that holds the GIL for its stack. Far from the signals that frameworks use.
 STACK_SIGNAL: int | None = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else None
 
@@ -63,14 +62,49 @@ class Stack(TypedDict):
     cpu_share: float
 
 
-class Pace(TypedDict):
-    """Part `pace`: the rank's recent past."""
+class Stretch(TypedDict):
+    """A rank's latest windows of one length. Times are means for a step."""
 
-    shares: list[float]
-    """The share of each window of samples, oldest first, that it spent inside collectives."""
-    step_s: float
+    own_s: list[float]
+    """For each window, oldest first: the time in which it neither waited for peers nor paused."""
+    noise_s: float
+    """By how much that usually differs from window to window."""
+    steps: int
+    period_s: float
+    """From one step to the next, with everything in it."""
+    phases_s: list[float]
+    """Its own time, in the order of `names.PHASES`."""
+    waiting_s: float
+    collecting_s: float
+    cpu_wait_s: float
+    loader_s: float | None
+    """The shortest step with which its prefetching loader could keep up."""
     functions: dict[str, float]
-    """Seconds per step in its costliest `@prof` functions."""
+    """Its costliest `@prof` functions."""
+
+
+class Slowdown(TypedDict):
+    since: float
+    for_s: float
+    best_s: list[float]
+    """A step, its own time in each phase, and its waiting: in the rank's best stretch so far."""
+    now_s: list[float]
+
+
+class Timing(TypedDict):
+    """Part `phases`."""
+
+    first_step_at: float | None
+    training_s: float
+    checkpoint_s: float
+    steps: int
+    """Since its warm-up, as is `own_s`."""
+    own_s: float
+    stretches: dict[str, Stretch]
+    """By the length of their windows, in half seconds. Empty if its clock cannot be trusted."""
+    has_queue: bool
+    """It takes its batches from a queue that is not a DataLoader's."""
+    slowdown: Slowdown | None
 
 
 class Collective(TypedDict):

@@ -5,6 +5,7 @@ from statistics import median
 from typing import NamedTuple, TypedDict
 
 from rankscope._base.names import TIME_CATEGORIES
+from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.finding import Finding
 
 
@@ -33,6 +34,17 @@ class Training(NamedTuple):
         one_step = least / max(most, 1)  # The rest of the first step is start-up.
         began_at = median(rank.first_step_at for rank in ranks) - one_step
         return Training(began_at, least + one_step, max(rank.checkpoint_s for rank in ranks))
+
+
+def training_so_far(ranks: Iterable[Rank]) -> Training:
+    timings = ((rank.parts.get("phases"), rank.parts.get("steps", 0)) for rank in ranks)
+    return Training.of(
+        [
+            RankTime(each["first_step_at"], steps - 1, each["training_s"], each["checkpoint_s"])
+            for each, steps in timings
+            if each and each["first_step_at"]
+        ]
+    )
 
 
 class AttemptTime(NamedTuple):

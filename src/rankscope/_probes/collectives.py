@@ -12,12 +12,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import patching
+from rankscope._base import patching, stacks
 from rankscope._base.errors import Guard
 from rankscope._base.status import Collectives
 from rankscope._probes.flight_recorder import Counters, read_counters, read_entries
 from rankscope._probes.nccl_dump import NcclDump
 from rankscope._probes.probe import Moment, Probe
+from rankscope._probes.stack import may_wait
 
 _BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
@@ -49,12 +50,23 @@ class FlightRecorder(Probe):
         self._nccl_dump: tuple[int, NcclDump] | None = None
         self._ranks: dict[str, list[int]] = {}
         self._groups_seen: object = None
+
+    def turn_on(self) -> None:
         patching.when_imported("torch", turn_recorder_on)
 
     @property
     def on_device(self) -> bool:
         """Whether NCCL is in use, under which the device waits while the host goes on."""
         return "nccl" in self._counters
+
+    def is_waiting(self) -> bool:
+        """After two of gloo's collectives end out of order, its counters show one as pending."""
+        if not any(counters.pending for _, _, counters in self._counters.values()):
+            return False
+        frames = stacks.walk(stacks.main_frame())
+        return self.on_device or may_wait(
+            next((f for f in frames if not stacks.is_ours(f.f_code.co_filename)), None)
+        )
 
     def note_step(self) -> None:
         """gloo's counter goes back if collectives end out of order. After a step, all are done."""
@@ -64,7 +76,7 @@ class FlightRecorder(Probe):
             except (AttributeError, RuntimeError):
                 self._settled = 0
 
-    def counters(self) -> Counters:
+    def progress(self) -> int:
         if module := _c10d():
             self._native = self._native or sys.modules["torch"]._C._distributed_c10d
             self._note_groups(module._world)
@@ -73,11 +85,7 @@ class FlightRecorder(Probe):
             stuck = backend == "nccl" and self._nccl_dump and not self._nccl_dump[1].done
             if (dump := getattr(self._native, name, None)) and not stuck:
                 self._update(backend, dump(False, False, False))
-        found = [counters for _, _, counters in self._counters.values()]
-        if not found:
-            return Counters()
-        pending = any(each.pending for each in found)
-        return Counters(pending, self._moves, max(each.default_group for each in found))
+        return self._moves
 
     def _update(self, backend: str, raw: bytes) -> None:
         last, settled = self._counters.get(backend), self._settled if backend == "gloo" else 0
@@ -96,10 +104,6 @@ class FlightRecorder(Probe):
                 if (name := world.pg_names.get(group)) is not None:
                     self._ranks[name] = list(ranks)
             self._groups_seen = seen
-
-    def progress(self) -> int:
-        self.counters()
-        return self._moves
 
     def read(self, moment: Moment) -> Collectives | None:
         if moment.in_detail and self._native and not (self._detail and self._is_current()):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from rankscope._base import patching
 from rankscope._probes.probe import Probe
@@ -14,7 +15,9 @@ class CudaGraphs(Probe):
     name, counts = "cuda_graphs", "training"
 
     def __init__(self) -> None:
-        self._replays = self._captures = 0
+        self._replays = self._captures = self._steps_taken = 0
+        self._steps: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        self.on_replayed_step: Callable[[], None] = lambda: None
         patching.when_imported("torch.cuda.graphs", self._hook)
 
     def _hook(self, module: ModuleType) -> None:
@@ -25,10 +28,13 @@ class CudaGraphs(Probe):
 
     def _replay(self, replay: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._replays += 1
-        return replay(*args, **kwargs)
+        result = replay(*args, **kwargs)
+        for _ in range(self._steps.get(replay.__self__, 0) if self._steps else 0):  # type: ignore[attr-defined]
+            self.on_replayed_step()
+        return result
 
     def _begin(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._captures += 1
+        self._captures, self._steps_taken = self._captures + 1, 0
         try:
             return begin(*args, **kwargs)
         except BaseException:
@@ -40,6 +46,13 @@ class CudaGraphs(Probe):
             return end(*args, **kwargs)
         finally:
             self._captures = max(self._captures - 1, 0)
+            if self._steps_taken:
+                self._steps[end.__self__] = self._steps_taken  # type: ignore[attr-defined]
+
+    def takes_step(self) -> bool:
+        """Whether an optimizer's step only goes into a graph, to be counted with each replay."""
+        self._steps_taken += self._captures > 0
+        return self._captures > 0
 
     def is_capturing(self) -> bool:
         return self._captures > 0

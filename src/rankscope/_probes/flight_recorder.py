@@ -19,7 +19,6 @@ class Counters(NamedTuple):
     pending: bool | None = None
     """None if the recorder has nothing to say."""
     total: int = 0
-    default_group: int = 0
 
 
 def _is_busy(backend: str, status: Mapping[str, Any], settled: int = 0) -> bool:
@@ -41,8 +40,7 @@ def read_counters(backend: str, statuses: Mapping[str, Any], settled: int = 0) -
         return Counters()
     pending = any(_is_busy(backend, s, settled if key == "0" else 0) for key, s in live.items())
     numbers = [int(number) for status in live.values() for number in status.values()]
-    default = int(live["0"]["last_enqueued_collective"]) if "0" in live else 0
-    return Counters(pending, hash(tuple(numbers)), default)
+    return Counters(pending, hash(tuple(numbers)))
 
 
 def _compact(ranks: Sequence[int]) -> list[int] | dict[str, int]:

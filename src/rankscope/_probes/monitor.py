@@ -12,10 +12,7 @@ from rankscope._base.threads import start_thread
 from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import termination
 
-# Dense at first, for a quick verdict on a short job, and then sparse for the long run.
-_EARLY_INTERVAL_S, _INTERVAL_S = 0.01, 0.1
-# Sampling takes at most this share of the time. Its cost grows with the size of the job.
-_MAX_LOAD = 0.01
+_DENSE_INTERVAL_S, _INTERVAL_S = 0.01, 0.25
 _DETAIL_AFTER_S = 2.0
 
 
@@ -26,13 +23,13 @@ class Monitor:
         send: Callable[[status.Status], None],
         hang_timeout: float,
         is_waiting: Callable[[], bool] = bool,
-        is_early: Callable[[], bool] = bool,
+        wants_samples: Callable[[], bool] = bool,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.moves = 0
         """How many times training has been seen to advance."""
         self._probes, self._send = probes, send
-        self._is_waiting, self._is_early, self._clock = is_waiting, is_early, clock
+        self._is_waiting, self._wants_samples, self._clock = is_waiting, wants_samples, clock
         self._detail_after = min(_DETAIL_AFTER_S, hang_timeout / 2) or None
         self._seen = {probe.name: 0 for probe in probes}
         self._progress = 0
@@ -53,18 +50,15 @@ class Monitor:
 
     def _run(self) -> None:
         jitter = random.Random()  # A fixed interval could fall into step with the training loop.
-        last, next_report, cost = self._clock(), 0.0, 0.0
+        next_report = self._clock() + _INTERVAL_S
         while not self._stopped:
-            interval = _EARLY_INTERVAL_S if self._is_early() else _INTERVAL_S
-            nap = min(max(interval, cost / _MAX_LOAD), status.INTERVAL_S) * jitter.uniform(0.5, 1.5)
-            time.sleep(nap)
+            nap = _DENSE_INTERVAL_S if self._wants_samples() else _INTERVAL_S
+            time.sleep(min(nap * jitter.uniform(0.5, 2), max(next_report - self._clock(), 0)))
             with Guard("watching this worker's progress"):
-                now, began = self._clock(), time.thread_time()
                 for probe in self._probes:
-                    self._ask(probe, probe.sample, nap, now - last)
-                last, cost = now, 0.9 * cost + 0.1 * (time.thread_time() - began)
-                if now >= next_report:
-                    next_report = now + status.INTERVAL_S
+                    self._ask(probe, probe.sample)
+                if (now := self._clock()) >= next_report:
+                    next_report = now + status.INTERVAL_S * jitter.uniform(0.9, 1.1)
                     self.report()
 
     def _ask(self, probe: Probe, method: Callable[..., Any], *arguments: Any) -> Any:

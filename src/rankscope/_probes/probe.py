@@ -25,8 +25,8 @@ class Probe:
         """A number that changes whenever the worker moves."""
         return 0
 
-    def sample(self, slept: float, elapsed: float) -> None:
-        """Called at random moments, 10 to 100 times a second."""
+    def sample(self) -> None:
+        """Called at random moments, 4 to 100 times a second."""
 
     def read(self, moment: Moment) -> Any:
         """Its part, as plain JSON data, or None. Called twice a second."""

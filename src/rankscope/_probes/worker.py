@@ -24,10 +24,13 @@ from rankscope._probes.log_records import LogSender
 from rankscope._probes.loss import Loss
 from rankscope._probes.monitor import Monitor
 from rankscope._probes.p2p import PointToPoint
+from rankscope._probes.probe import Probe
 from rankscope._probes.stack import MainStack
-from rankscope._probes.steps import Steps
+from rankscope._probes.timing import marks
+from rankscope._probes.timing.backward import Backward
+from rankscope._probes.timing.probe import Phases
+from rankscope._probes.timing.steps import Steps
 from rankscope._probes.usage import Usage
-from rankscope._probes.waits import Waits
 from rankscope._telemetry import runtime
 
 
@@ -58,18 +61,7 @@ class Worker:
         self._pid, self._has_ended = 0, False
         self._channel: Channel | None = None
         self._on_message: Callable[[dict[str, Any]], None] = lambda message: None
-        graphs, calls = CudaGraphs(), Calls()
-        recorder = FlightRecorder(graphs.is_capturing)
-        steps = Steps(recorder.note_step)
-        loss = Loss(steps.progress)
-        self._waits = Waits(recorder, steps, calls.seconds)
-        self._errors = Errors(
-            steps.progress, lambda: steps.callers, lambda: self._monitor.moves, self.end
-        )
-        self._probes = [
-            *(steps, recorder, PointToPoint(), graphs, calls, Imports()),
-            *(self._waits, MainStack(), self._errors, Usage(), loss, Gpu()),
-        ]
+        self._probes = self._make_probes()
         self._monitor = Monitor((), self._send, 0)
         self._records = LogSender() if is_enabled("logging") else None
         self._print_exception = sys.excepthook
@@ -78,16 +70,42 @@ class Worker:
         if sys.__stderr__ and not faulthandler.is_enabled():
             faulthandler.enable(2)
 
+    def _make_probes(self) -> list[Probe]:
+        graphs, calls = CudaGraphs(), Calls()
+        self._recorder = recorder = FlightRecorder(graphs.is_capturing)
+        steps = Steps(graphs)
+        self._errors = Errors(
+            steps.progress, lambda: steps.callers, lambda: self._monitor.moves, self.end
+        )
+        self._phases = Phases(
+            steps, calls.seconds, lambda: recorder.on_device, is_enabled(Phases.name)
+        )
+        probes = [graphs, calls, Imports(), self._errors, self._phases]
+        on_backward = [self._phases.note_tensors] if is_enabled(Phases.name) else []
+        if is_enabled(Steps.name):
+            steps.hook()
+            probes.append(steps)
+        if is_enabled(FlightRecorder.name):
+            recorder.turn_on()
+            steps.on_step.append(recorder.note_step)
+            probes.append(recorder)
+        if is_enabled(Loss.name):
+            probes.append(loss := Loss(steps.progress))
+            on_backward.append(loss.on_backward)
+        if on_backward:
+            Backward(on_backward, is_timed=is_enabled(Phases.name))
+        simple = (PointToPoint, MainStack, Usage, Gpu)
+        return probes + [kind() for kind in simple if is_enabled(kind.name)]
+
     def attach(self, channel: Channel, on_message: Callable[[dict[str, Any]], None] | None) -> None:
         earlier, self._channel, self._pid = self._channel, channel, os.getpid()
         self._on_message, self._has_ended = on_message or self._on_message, False
         self._errors.forget()
         if self._records:
             self._records.channel = channel
-        waits = self._waits
-        self._monitor = Monitor(
-            self._probes, self._send, hang_timeout(), waits.is_waiting, waits.is_early
-        )
+        self._phases.attach()
+        is_waiting, wants_samples = self._recorder.is_waiting, self._phases.wants_samples
+        self._monitor = Monitor(self._probes, self._send, hang_timeout(), is_waiting, wants_samples)
         self._monitor.start()
         process.on_exit.append(self._on_exit)
         if status.STACK_SIGNAL and process.training_thread is None:  # It dumps the main thread.
@@ -97,6 +115,7 @@ class Worker:
 
     def detach(self) -> None:
         self._monitor.stop()
+        marks.current.stop()
         self._pid = 0
         if self._records:
             self._records.channel = None

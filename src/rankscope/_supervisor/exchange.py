@@ -12,9 +12,10 @@ from rankscope._base.errors import describe, warn_once
 from rankscope._base.threads import Condition, start_thread
 from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.goodput import Training
 from rankscope._diagnosis.verdict import Culprit, Verdict
 
-VERSION = 1
+VERSION = 2
 _PATIENCE_S, _RECONNECT_AFTER_S = 5.0, 15.0
 
 
@@ -137,7 +138,7 @@ class JobStatus(NamedTuple):
     """What the leader posts."""
 
     serial: int = 0
-    usual_share: float | None = None
+    usual_own_s: float | None = None
     stragglers: Sequence[int] = ()
     hung: Sequence[int] | None = None
     """The suspects, while the job is stalled."""
@@ -147,6 +148,10 @@ class JobStatus(NamedTuple):
     failing: bool = False
     """On some node, a worker has failed."""
     nodes_heard: int = 0
+    training: Training = Training()
+    stalls: Sequence[tuple[float, float | None]] = ()
+    findings: Sequence[tuple[str, str]] = ()
+    """The kind and severity of each that is open."""
 
     def to_json(self) -> dict[str, Any]:
         verdict: Any = self.verdict and self.verdict._asdict() | {
@@ -157,6 +162,7 @@ class JobStatus(NamedTuple):
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "JobStatus":
         found = JobStatus(*(fields[name] for name in JobStatus._fields))
+        found = found._replace(training=Training(*found.training))
         if (given := fields["verdict"]) is None:
             return found
         culprit = given["culprit"] and Culprit(*given["culprit"])

@@ -18,6 +18,7 @@ from rankscope._supervisor.reporter import AttemptReporter
 from rankscope._supervisor.status_server import StatusServer
 from rankscope._supervisor.streams import Exporter, Streams
 from rankscope._supervisor.supervisor import Policy
+from rankscope._supervisor.time_spent import TimeSpent
 from rankscope._supervisor.timeline import JobKey, Placement, Timeline
 from rankscope._supervisor.webhook import Webhook
 from rankscope._telemetry.pipeline import Pipeline
@@ -58,7 +59,7 @@ class Job:
         self._started_ns = time.time_ns()
         self._unsettled: list[Attempt] = []
         self._latest: deque[AttemptReporter] = deque(maxlen=_SUMMARY_LINES)
-        self._error = ""
+        self._error, self._time_spent = "", TimeSpent(timeline)
         process.on_exit.append(self._on_exit)
 
     @property
@@ -108,7 +109,7 @@ class Job:
         shared: tuple[StatusServer, Streams] | None = None,
     ) -> Attempt:
         host = self.exporter.identity.attributes[names.HOST]
-        reporter = AttemptReporter(place, host, self.timeline, self._webhook)
+        reporter = AttemptReporter(place, host, self.timeline, self._webhook, self._time_spent)
         reporter.attempt_started(ranks, is_first)
         attempt = Attempt(self._node, reporter, exchange, shared)
         self._unsettled = [*(each for each in self._unsettled if not each.is_over), attempt]

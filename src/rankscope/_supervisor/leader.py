@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from rankscope._diagnosis.detectors.straggler import usual_share
+from rankscope._diagnosis import goodput
 from rankscope._diagnosis.evidence import Evidence, LostNode, Rank
 from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.paces import usual_own_s
 from rankscope._diagnosis.verdict import Verdict, decide, diagnose, is_cause
 from rankscope._supervisor.exchange import JobStatus, NodeStatus
 from rankscope._supervisor.timeline import Placement
@@ -28,6 +29,8 @@ class Clock(Protocol):
 class Listener(Protocol):
     def finding_began(self, finding: Finding, final: bool) -> None: ...
 
+    def cost_changed(self, finding: Finding, final: bool) -> None: ...
+
     def finding_ended(self, finding: Finding, final: bool, replaced: bool) -> None: ...
 
 
@@ -42,6 +45,8 @@ class Leader:
         self._heard_at: dict[int, float] = {}
         self._open: dict[tuple[str, str], Finding] = {}
         self._missed_at: dict[tuple[str, str], tuple[float, float]] = {}
+        self._cost_told: dict[tuple[str, str], float] = {}
+        self._past_stalls: list[tuple[float, float | None]] = []
         self._serial = 0
 
     def hear(self, statuses: Mapping[int, NodeStatus]) -> None:
@@ -86,23 +91,29 @@ class Leader:
         evidence = self._evidence(False, hears_others)
         if not any(status.stop_reason for status in self._nodes.values()):  # Nobody tears down.
             self._update(diagnose(evidence), final=False)
-        return self._status(usual_share(evidence), None)._replace(
-            wants_detail=_is_abnormal(evidence)
+        status = self._status(evidence, None)
+        return status._replace(
+            usual_own_s=usual_own_s(evidence), wants_detail=_is_abnormal(evidence)
         )
 
     def conclude(self, hears_others: bool) -> JobStatus:
-        verdict = decide(self._evidence(True, hears_others))
+        verdict = decide(evidence := self._evidence(True, hears_others))
         self._update(verdict.findings, final=True, recovered=verdict.status == "succeeded")
-        return self._status(None, verdict)
+        return self._status(evidence, verdict)
 
-    def _status(self, share: float | None, verdict: Verdict | None) -> JobStatus:
+    def _status(self, evidence: Evidence, verdict: Verdict | None) -> JobStatus:
         self._serial += 1
         findings = self._open.values()
         stragglers = [finding.ranks[0] for finding in findings if finding.kind == "straggler"]
         hung = next((finding.ranks[:64] for finding in findings if finding.is_stall), None)
         failing = any(status.stop_reason in ("failed", "hang") for status in self._nodes.values())
-        found = JobStatus(self._serial, share, stragglers, hung, verdict)
-        return found._replace(failing=failing, nodes_heard=len(self._nodes))
+        return JobStatus(self._serial, None, stragglers, hung, verdict)._replace(
+            failing=failing,
+            nodes_heard=len(self._nodes),
+            training=goodput.training_so_far(evidence.ranks),
+            stalls=[*self._past_stalls, *goodput.stalls_in(findings)],
+            findings=[(finding.kind, finding.severity) for finding in findings],
+        )
 
     def _update(self, found: Sequence[Finding], final: bool, recovered: bool = True) -> None:
         now, current = self._clock.monotonic(), {finding.identity for finding in found}
@@ -115,12 +126,24 @@ class Leader:
             replaced = (has_cause and is_cause(finding)) or not recovered
             if replaced or final or now - since >= _RECOVERY_S:
                 del self._open[identity], self._missed_at[identity]
+                self._tell_cost(finding, final, by_factor=1)
+                self._past_stalls += goodput.stalls_in([replace(finding, ended_at=at)])
                 self._listener.finding_ended(replace(finding, ended_at=at), final, replaced)
         for finding in found:
             known = self._open.get(finding.identity)
             if known is None or _gist(known) != _gist(finding):
                 self._open[finding.identity] = finding
+                self._cost_told[finding.identity] = finding.evidence.get("cost_s", 0.0)
                 self._listener.finding_began(finding, final)
+            elif "cost_s" in finding.evidence:
+                self._open[finding.identity] = finding
+                self._tell_cost(finding, final, by_factor=1 if final else 2)
+
+    def _tell_cost(self, finding: Finding, final: bool, by_factor: int) -> None:
+        cost = finding.evidence.get("cost_s", 0.0)
+        if cost > by_factor * self._cost_told[finding.identity]:
+            self._cost_told[finding.identity] = cost
+            self._listener.cost_changed(finding, final)
 
 
 def _is_abnormal(evidence: Evidence) -> bool:

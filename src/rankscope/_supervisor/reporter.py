@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,10 @@ from rankscope._base.text import plural, seconds
 from rankscope._base.values import MAX_TEXT
 from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.goodput import AttemptTime
 from rankscope._diagnosis.verdict import Culprit, Verdict, part_played
+from rankscope._supervisor.exchange import JobStatus
+from rankscope._supervisor.time_spent import TimeSpent
 from rankscope._supervisor.timeline import Placement, Timeline
 from rankscope._supervisor.webhook import Webhook
 
@@ -36,7 +40,12 @@ _FREE_TEXT = frozenset(
 
 class AttemptReporter:
     def __init__(
-        self, place: Placement, host: str, timeline: Timeline, webhook: Webhook | None
+        self,
+        place: Placement,
+        host: str,
+        timeline: Timeline,
+        webhook: Webhook | None,
+        time_spent: TimeSpent,
     ) -> None:
         self.place = place
         self.verdict: Verdict | None = None
@@ -46,6 +55,8 @@ class AttemptReporter:
         self._host, self._timeline, self._webhook = host, timeline, webhook
         self._started_ns = self._ended_ns = time.time_ns()
         self._reason: str | None = None
+        self._time_spent = time_spent
+        self._kinds_shown: set[tuple[str, str]] = set()
         self._unreported: list[tuple[Rank, SpanRef, Attributes]] = []
 
     def mask(self, value: Any, is_text: bool = False) -> Any:
@@ -79,11 +90,32 @@ class AttemptReporter:
 
     # Findings
 
-    def finding_began(self, finding: Finding, final: bool) -> None:
+    def show(self, job: JobStatus) -> None:
+        """Every node does, so that a node's loss or a new leader leaves no gap."""
+        counts = Counter((kind, severity) for kind, severity in job.findings)
+        self._kinds_shown |= counts.keys()
+        for kind, severity in self._kinds_shown:
+            labels = {
+                f"{names.FINDING_PREFIX}kind": kind,
+                f"{names.FINDING_PREFIX}severity": severity,
+            }
+            self.gauge(names.JOB_FINDINGS, counts[kind, severity], labels)
+        self._time_spent.show(
+            self.place.attempt, AttemptTime(time.time(), job.training, job.stalls)
+        )
+
+    def cost_changed(self, finding: Finding, final: bool) -> None:
+        self._record(finding, final)
+
+    def _record(self, finding: Finding, final: bool) -> None:
         facts = finding.attributes() | {names.FINDING_FINAL: final}
         facts |= {names.RANK: finding.ranks[0]} if finding.ranks else {}
         severity = _SEVERITIES[finding.severity]
         self._timeline.event(names.FINDING, finding.summary, facts, self.ref, severity)
+
+    def finding_began(self, finding: Finding, final: bool) -> None:
+        self._record(finding, final)
+        severity = _SEVERITIES[finding.severity]
         if older := _older_event(finding):
             self._alarm(older[0], finding.summary, older[1], severity)
         masker = self._timeline.cleaner.masker

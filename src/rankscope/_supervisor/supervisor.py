@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 from rankscope._base import names, status
 from rankscope._base.errors import Guard, warn, warn_once
 from rankscope._base.records import Attributes
-from rankscope._diagnosis.detectors.straggler import lag_of
 from rankscope._diagnosis.evidence import Rank
+from rankscope._diagnosis.paces import latest_own_s
 from rankscope._diagnosis.verdict import Verdict
 from rankscope._supervisor import exchange as protocol
 from rankscope._supervisor.exchange import Exchange, JobStatus, NodeStatus
@@ -36,6 +36,8 @@ class Policy(NamedTuple):
 
 class Reporter(Listener, Protocol):
     def gauge(self, name: str, value: float, attributes: Attributes, unit: str = "") -> None: ...
+
+    def show(self, job: JobStatus) -> None: ...
 
     def mask(self, value: Any) -> Any: ...
 
@@ -204,8 +206,9 @@ class Supervisor:
 
     def _show(self) -> None:
         gauge, job, now = self._reporter.gauge, self._job, self._clock.monotonic()
+        self._reporter.show(job)
         gauge(names.JOB_HUNG, int(job.hung is not None), {})
-        paces = {rank.rank: rank.parts.get("pace") for rank in self._status.ranks}
+        paces = {rank.rank: latest_own_s(rank) for rank in self._status.ranks}
         for worker in self._workers:
             rank = {names.RANK: worker.rank}
             gauge(names.WORKER_UP, int(worker.running), rank)
@@ -214,16 +217,17 @@ class Supervisor:
             gauge(names.WORKER_STRAGGLING, int(worker.rank in job.stragglers), rank)
             if worker.memory.total:
                 gauge(names.WORKER_MEMORY, worker.memory.total, rank, "By")
-            if (pace := paces.get(worker.rank)) and job.usual_share is not None:
-                lag = lag_of(pace["shares"], pace["step_s"], job.usual_share)
-                gauge(names.COLLECTIVE_LAG, lag, rank, "s")
+            if (own_s := paces.get(worker.rank)) and job.usual_own_s is not None:
+                gauge(names.COLLECTIVE_LAG, max(own_s - job.usual_own_s, 0.0), rank, "s")
 
     def _settle(self, ending: NodeStatus) -> bool:
         now, leads, exchange = self._clock.monotonic(), self._place.node_rank == 0, self._exchange
         if now >= self._concluded_at:
             return now >= self._concluded_at + _LINGER_S
         if not self.posted_end:
-            self._job = JobStatus(self._job.serial, verdict=self._job.verdict)
+            self._job = JobStatus(self._job.serial, verdict=self._job.verdict)._replace(
+                training=self._job.training, stalls=self._job.stalls
+            )
             self._show()
             self._status, self._settling_since = ending, now
             self._leader.hear({self._place.node_rank: ending})

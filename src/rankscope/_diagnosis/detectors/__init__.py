@@ -15,6 +15,8 @@ from rankscope._diagnosis.detectors import (
     node_lost,
     nonfinite,
     peer_lost,
+    slow_input,
+    slowdown,
     straggler,
     swallowed_error,
 )
@@ -41,5 +43,7 @@ OTHERS: list[Detector] = [
     nonfinite.detect,
     memory_growth.detect,
     straggler.detect,
+    slow_input.detect,
+    slowdown.detect,
     blind_spot.detect,
 ]

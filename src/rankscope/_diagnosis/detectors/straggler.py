@@ -1,125 +1,187 @@
-"""Which rank the others keep waiting for.
+"""Which rank the others keep waiting for, why, and what that has cost."""
 
-Every rank spends some share of its time inside collectives. The late one spends the least, and
-the difference is how late it is. Each share is measured on the rank's own clock, so it does not
-matter how far apart the hosts' clocks are.
-"""
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import median
+from typing import Any, NamedTuple
 
-import math
-from collections.abc import Container, Sequence
-from statistics import fmean, median, median_high
-from typing import NamedTuple
+from rankscope._base import names
+from rankscope._base.status import Stretch
+from rankscope._base.text import plural, seconds
+from rankscope._diagnosis.evidence import Evidence, Rank
+from rankscope._diagnosis.finding import FaultCategory, Finding
+from rankscope._diagnosis.paces import MIN_WINDOWS, Late, in_lockstep, late_ranks, scales
 
-from rankscope._base.status import WINDOW_SAMPLES
-from rankscope._base.text import seconds
-from rankscope._diagnosis.evidence import Evidence
-from rankscope._diagnosis.finding import Finding
-
-MIN_WINDOWS = 3
-MIN_SHARE = 0.10
-# Standard errors. So many that ten thousand ranks give no alarm by chance.
-_SIGNIFICANCE = 5
-_MIN_LAG_S = 0.001
 _MAX_STRAGGLERS = 8
-_OTHER_PACE = 1.5
+_SLOWER_CLOCK = 0.95
 
 
-class _Pace(NamedTuple):
-    rank: int
-    shares: Sequence[float]
-    step_s: float
-    functions: dict[str, float]
+class _Cause(NamedTuple):
+    words: str
+    advice: str
+    category: FaultCategory = "unknown"
 
 
-def _paces(evidence: Evidence) -> list[_Pace]:
-    return [
-        _Pace(rank.rank, pace["shares"], pace["step_s"], pace["functions"])
-        for rank in evidence.ranks
-        if (pace := rank.parts.get("pace")) and rank.condition != "exited"
-    ]
-
-
-def _usual_share(paces: Sequence[_Pace]) -> float | None:
-    return median_high(fmean(pace.shares) for pace in paces) if len(paces) > 1 else None
-
-
-def usual_share(evidence: Evidence) -> float | None:
-    """How much of its time a rank that is on time spends waiting."""
-    return _usual_share(_paces(evidence))
-
-
-def lag_of(shares: Sequence[float], step_s: float, usual: float) -> float:
-    return max(usual - fmean(shares), 0.0) * step_s
-
-
-def _in_lockstep(paces: Sequence[_Pace]) -> list[list[_Pace]]:
-    """Ranks that wait for one another take equally long over a step. Only they can be compared."""
-    found: list[list[_Pace]] = []
-    for pace in sorted(paces, key=lambda pace: pace.step_s):
-        if not found or pace.step_s > _OTHER_PACE * found[-1][-1].step_s:
-            found.append([])
-        found[-1].append(pace)
-    return found
+_CAUSES = {
+    "gpu_throttled": _Cause(
+        "because its GPU is throttled ({})",
+        "Check that GPU's cooling and power limit, or leave its host out.",
+        "hardware",
+    ),
+    "garbage_collection": _Cause(
+        "in Python's garbage collection",
+        "Call gc.freeze() once the long-lived objects exist, or collect on every rank at once.",
+        "code",
+    ),
+    "cpu": _Cause(
+        "while it waits for a CPU",
+        "Look for other work on its host, and at its CPU limit and affinity.",
+        "resource",
+    ),
+    "function": _Cause("in {}", "Compare what that function is given there and on other ranks."),
+    "data": _Cause("in loading data", "Compare its shard and its storage with the others'."),
+    "other": _Cause(
+        "outside the model, the loader and the optimizer",
+        "Look for work that only this rank does. `@prof` on a suspect will name it.",
+    ),
+    "phase": _Cause(
+        "in the {} phase",
+        "Compare its batches, its part of the model and its GPU's clocks with the others'.",
+    ),
+    "unknown": _Cause("", "Compare its data, its host's load and its GPU's clocks with theirs."),
+}
 
 
 def detect(evidence: Evidence) -> list[Finding]:
     """The steadily late ranks, worst first. One that is known gets less benefit of the doubt."""
     known = {finding.ranks[0]: finding for finding in evidence.open("straggler")}
-    paces = [pace for pace in _paces(evidence) if len(pace.shares) >= MIN_WINDOWS]
-    if len(paces) < 2 or evidence.final:
-        return list(known.values())
-    late = [(*each, peers) for peers in _in_lockstep(paces) for each in _late(peers, known)]
-    late.sort(key=lambda each: -each[0])
-    return [
-        known.get(pace.rank) or _finding(evidence, pace, peers, lag, gap)
-        for lag, gap, pace, peers in late[:_MAX_STRAGGLERS]
+    late = [] if evidence.final else evidence.derive(late_ranks)
+    steady = {each.pace.rank.rank: each for each in late if each.is_steady}
+    found = [
+        _brought_up_to_date(finding, evidence)
+        for rank, finding in known.items()
+        if evidence.final or rank in steady or _still_lags(finding, evidence)
     ]
+    new = [each for rank, each in steady.items() if rank not in known]
+    return found + [_finding(each) for each in new[: max(_MAX_STRAGGLERS - len(found), 0)]]
 
 
-def _late(paces: Sequence[_Pace], known: Container[int]) -> list[tuple[float, float, _Pace]]:
-    """Each late rank's lag, in seconds and as a share of the step."""
-    if (usual := _usual_share(paces)) is None:
-        return []
-    lately = median_high(fmean(pace.shares[-MIN_WINDOWS:]) for pace in paces)
-    late = []
-    for pace in paces:
-        gap = usual - fmean(pace.shares)
-        pooled = usual - gap / 2
-        noise = math.sqrt(2 * pooled * (1 - pooled) / (WINDOW_SAMPLES * len(pace.shares)))
-        if pace.rank in known:
-            is_late = lately - fmean(pace.shares[-MIN_WINDOWS:]) >= MIN_SHARE / 3
-        else:
-            steady = all(lately - share >= MIN_SHARE / 2 for share in pace.shares[-MIN_WINDOWS:])
-            is_late = steady and gap >= max(MIN_SHARE, _SIGNIFICANCE * noise)
-        if is_late and gap * pace.step_s >= _MIN_LAG_S:
-            late.append((gap * pace.step_s, gap, pace))
-    return late
+def _still_lags(finding: Finding, evidence: Evidence) -> bool:
+    since = finding.evidence["measured_from"]
+    for scale, paces in evidence.derive(scales).items():
+        for group in in_lockstep(paces) if scale >= since["scale"] else ():
+            by_rank = {pace.rank.rank: pace for pace in group}
+            if (pace := by_rank.get(finding.ranks[0])) and (peer := by_rank.get(since["peer"])):
+                return pace.own_s(MIN_WINDOWS) - peer.floor_s(MIN_WINDOWS) >= pace.least_lag_s / 2
+    return True  # Nothing is known to the contrary.
 
 
-def _finding(
-    evidence: Evidence, pace: _Pace, paces: Sequence[_Pace], lag: float, share: float
-) -> Finding:
-    function = _slow_function(pace, paces, lag)
-    where = f", and loses the time in {function}" if function else ""
+def _finding(late: Late) -> Finding:
+    pace = late.pace
+    peer = max(late.peers, key=lambda each: each.floor_s())
+    cost = max(pace.own_s() - peer.floor_s(), late.gain_s / 2) * pace.stretch["steps"]
+    facts: dict[str, Any] = _explain(late) | {
+        "lag_s": late.gain_s,
+        "share": late.gain_s / (pace.own_s(MIN_WINDOWS) + pace.stretch["waiting_s"]),
+        "cost_s": cost,
+        "late_ranks": late.together,
+        "measured_from": {
+            "scale": late.scale,
+            "peer": peer.rank.rank,
+            "peer_floor_s": peer.stretch["loader_s"] or 0.0,
+            "totals": [_totals(pace.rank), _totals(peer.rank)],
+            "cost_s": cost,
+            "steps": cost / late.gain_s,
+        },
+    }
+    cause = _CAUSES[facts["cause"]]
     return Finding(
         "straggler",
         "warning",
-        f"{evidence.by_rank[pace.rank].name} is {seconds(lag)} late each step "
-        f"({share:.0%} of the step){where}",
-        "Every other rank waits for it. Compare its data, its host's load and its GPU's clocks "
-        "with theirs.",
-        ranks=[pace.rank],
-        evidence={"lag_s": lag, "share": share, "function": function},
-        key=str(pace.rank),
+        _summary(pace.rank, facts),
+        f"Other ranks wait for it. {cause.advice}",
+        cause.category,
+        [pace.rank.rank],
+        evidence=facts,
+        key=str(pace.rank.rank),
     )
 
 
-def _slow_function(late: _Pace, paces: Sequence[_Pace], lag: float) -> str | None:
-    """The innermost function that accounts for at least half of the lag."""
-    others = [pace for pace in paces if pace is not late]
+def _totals(rank: Rank) -> tuple[int, float]:
+    timing = rank.parts.get("phases") or {}
+    return timing.get("steps", 0), timing.get("own_s", 0.0)
+
+
+def _brought_up_to_date(finding: Finding, evidence: Evidence) -> Finding:
+    """With what it has cost since it was found. One from an older journal has no cost."""
+    since = finding.evidence.get("measured_from")
+    pair = evidence.pick((finding.ranks[0], since["peer"])) if since else []
+    if not since or len(pair) < 2:
+        return finding
+    (steps, own), (peer_steps, peer_own) = (
+        (now[0] - then[0], now[1] - then[1])
+        for now, then in zip(map(_totals, pair), since["totals"], strict=True)
+    )
+    if min(steps, peer_steps) <= 0:
+        return finding
+    floor = max(peer_own / peer_steps, since["peer_floor_s"])
+    cost = since["cost_s"] + max(own - floor * steps, 0.0)
+    lag, old = cost / (since["steps"] + steps), finding.evidence
+    rest_of_step = old["lag_s"] / old["share"] - old["lag_s"]
+    facts = old | {"cost_s": cost, "lag_s": lag, "share": lag / (lag + rest_of_step)}
+    return replace(finding, summary=_summary(pair[0], facts), evidence=facts)
+
+
+def _summary(rank: Rank, facts: dict[str, Any]) -> str:
+    words = _CAUSES[facts["cause"]].words.format(facts["detail"])
+    why = f", and loses the time {words}" if words else ""
+    others = facts["late_ranks"] - 1
+    who = f"With {plural(others, 'other late rank')}, it" if others else "It"
+    return (
+        f"{rank.name} is {seconds(facts['lag_s'])} late each step ({facts['share']:.0%} of the "
+        f"step){why}. {who} has cost the job {seconds(facts['cost_s'])}"
+    )
+
+
+def _explain(late: Late) -> dict[str, Any]:
+    """The deepest cause that accounts for at least half of the lag."""
+
+    def excess(figure: Callable[[Stretch], float]) -> float:
+        return figure(late.pace.stretch) - median(figure(peer.stretch) for peer in late.peers)
+
+    half = excess(lambda stretch: sum(stretch["phases_s"])) / 2
+    phases = {
+        name: excess(lambda stretch, at=at: stretch["phases_s"][at])  # type: ignore[misc]
+        for at, name in enumerate(names.PHASES)
+    }
+    phase = next((name for name, more in phases.items() if more > half), None)
     explaining = {
         name: spent
-        for name, spent in late.functions.items()
-        if spent - median(pace.functions.get(name, 0.0) for pace in others) >= lag / 2
+        for name, spent in late.pace.stretch["functions"].items()
+        if excess(lambda stretch, name=name: stretch["functions"].get(name, 0.0)) >= half  # type: ignore[misc]
     }
-    return min(explaining, key=explaining.__getitem__, default=None)
+    function = min(explaining, key=explaining.__getitem__, default=None)  # The innermost.
+    cause, detail = "unknown", ""
+    if reasons := _throttled(late):
+        cause, detail = "gpu_throttled", reasons
+    elif excess(lambda stretch: stretch["collecting_s"]) >= half:
+        cause = "garbage_collection"
+    elif excess(lambda stretch: stretch["cpu_wait_s"]) >= half:
+        cause = "cpu"
+    elif function:
+        cause, detail = "function", function
+    elif phase:
+        cause, detail = phase if phase in _CAUSES else "phase", phase
+    return {"cause": cause, "detail": detail, "phase": phase, "function": function}
+
+
+def _throttled(late: Late) -> str:
+    """Under load most GPUs sit at their power cap, so its clock must also be lower than theirs."""
+    own, *others = (pace.rank.parts.get("gpu") or {} for pace in (late.pace, *late.peers))
+    if not own.get("throttled"):
+        return ""
+    if "clock_hz" in own and (clocks := [gpu["clock_hz"] for gpu in others if "clock_hz" in gpu]):
+        is_alone = own["clock_hz"] < _SLOWER_CLOCK * median(clocks)
+    else:
+        is_alone = not any(gpu.get("throttled") for gpu in others)
+    return ", ".join(own["throttled"]) if is_alone else ""

@@ -1,0 +1,71 @@
+"""Whether the job has become slower than it was, since when, and in which phase."""
+
+from statistics import median
+from typing import Literal
+
+from rankscope._base import names
+from rankscope._base.status import Slowdown
+from rankscope._base.text import seconds
+from rankscope._diagnosis.evidence import Evidence
+from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.paces import late_ranks
+
+_SLOWER, _MIN_LOSS_S = 1.3, 0.005
+# It must last for a tenth of the training so far, within these limits.
+_SHORTEST_S, _LONGEST_S = 10.0, 60.0
+_KEYS: tuple[Literal["best_s", "now_s"], ...] = ("best_s", "now_s")
+_PARTS = (*names.PHASES, "waiting")
+_WHERE = {
+    "data": ("in loading data", "Look at the storage, and at what the samples hold by now."),
+    "other": (
+        "outside the model, the loader and the optimizer",
+        "Look for work that grows with each step, such as a list that is gone through again.",
+    ),
+    "waiting": ("in waiting for peers", "No rank is late, so look at the network."),
+}
+_IN_MODEL = (
+    "Look at the batches' sizes, at recompilations, and at the hosts' load and GPUs' clocks."
+)
+
+
+def detect(evidence: Evidence) -> list[Finding]:
+    known = evidence.open("slowdown")
+    timings = [
+        timing
+        for rank in evidence.ranks
+        if (timing := rank.parts.get("phases")) and rank.condition != "exited"
+    ]
+    if evidence.final or not timings:
+        return known
+    slowed: list[Slowdown] = [timing["slowdown"] for timing in timings if timing["slowdown"]]
+    if len(slowed) <= len(timings) / 2:
+        return []
+    if known:
+        return known
+    lasted = median(each["for_s"] for each in slowed)
+    best, now = (list(map(median, zip(*(s[k] for s in slowed), strict=True))) for k in _KEYS)
+    loss, trained = now[0] - best[0], median(timing["training_s"] for timing in timings)
+    if lasted < min(max(trained / 10, _SHORTEST_S), _LONGEST_S):
+        return []
+    if now[0] < _SLOWER * best[0] or loss < _MIN_LOSS_S:
+        return []
+    if any(late.gain_s >= loss / 2 for late in evidence.derive(late_ranks)):
+        return []
+    # Ranks whose loaders have kept up a little better wait for the others instead.
+    busiest = max(slowed, key=lambda each: sum(each["now_s"][1:-1]))
+    grown = {p: busiest["now_s"][at] - busiest["best_s"][at] for at, p in enumerate(_PARTS, 1)}
+    phase = max(grown, key=grown.__getitem__)
+    where, advice = _WHERE.get(phase, (f"in the {phase} phase", _IN_MODEL))
+    since = median(each["since"] for each in slowed)
+    began = min((t["first_step_at"] for t in timings if t["first_step_at"]), default=since)
+    return [
+        Finding(
+            "slowdown",
+            "warning",
+            f"since {seconds(since - began)} into training, a step takes {seconds(now[0])} where "
+            f"it took {seconds(best[0])}, and most of the difference is {where}",
+            advice,
+            "network" if phase == "waiting" else "unknown",
+            evidence={"since": since, "step_s": now[0], "best_step_s": best[0], "phase": phase},
+        )
+    ]

@@ -1,0 +1,131 @@
+"""Which ranks take longer than the others, and what the job would gain if they did not.
+
+A rank's own time is its step less its waiting for peers. Each is measured on the rank's own clock,
+so it does not matter how far apart the hosts' clocks are.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from statistics import fmean, median, median_low
+from typing import NamedTuple
+
+from rankscope._base.status import Stretch, Timing
+from rankscope._diagnosis.evidence import Evidence, Rank
+
+MIN_WINDOWS = 6
+MIN_SHARE, MIN_LAG_S = 0.08, 0.002
+# Standard errors. So many that a job of weeks gives no alarm by chance.
+_SIGNIFICANCE = 5
+_OTHER_PACE = 1.5
+
+
+class Pace(NamedTuple):
+    rank: Rank
+    timing: Timing
+    stretch: Stretch
+
+    @property
+    def step_s(self) -> float:
+        return sum(self.stretch["phases_s"]) + self.stretch["waiting_s"]
+
+    @property
+    def least_lag_s(self) -> float:
+        """Less would not be worth anyone's while."""
+        return max(MIN_SHARE * self.step_s, MIN_LAG_S)
+
+    def own_s(self, windows: int = 0) -> float:
+        return fmean(self.stretch["own_s"][-windows:])
+
+    def floor_s(self, windows: int = 0) -> float:
+        """What it would need for a step if nobody held it up, and its loader had no rest."""
+        return max(self.own_s(windows), self.stretch["loader_s"] or 0.0)
+
+
+class Late(NamedTuple):
+    pace: Pace
+    peers: Sequence[Pace]
+    """Those that are on time."""
+    scale: int
+    gain_s: float
+    """In each step, if no rank were late."""
+    together: int
+    is_steady: bool
+
+
+def scales(evidence: Evidence) -> dict[int, list[Pace]]:
+    """By the length of their windows, shortest first: the ranks that have enough of them."""
+    found: dict[int, list[Pace]] = {}
+    for rank in evidence.ranks:
+        if (timing := rank.parts.get("phases")) and rank.condition != "exited":
+            for size, stretch in timing["stretches"].items():
+                if len(stretch["own_s"]) >= MIN_WINDOWS:
+                    found.setdefault(int(size), []).append(Pace(rank, timing, stretch))
+    return dict(sorted(found.items()))
+
+
+def latest_own_s(rank: Rank) -> float | None:
+    stretches = (rank.parts.get("phases") or {}).get("stretches")
+    return fmean(stretches[min(stretches, key=int)]["own_s"][-MIN_WINDOWS:]) if stretches else None
+
+
+def usual_own_s(evidence: Evidence) -> float | None:
+    """How long a rank that is on time works on a step."""
+    found = [own for rank in evidence.ranks if (own := latest_own_s(rank)) is not None]
+    return median_low(found) if len(found) > 1 else None
+
+
+def in_lockstep(paces: Sequence[Pace]) -> list[list[Pace]]:
+    """Ranks that wait for one another take equally long over a step. Only they can be compared."""
+    found: list[list[Pace]] = []
+    for pace in sorted(paces, key=lambda pace: pace.stretch["period_s"]):
+        if not found or pace.stretch["period_s"] > _OTHER_PACE * found[-1][-1].stretch["period_s"]:
+            found.append([])
+        found[-1].append(pace)
+    return found
+
+
+def late_ranks(evidence: Evidence) -> list[Late]:
+    """Worst first. Of a rank that is late at several scales, the steadiest and latest account."""
+    found: dict[int, Late] = {}
+    for scale, paces in evidence.derive(scales).items():
+        for group in in_lockstep(paces):
+            for late in (*_late(group, scale, MIN_WINDOWS), *_late(group, scale, 0)):
+                known = found.get(late.pace.rank.rank)
+                if known is None or late.is_steady > known.is_steady:
+                    found[late.pace.rank.rank] = late
+    return sorted(found.values(), key=lambda late: -late.gain_s)
+
+
+def _late(group: Sequence[Pace], scale: int, windows: int) -> Iterator[Late]:
+    """The slowest ranks, up to half of all, if a gap parts them from every other."""
+    ordered = sorted(group, key=lambda pace: -pace.own_s(windows))
+    floors = list(accumulate((pace.floor_s(windows) for pace in reversed(ordered)), max))[::-1]
+    for count in range(len(ordered) // 2, 0, -1):
+        last = ordered[count - 1]
+        if last.own_s(windows) - floors[count] >= last.least_lag_s:
+            break
+    else:
+        return
+    peers = ordered[count:]
+    usual = median(pace.own_s() for pace in peers)
+    waited = median(pace.stretch["waiting_s"] for pace in peers)
+    noise = median(pace.stretch["noise_s"] for pace in peers)
+    knows_loaders = any(pace.stretch["loader_s"] is not None for pace in peers)
+    for pace in ordered[:count]:
+        excess = pace.own_s() - usual
+        is_waited_for = waited - pace.stretch["waiting_s"] >= excess / 2
+        # Its peers' loaders may be just as slow, and only have more time.
+        may_be_input = pace.timing["has_queue"] and pace.stretch["phases_s"][0] >= excess / 2
+        if is_waited_for and (knows_loaders or not may_be_input):
+            lags = [own - floors[count] for own in pace.stretch["own_s"][-windows:]]
+            yield Late(pace, peers, scale, fmean(lags), count, _is_steady(lags, noise, pace))
+
+
+def _is_steady(lags: Sequence[float], noise_s: float, pace: Pace) -> bool:
+    """Late in each third of the time, which bursts can be and one mishap cannot."""
+    third = len(lags) // 3
+    thirds = (lags[:third], lags[third:-third], lags[-third:])
+    is_significant = fmean(lags) >= _SIGNIFICANCE * noise_s * math.sqrt(2 / len(lags))
+    least = max(pace.least_lag_s / 2, fmean(lags) / 3)
+    return is_significant and all(fmean(each) >= least for each in thirds)

@@ -1,0 +1,1 @@
+"""Where a step's time goes. The job's thread leaves marks, and ours turns them into steps."""

@@ -1,0 +1,72 @@
+"""Timing the backward pass, and the wait for gradients with which it ends."""
+
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+from rankscope._base import dynamo, patching
+from rankscope._instruments import prof
+from rankscope._probes.timing import marks
+
+_FEATURE = "loss, and no time for the backward pass"
+
+
+class Backward:
+    def __init__(
+        self, observers: Sequence[Callable[[Sequence[Any]], None]], is_timed: bool
+    ) -> None:
+        """`observers` are given the roots of each outermost pass that accumulates gradients."""
+        self._observers, self._is_timed = observers, is_timed
+        self._depth = 0
+        patching.when_imported("torch.autograd", self._wrap)
+
+    def _wrap(self, autograd: ModuleType) -> None:
+        if not (original := patching.find(autograd, "_engine_run_backward", _FEATURE)):
+            return
+        self._at_end = autograd.Variable._execution_engine.queue_callback
+        current = marks.current
+
+        @dynamo.never_compiled
+        def _engine_run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if prof.compiling():
+                return original(roots, *args, **kwargs)
+            outer = current.enter(marks.BACKWARD) if self._is_timed else None
+            hook = None
+            if not self._depth and kwargs.get("accumulate_grad"):
+                hook = dynamo.eagerly(self._prepare, roots, outer is not None)
+            self._depth += 1
+            try:
+                return original(roots, *args, **kwargs)
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                raise
+            finally:
+                self._depth -= 1
+                if outer is not None:
+                    current.leave(outer)
+                if hook is not None:
+                    hook.remove()
+
+        autograd._engine_run_backward = _engine_run_backward  # type: ignore[attr-defined]
+
+    def _prepare(self, roots: Sequence[Any], is_timed: bool) -> Any:
+        for observe in self._observers:
+            observe(roots)
+        if is_timed and roots and _may_wait() and (node := getattr(roots[0], "grad_fn", None)):
+            return node.register_prehook(self._on_first_node)
+        return None
+
+    @dynamo.never_compiled
+    def _on_first_node(self, gradients: Any) -> None:
+        """DDP waits in a callback, after the last node. Ours is queued first, and so runs first."""
+        self._at_end(marks.current.enter_wait)
+
+
+def _may_wait() -> bool:
+    """Compiled autograd would trace our hook."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    if not (c10d and c10d._world.default_pg):
+        return False
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+    return not getattr(compiled, "compiled_autograd_enabled", False)

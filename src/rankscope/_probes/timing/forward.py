@@ -1,0 +1,78 @@
+"""Timing the forward pass, with no hook on each module.
+
+Only the classes of the outermost modules are wrapped. Some are known beforehand, and the rest are
+found in samples of the stack. A hook on the instance would be copied and saved with it.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType, ModuleType
+from typing import Any
+
+from rankscope._base import dynamo, patching
+from rankscope._instruments import prof
+from rankscope._probes.timing import marks
+
+_KNOWN = {
+    "torch.nn.parallel.distributed": "DistributedDataParallel",
+    "torch._dynamo.eval_frame": "OptimizedModule",
+}
+# A job can make classes without end.
+_MAX_CLASSES = 64
+
+
+def _timed_call(cls: Any) -> Callable[..., Any]:
+    import torch
+
+    own = vars(cls).get("__call__")
+
+    # cloudpickle may copy this along with the class, so it refers to our state only by module.
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outer = None
+        if not prof.compiling():
+            outer = marks.current.enter(marks.FORWARD if torch.is_grad_enabled() else marks.NO_GRAD)
+        try:
+            return own(self, *args, **kwargs) if own else super(cls, self).__call__(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        finally:
+            if outer is not None:
+                marks.current.leave(outer)
+
+    return dynamo.never_compiled(__call__)
+
+
+class Models:
+    def __init__(self) -> None:
+        self.in_compiled_function = False
+        """The job has been seen in one, where its modules' calls do not show."""
+        self._classes: set[type] = set()
+        for module in _KNOWN:
+            patching.when_imported(module, self._wrap_known)
+
+    def _wrap_known(self, module: ModuleType) -> None:
+        self._wrap(getattr(module, _KNOWN[module.__name__]))
+
+    def _wrap(self, cls: Any) -> bool:
+        is_plain = isinstance(vars(cls).get("__call__", _timed_call), type(_timed_call))
+        if cls in self._classes or len(self._classes) >= _MAX_CLASSES or not is_plain:
+            return False
+        self._classes.add(cls)
+        cls.__call__ = _timed_call(cls)
+        return True
+
+    def look(self, outermost_first: Sequence[FrameType]) -> bool:
+        """At a stack that is in no phase. Returns whether a model was found."""
+        module = getattr(sys.modules.get("torch.nn.modules.module"), "Module", None)
+        call = getattr(getattr(module, "_wrapped_call_impl", None), "__code__", None)
+        for frame in outermost_first:
+            code = frame.f_code
+            if code is call:
+                return self._wrap(type(frame.f_locals["self"]))
+            if "/torch/_dynamo/" in code.co_filename and "disable" not in code.co_name:
+                self.in_compiled_function |= "compile" in code.co_name or code.co_name == "_fn"
+                return False
+            if code.co_filename == __file__ or "/torch/fx/" in code.co_filename:
+                return False
+        return False

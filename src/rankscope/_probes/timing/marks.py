@@ -1,0 +1,100 @@
+"""All that the job's thread does for timing: it notes the moment of each change of state."""
+
+import gc
+import itertools
+import operator
+import os
+import sys
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from threading import get_ident
+from time import perf_counter, perf_counter_ns
+
+from rankscope._base import dynamo
+
+Mark = tuple[float, int]
+"""A time, and the state from then on. Or a number, and a negative code that says what it is."""
+
+# States. The first five index `names.PHASES`.
+DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER, NO_GRAD, CHECKPOINT = range(7)
+BETWEEN = (OTHER, OPTIMIZER)  # An optimizer's closure holds phases of its own.
+WAITING = 8
+STATE = 15
+# Flags: an optimizer has just returned, and that has ended a step.
+UPDATED, STEP = 16, 32
+# Codes: the seconds of garbage collection so far, and how many steps the next one stands for.
+COLLECTED, RESUMED = -1, -2
+
+# Half a second of the quickest steps. If nobody reads them, the oldest go.
+_MAX_MARKS = 2**18
+
+
+class Marks:
+    def __init__(self) -> None:
+        self.state = OTHER
+        self.thread: int | None = None
+        """The one that trains. None while nobody reads the marks."""
+        self.queue: deque[Mark] = deque(maxlen=_MAX_MARKS)
+        self.note: Callable[[Mark], None] = self.queue.append
+        self.stepped_in_graph = False
+        """Set by compiled code, which can call nothing of ours. `settle` then counts that step."""
+        self.settle: Callable[[], None] = lambda: None
+        self._collecting = deque([0], maxlen=1)
+        self._collected_s = 0.0
+        os.register_at_fork(after_in_child=self.stop)
+
+    def stop(self) -> None:
+        self.thread, self.state, self.note = None, OTHER, self.queue.append
+        self.queue.clear()
+
+    @dynamo.never_compiled
+    def enter(self, state: int) -> int | None:
+        """Returns what to `leave` to, or None if this call is part of another phase."""
+        if self.stepped_in_graph:
+            dynamo.eagerly(self.settle)
+        outer = self.state
+        is_free = outer in BETWEEN or (outer == FORWARD and state == BACKWARD)
+        if not is_free or get_ident() != self.thread:
+            return None
+        self.state = state
+        self.note((perf_counter(), state))
+        return outer
+
+    @dynamo.never_compiled
+    def enter_wait(self, _: int = WAITING) -> int | None:
+        outer = self.state
+        if outer & WAITING or not (get_ident() == self.thread or self.is_autograd_thread()):
+            return None
+        self.state = state = outer | WAITING
+        self.note((perf_counter(), state))
+        return outer
+
+    @dynamo.never_compiled
+    def leave(self, outer: int) -> None:
+        self.state = outer
+        self.note((perf_counter(), outer))
+
+    @dynamo.never_compiled
+    def is_autograd_thread(self) -> bool:
+        """On a GPU, autograd's own thread runs the backward pass while the job's waits."""
+        in_pass = self.state & ~WAITING in (BACKWARD, OPTIMIZER)
+        return in_pass and sys.modules["torch"]._C._current_graph_task_id() != -1
+
+    def time_collections(self) -> None:
+        """With a callback made of builtins, as a signal's handler would run inside a Python one.
+
+        What the handler raised there would be swallowed. `max` asks for a key twice, so that a
+        collection reads the clock four times. Its duration is the third reading less the second.
+        """
+        signed = map(operator.mul, itertools.cycle((0, -1, 1, 0)), iter(perf_counter_ns, None))
+        keys = map(bool, map(self._collecting.append, itertools.accumulate(signed)))
+        gc.callbacks.append(partial(max, key=partial(next, keys)))
+
+    def collected_s(self) -> float:
+        if (total := self._collecting[0]) > 0:  # Negative while a collection runs.
+            self._collected_s = total / 1e9
+        return self._collected_s
+
+
+current = Marks()

@@ -1,0 +1,174 @@
+"""A rank's recent steps, summed up for the detectors over windows of several lengths."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import NamedTuple
+
+from rankscope._base.status import Slowdown, Stretch
+from rankscope._probes.timing.marks import OTHER
+from rankscope._probes.timing.split import Step
+
+_WARM_UP_STEPS = 3
+_WINDOW_S, _WINDOW_STEPS = 0.5, 2
+# How many of the shortest windows make one at each scale. The first serves only a young job.
+_SCALES = (1, 4, 32)
+_KEPT, _YOUNG = 12, 24
+_NOISE_MEMORY = 100
+_MAX_FUNCTIONS = 8
+_BASELINE_WINDOWS, _SLOWER = 8, 1.25
+
+
+class Counters(NamedTuple):
+    """Totals that are read now and then, and not with each step."""
+
+    at: float
+    cpu_wait_s: float
+    loader_samples: int
+    loader_busy: float
+    functions: dict[str, float]
+
+
+class _Window(NamedTuple):
+    """Sums over its steps."""
+
+    steps: float
+    wall_s: float
+    waiting_s: float
+    collecting_s: float
+    own: Sequence[float]
+
+    @staticmethod
+    def of(steps: Sequence[Step], paused_s: float) -> "_Window":
+        count = sum(step.stands_for for step in steps)
+        scale = count / len(steps)
+        own = [sum(phase) for phase in zip(*(step.own for step in steps), strict=True)]
+        wall = sum(step.seconds for step in steps)
+        waiting, own[OTHER] = wall - sum(own), own[OTHER] - paused_s
+        collecting = sum(step.collecting_s for step in steps)
+        return _Window(
+            count, wall * scale, waiting * scale, collecting * scale, [s * scale for s in own]
+        )
+
+    @staticmethod
+    def merge(windows: "Sequence[_Window]") -> "_Window":
+        *sums, own = zip(*windows, strict=True)
+        steps, wall, waiting, collecting = map(sum, sums)
+        return _Window(steps, wall, waiting, collecting, list(map(sum, zip(*own, strict=True))))
+
+    @property
+    def own_s(self) -> float:
+        return sum(self.own) / self.steps
+
+
+class _Scale:
+    def __init__(self, size: int, counters: Counters) -> None:
+        self.stretch: Stretch | None = None
+        self._size, self._open = size, list[_Window]()
+        self._windows: deque[_Window] = deque(maxlen=_KEPT)
+        self._counters = deque([counters], maxlen=_KEPT + 1)
+        self._variance, self._changes = 0.0, 0
+
+    def add(self, shortest: _Window, read: Callable[[], Counters]) -> None:
+        self._open.append(shortest)
+        if len(self._open) < self._size:
+            return
+        window, self._open = _Window.merge(self._open), []
+        if self._windows:  # From each to the next, so that a lasting change adds little.
+            self._changes = min(self._changes + 1, _NOISE_MEMORY)
+            change = (window.own_s - self._windows[-1].own_s) ** 2 / 2
+            self._variance += (change - self._variance) / self._changes
+        self._windows.append(window)
+        self._counters.append(read())
+        self.stretch = self._sum_up()
+
+    def _sum_up(self) -> Stretch:
+        whole, first, last = _Window.merge(self._windows), self._counters[0], self._counters[-1]
+        period = whole.wall_s / whole.steps
+        per_step = period / max(last.at - first.at, 1e-9)
+        spent = {name: s - first.functions.get(name, 0.0) for name, s in last.functions.items()}
+        costliest = sorted(spent, key=spent.__getitem__, reverse=True)[:_MAX_FUNCTIONS]
+        samples = last.loader_samples - first.loader_samples
+        busy = (last.loader_busy - first.loader_busy) / samples if samples else None
+        return {
+            "own_s": [round(window.own_s, 6) for window in self._windows],
+            "noise_s": round(math.sqrt(self._variance), 6),
+            "steps": int(whole.steps),
+            "period_s": round(period, 6),
+            "phases_s": [round(each / whole.steps, 6) for each in whole.own],
+            "waiting_s": round(whole.waiting_s / whole.steps, 6),
+            "collecting_s": round(whole.collecting_s / whole.steps, 6),
+            "cpu_wait_s": round((last.cpu_wait_s - first.cpu_wait_s) * per_step, 6),
+            "loader_s": None if busy is None else round(busy * period, 6),
+            "functions": {name: round(spent[name] * per_step, 6) for name in costliest},
+        }
+
+
+class _Trend:
+    """The best stretch so far, and for how long steps have been slower. Medians ignore pauses."""
+
+    def __init__(self) -> None:
+        self._recent: deque[list[float]] = deque(maxlen=_BASELINE_WINDOWS)
+        self._best: list[float] | None = None
+        self._since, self._slow_s, self._quick = 0.0, 0.0, 0
+
+    def add(self, window: _Window, typical_s: float) -> None:
+        parts = (*window.own, window.waiting_s)
+        self._recent.append([typical_s, *(each / window.steps for each in parts)])
+        if self._best and typical_s >= _SLOWER * self._best[0]:
+            self._since = self._since if self._slow_s else time.time() - window.wall_s
+            self._slow_s, self._quick = self._slow_s + window.wall_s, 0
+            return
+        self._quick += 1
+        self._slow_s *= self._quick < 2
+        is_full = len(self._recent) == _BASELINE_WINDOWS
+        if is_full and (not self._best or typical_s < self._best[0]):
+            self._best = min(self._typical(), self._best or [math.inf])
+
+    def _typical(self) -> list[float]:
+        return [round(median(each), 6) for each in zip(*self._recent, strict=True)]
+
+    def slowdown(self) -> Slowdown | None:
+        if not (self._best and self._slow_s):
+            return None
+        lasted, now = round(self._slow_s, 1), self._typical()
+        return {"since": self._since, "for_s": lasted, "best_s": self._best, "now_s": now}
+
+
+class Pace:
+    def __init__(self, read: Callable[[], Counters]) -> None:
+        self.steps, self.own_s = 0, 0.0
+        self.trend = _Trend()
+        self._read = read
+        self._warm_up, self._windows = _WARM_UP_STEPS, 0
+        self._scales: dict[int, _Scale] = {}
+        self._open: list[Step] = []
+        self._open_s = self._paused_s = 0.0
+
+    def add(self, step: Step, pause_s: float) -> None:
+        if self._warm_up:
+            self._warm_up -= 1
+            self._scales = {size: _Scale(size, self._read()) for size in _SCALES}
+            return
+        self.steps += step.stands_for
+        self.own_s += (sum(step.own) - pause_s) * step.stands_for
+        self._open.append(step)
+        self._open_s += step.seconds * step.stands_for
+        self._paused_s += pause_s
+        if self._open_s >= _WINDOW_S and len(self._open) >= _WINDOW_STEPS:
+            self._close_window()
+
+    def _close_window(self) -> None:
+        window = _Window.of(self._open, self._paused_s)
+        self.trend.add(window, median(step.seconds for step in self._open))
+        self._open, self._open_s, self._paused_s = [], 0.0, 0.0
+        self._windows += 1
+        for scale in self._scales.values():
+            scale.add(window, self._read)
+        if self._windows == _YOUNG:
+            del self._scales[1]
+
+    def stretches(self) -> dict[str, Stretch]:
+        return {str(size): scale.stretch for size, scale in self._scales.items() if scale.stretch}

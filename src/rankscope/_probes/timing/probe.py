@@ -1,0 +1,203 @@
+"""The probe that reads the marks: it exports each step, and tells the supervisor of the pace."""
+
+import re
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rankscope._base import dynamo, names, stacks
+from rankscope._base.records import take
+from rankscope._base.status import Timing
+from rankscope._base.threads import Pacer
+from rankscope._probes.probe import Moment, Probe
+from rankscope._probes.timing import calls, marks
+from rankscope._probes.timing.device import DeviceMarks
+from rankscope._probes.timing.export import StepExport
+from rankscope._probes.timing.forward import Models
+from rankscope._probes.timing.loaders import Loaders
+from rankscope._probes.timing.marks import BETWEEN, Mark
+from rankscope._probes.timing.pace import Counters, Pace
+from rankscope._probes.timing.pauses import Pauses
+from rankscope._probes.timing.split import Splitter, Step
+from rankscope._probes.timing.steps import Steps
+from rankscope._telemetry import runtime
+from rankscope._telemetry.pipeline import Pipeline
+
+# Samples in quick succession: until the first step, and then after it and after each find.
+_FIRST_SAMPLES, _MORE_SAMPLES = 400, 30
+_MARKS_AT_ONCE = 256
+_FIRST_SPAN_AT = 4
+_SAVES = re.compile(r"(^|\.)(_?(save|write)\w*(checkpoint|ckpt|state|model)\w*|save|checkpoint)$")
+
+
+def _cpu_wait_s(thread: int | None) -> float:
+    """For how long the thread has been ready to run, with no core to run on."""
+    native = next((t.native_id for t in threading.enumerate() if t.ident == thread), None)
+    try:
+        with open(f"/proc/self/task/{native}/schedstat", "rb", buffering=0) as file:
+            return int(file.read().split()[1]) / 1e9
+    except OSError:
+        return 0.0
+
+
+class _Clock:
+    """The steps by one clock, the host's or the device's."""
+
+    def __init__(self, queue: deque[Mark], read: Callable[[], Counters]) -> None:
+        self.splitter, self.pauses, self.pace = Splitter(), Pauses(), Pace(read)
+        self.training_s, self._give_way = 0.0, Pacer()
+        self._queue, self._read, self._has_stepped = queue, read, False
+
+    def _split(self) -> Iterator[Step]:
+        for _ in range(0, len(self._queue), _MARKS_AT_ONCE):
+            yield from self.splitter.split(take(self._queue, _MARKS_AT_ONCE))
+            self._give_way()
+
+    def advance(self) -> list[Step]:
+        found = []
+        for step in self._split():
+            if step.is_real and not self._has_stepped:
+                self._has_stepped, self.pauses, self.pace = True, Pauses(), Pace(self._read)
+            pause_s, training_s = self.pauses.judge(step)
+            self.pace.add(step, pause_s)
+            if step.is_real:
+                self.training_s += training_s
+                found.append(step)
+        return found
+
+
+class Phases(Probe):
+    name = "phases"
+
+    def __init__(
+        self,
+        steps: Steps,
+        spent_by_function: Callable[[], dict[str, float]],
+        waits_on_device: Callable[[], bool],
+        is_enabled: bool,
+    ) -> None:
+        """If it is not enabled, nothing is wrapped, and only whole steps are timed."""
+        self._steps, self._spent_by_function = steps, spent_by_function
+        self._waits_on_device, self._is_enabled = waits_on_device, is_enabled
+        dynamo.watch_for_import()
+        self._is_on_host = True
+        self._device: _Clock | None = None
+        self._host = _Clock(marks.current.queue, self._counters)
+        if is_enabled:
+            self._models, self._loaders = Models(), Loaders()
+            calls.time_calls(calls.ON_HOST)
+            marks.current.time_collections()
+            steps.on_lead.append(lambda parameter: self.note_tensors([parameter]))
+
+    def attach(self) -> None:
+        """In the process that is the rank, which can be a fork of the one that made this."""
+        self._lock, self._exported = threading.RLock(), dict[str, float]()
+        self._dense, self._has_stepped = _FIRST_SAMPLES, False
+        self._timed = 0
+        marks.current.thread = stacks.training_thread()
+
+    def note_tensors(self, tensors: Sequence[Any]) -> None:
+        """On the job's thread. A loss or a parameter shows where the work is done."""
+        if self._device or not tensors or getattr(tensors[0], "is_cpu", True):
+            return
+        self._is_on_host = False
+        if tensors[0].is_cuda and marks.current.thread:
+            self._device = _Clock(DeviceMarks(tensors[0].get_device()).queue, self._counters)
+
+    def wants_samples(self) -> bool:
+        return self._dense > 0 and self._may_train()
+
+    def _may_train(self) -> bool:
+        """Making an optimizer imports the compiler."""
+        return self._is_enabled and "torch._dynamo" in sys.modules
+
+    def sample(self) -> None:
+        if not self._may_train():
+            return
+        current = marks.current
+        before, frames = current.state, sys._current_frames()
+        frame = frames.pop(current.thread or 0, None)
+        self._loaders.sample(frames.values())
+        self._dense -= 1
+        if self._steps.count and not self._has_stepped:
+            self._dense, self._has_stepped = _MORE_SAMPLES, True
+        if frame and before == current.state and before in BETWEEN:
+            stack = list(stacks.walk(frame))[::-1]
+            if self._models.look(stack) or (self._steps.count and self._loaders.look(frame)):
+                self._dense = max(self._dense, _MORE_SAMPLES)
+
+    def read(self, moment: Moment) -> Timing | None:
+        if pipeline := runtime.started():
+            pipeline.attachment(self._join)
+        self._advance()
+        if not (self._is_enabled and (self._steps.count or self._host.pace.steps)):
+            return None
+        # A host that runs ahead of its device is late wherever it happens to wait for it.
+        is_fair = self._device or (self._is_on_host and not self._waits_on_device())
+        with self._lock:
+            pace = (self._device or self._host).pace
+            return {
+                "first_step_at": self._steps.first_at,
+                "training_s": round(self._host.training_s, 3),
+                "checkpoint_s": round(self._checkpoint_s(), 3),
+                "steps": pace.steps,
+                "own_s": round(pace.own_s, 6),
+                "stretches": pace.stretches() if is_fair else {},
+                "has_queue": self._loaders.has_queue,
+                "slowdown": pace.trend.slowdown(),
+            }
+
+    def _join(self, pipeline: Pipeline) -> None:
+        pipeline.before_collect.append(lambda pace: self._advance())
+
+    def _counters(self) -> Counters:
+        if not self._is_enabled:
+            return Counters(time.perf_counter(), 0.0, 0, 0.0, {})
+        loaders, waited = self._loaders, _cpu_wait_s(marks.current.thread)
+        spent = self._spent_by_function()
+        return Counters(time.perf_counter(), waited, loaders.samples, loaders.busy, spent)
+
+    def _checkpoint_s(self) -> float:
+        """The calls that we know may lie inside a `@prof` function that is named for the task."""
+        named = [s for name, s in self._spent_by_function().items() if _SAVES.search(name)]
+        return max([self._host.splitter.checkpoint_s, *named])
+
+    def _advance(self) -> None:
+        if not marks.current.thread:
+            return
+        with self._lock:
+            count = self._steps.progress()
+            if self._is_enabled and self._models.in_compiled_function:
+                for clock in filter(None, (self._host, self._device)):
+                    clock.splitter.guesses = sys.maxsize
+            steps = self._host.advance()
+            on_device = self._device.advance() if self._device else []
+            if count and (pipeline := runtime.started()):
+                self._export(pipeline, count, steps, on_device)
+
+    def _export(
+        self, pipeline: Pipeline, count: int, steps: list[Step], on_device: list[Step]
+    ) -> None:
+        export = pipeline.attachment(StepExport)
+        if not self._exported:  # Its start tells when start-up ended.
+            counter = pipeline.registry.series(names.STEPS, "counter", "{step}", {})
+            counter.restart(int((self._steps.first_at or time.time()) * 1e9))
+        totals = [(names.STEPS, "{step}", count), (names.TRAINING_TIME, "s", self._host.training_s)]
+        totals += [(names.CHECKPOINT_TIME, "s", self._checkpoint_s())]
+        for name, unit, total in totals:
+            if (added := total - self._exported.get(name, 0)) > 0:
+                pipeline.registry.record(name, "counter", added, {}, unit)
+                self._exported[name] = total
+        if steps:
+            export.durations(steps)
+        if steps and self._is_enabled:
+            export.phases(steps, "host")
+            for step in steps:
+                self._timed += 1
+                if self._timed >= _FIRST_SPAN_AT:
+                    export.sample(step, self._timed, self._host.pauses.usual_s)
+        if on_device:
+            export.phases(on_device, "device")

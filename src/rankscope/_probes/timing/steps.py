@@ -1,0 +1,157 @@
+"""Counting optimizer steps, through torch's global step hooks."""
+
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter, time
+from types import CodeType, ModuleType
+from typing import Any
+
+from rankscope._base import dynamo, patching, stacks
+from rankscope._instruments import prof
+from rankscope._probes.cuda_graphs import CudaGraphs
+from rankscope._probes.probe import Moment, Probe
+from rankscope._probes.timing import marks
+from rankscope._probes.timing.marks import COLLECTED, OPTIMIZER, OTHER, STEP, UPDATED, WAITING
+
+_FEATURE = "step times"
+# The lead is replaced once some other update has come this often without it.
+_PATIENCE = 32
+_MAX_OTHERS = 2**16
+
+
+def _first_parameter(optimizer: Any) -> Any:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            return parameter
+    return None
+
+
+class Steps(Probe):
+    """A step ends with each update of the lead: the first parameter that was ever updated.
+
+    One step can call `step` many times: on several optimizers, on one for each parameter, or, under
+    DeepSpeed, on the same one with another group of parameters each time.
+    """
+
+    name, counts = "steps", "training"
+
+    def __init__(self, graphs: CudaGraphs) -> None:
+        self.count = 0
+        self.first_at: float | None = None
+        self.callers: dict[CodeType, int] = {}
+        """The code that led to the lead's first update, and the offset in each."""
+        self.on_step: list[Callable[[], None]] = []
+        self.on_lead: list[Callable[[Any], None]] = []
+        self._graphs = graphs
+        self._lead: Callable[[], object] = lambda: None
+        self._lead_id = 0
+        self._others: Counter[int] = Counter()
+        self._is_updating = False
+        self._updates, self._outer = 0, OTHER
+
+    def hook(self) -> None:
+        marks.current.settle = self._settle
+        self._graphs.on_replayed_step = lambda: dynamo.eagerly(self._end_step, 0)
+        patching.when_imported("torch.optim.optimizer", self._hook_optimizers)
+        patching.when_imported("torch.amp.grad_scaler", self._hook_scaler)
+
+    def progress(self) -> int:
+        return self.count + marks.current.stepped_in_graph
+
+    def read(self, moment: Moment) -> int:
+        return self.progress()
+
+    def _hook_optimizers(self, module: ModuleType) -> None:
+        if register := patching.find(module, "register_optimizer_step_post_hook", _FEATURE):
+            register(self._after_hook)
+            module.register_optimizer_step_pre_hook(self._before_hook)
+
+    def _hook_scaler(self, module: ModuleType) -> None:
+        """A step that it skips, after an overflow, took its time like any other."""
+        updates = 0
+
+        def before(*args: Any, **kwargs: Any) -> None:
+            nonlocal updates
+            updates = self._updates
+
+        def after(result: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            if updates == self._updates:
+                self._before_update()
+                self._after_update(optimizer)
+
+        patching.observe(module.GradScaler, "_maybe_opt_step", before, after)
+
+    @dynamo.never_compiled
+    def _before_hook(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not prof.compiling():
+            dynamo.eagerly(self._before_update)
+
+    @dynamo.never_compiled
+    def _after_hook(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if prof.compiling():
+            marks.current.stepped_in_graph = True  # A constant, which needs no guard.
+        else:
+            dynamo.eagerly(self._after_update, optimizer)
+
+    def _is_timed(self) -> bool:
+        current = marks.current
+        return current.thread == get_ident() or current.is_autograd_thread()
+
+    def _before_update(self) -> None:
+        current, self._is_updating = marks.current, True
+        if current.stepped_in_graph:
+            self._settle()
+        if current.state != OPTIMIZER and self._is_timed():
+            self._outer, current.state = current.state, OPTIMIZER
+            current.note((perf_counter(), OPTIMIZER))
+
+    def _after_update(self, optimizer: Any) -> None:
+        # A subclass that calls its parent's `step` returns twice.
+        was_updating, self._is_updating = self._is_updating, False
+        current = marks.current
+        self._updates += 1
+        if current.state == OPTIMIZER and self._is_timed():
+            current.state = self._outer
+        if was_updating and self._leads(optimizer) and not self._graphs.takes_step():
+            self._end_step()
+        elif self._is_timed():
+            current.note((perf_counter(), current.state | UPDATED))
+
+    def _leads(self, optimizer: Any) -> bool:
+        parameter = _first_parameter(optimizer)
+        key = id(parameter)
+        if key != self._lead_id or self._lead() is None:
+            self._others[key] += 1
+            is_overdue = self._others[key] >= _PATIENCE or len(self._others) > _MAX_OTHERS
+            if self._lead() is not None and not is_overdue:
+                return False
+            self.count += self._others[key] - 1
+            self._take_lead(optimizer, parameter)
+        self._others.clear()
+        return True
+
+    def _take_lead(self, optimizer: Any, parameter: Any) -> None:
+        self._lead, self._lead_id = weakref.ref(optimizer), id(parameter)
+        self.callers = {frame.f_code: frame.f_lasti for frame in stacks.walk(sys._getframe())}
+        current = marks.current
+        if current.thread and not self._is_timed():
+            current.thread, current.state = get_ident(), OTHER
+        for tell in self.on_lead:
+            tell(parameter)
+
+    def _settle(self) -> None:
+        marks.current.stepped_in_graph = False
+        self._end_step()
+
+    def _end_step(self, flags: int = UPDATED) -> None:
+        current = marks.current
+        self.count += 1
+        self.first_at = self.first_at or time()
+        if self._is_timed():
+            current.note((current.collected_s(), COLLECTED))
+            current.note((perf_counter(), current.state & ~WAITING | flags | STEP))
+        for tell in self.on_step:
+            tell()
