@@ -190,6 +190,15 @@ def test_a_scaler_that_skips_for_ever_is_an_alarm():
     ]
 
 
+def test_so_is_a_gradient_norm_that_was_never_finite():
+    def script(trainer):
+        for _ in range(40):
+            trainer.scale()
+            put_metric("grad_norm", nan)
+
+    assert "'grad_norm' became nan at step 0" in always_said(script)[0][0]
+
+
 def test_under_a_scaler_an_evaluation_that_stays_nan_is_an_alarm():
     def script(trainer):
         for value in (1.0, nan, nan):

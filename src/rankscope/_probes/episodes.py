@@ -129,5 +129,6 @@ class Episodes:
                 return "routine"
             if has_trained and steps_done <= episode.step + _HINDSIGHT:
                 return "unsettled"
-        # A placeholder shows itself by giving way to a number.
-        return "serious" if episode.was_finite else "unsettled"
+        # A placeholder shows itself by giving way to a number, but not if no step is ever taken.
+        is_stuck = self.has_scaler and steps_done <= episode.step + 1
+        return "serious" if episode.was_finite or is_stuck else "unsettled"
