@@ -30,7 +30,7 @@ def test_a_nans_origin_and_a_gpus_error_are_named_live_and_in_the_report(job):
     assert nan["summary"].endswith("and later on ranks 0, 2")
     last_lines = agent.stderr.rpartition(" failed\n")[2]
     assert len(report["headlines"]) == 2 and all(h in last_lines for h in report["headlines"])
-    values = {(each["name"], each["rank"]): each for each in report["values"]}
+    values = {(each["name"], each["rank"]): each for each in report["metrics"]}
     for rank in range(3):
         assert values["rankscope.loss", rank]["nonfinite"] == "nan"
         assert values["train_loss", rank]["nonfinite"] == "nan"

@@ -146,6 +146,8 @@ def skips_by_hand(trainer):
             trainer.backward(nan)
         put_metric("loss", 1.0)
         trainer.step(1.0)
+    trainer.backward(nan)
+    put_metric("loss", nan)
 
 
 def overflows(trainer):

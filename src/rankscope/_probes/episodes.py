@@ -125,7 +125,8 @@ class Episodes:
         is_long |= episode.last_step - episode.step >= _METRIC_STREAK  # It is seldom recorded.
         if not (is_long or episode.applied):
             near = range(episode.step - 1, episode.step + _HINDSIGHT + 1)
-            if self.has_scaler or any(step in near for step in list(self.uneven_steps)):
+            is_untaken = has_trained and steps_done <= episode.step
+            if self.has_scaler or is_untaken or any(s in near for s in list(self.uneven_steps)):
                 return "routine"
             if has_trained and steps_done <= episode.step + _HINDSIGHT:
                 return "unsettled"
