@@ -23,12 +23,14 @@ class Usage:
         self._captures = 0
         self._graph_class = None
 
-    def has_capture(self, cuda: Any) -> bool:
-        """Whether any thread is capturing a graph, as far as has been seen since the first call."""
-        if self._graph_class is not cuda.CUDAGraph:
-            self._graph_class = graph = cuda.CUDAGraph
+    def watch_captures(self, graph: Any) -> None:
+        if self._graph_class is not graph:
+            self._graph_class = graph
             patching.wrap(graph, "capture_begin", "sign of other threads' captures", self._begin)
             patching.wrap(graph, "capture_end", "sign of other threads' captures", self._end)
+
+    def has_capture(self) -> bool:
+        """Whether any thread is capturing a graph, of those begun since `watch_captures`."""
         return self._captures > 0
 
     def _begin(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -58,8 +60,10 @@ def in_use() -> Any:
 
 def is_capturing() -> bool:
     """Whether a graph is being captured, on the current stream or by another thread."""
-    cuda = in_use()
-    return bool(cuda and (usage.has_capture(cuda) or cuda.is_current_stream_capturing()))
+    if not (cuda := in_use()):
+        return False
+    usage.watch_captures(cuda.CUDAGraph)
+    return usage.has_capture() or bool(cuda.is_current_stream_capturing())
 
 
 def _has_context(device: int) -> bool:
