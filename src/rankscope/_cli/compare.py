@@ -82,11 +82,7 @@ def _show(a: Profile, b: Profile, found: Sequence[Change], headlines: Sequence[s
 
 
 def main(arguments: Namespace) -> int:
-    runs = _pair(arguments.a, arguments.b)
-    for run in runs:
-        if not run.started_at:
-            raise CommandError(f"job {run.name} has written nothing yet")
-    a, b = map(profile, runs)
+    a, b = map(profile, _pair(arguments.a, arguments.b))
     found, limit = changes.changes(a, b), arguments.fail_above
     headlines = changes.headlines(a, b, found)
     worse = [] if limit is None else changes.regressions(a, b, found, limit / 100)

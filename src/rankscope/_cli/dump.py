@@ -28,6 +28,7 @@ def _hex_ids(node: Any) -> Any:
 
 def main(arguments: Namespace) -> int:
     roots, _ = choice.narrow(arguments.directories)
+    is_empty = True
     for directory in reader.find_directories(roots):
         found = layout.streams(directory)
         for writer, category in sorted(found, key=lambda it: (it[0], list(Category).index(it[1]))):
@@ -41,4 +42,7 @@ def main(arguments: Namespace) -> int:
                 fields = MessageToDict(reader.decode(category, frame), use_integers_for_enums=True)
                 if fields:
                     print(json.dumps(_hex_ids(fields), separators=(",", ":")))
+                    is_empty = False
+    if is_empty:
+        choice.note(f"rankscope dump: no readable record in {', '.join(roots)}")
     return 0

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankscope._base import names
+from rankscope._base.errors import warn_once
 from rankscope._base.records import Attributes
 from rankscope._export.journal import layout, reader
+from rankscope._export.journal.frames import NewerFormat
 from rankscope._export.journal.layout import Category, Segment, Streams
 from rankscope._export.otlp.messages import item_lists, plain_attributes
 from rankscope._report.report import Report, build_report
@@ -140,12 +142,19 @@ class Runs:
 
     def find(self) -> list[Run]:
         """The newest last. A node that has yet to learn its job's id is a run of its own."""
-        before, self._parts = self._parts, {}
+        before, self._parts, refused = self._parts, {}, None
         for path, streams in reader.find_journals(self._roots, self._listings).items():
             listed, parts = before.get(path, (None, []))
-            if listed is not streams or not all(part.job_id for part in parts):
-                parts = _runs_in(path, streams)
-            self._parts[path] = (streams, parts)
+            try:
+                if listed is not streams or not all(part.job_id for part in parts):
+                    parts = _runs_in(path, streams)
+                self._parts[path] = (streams, parts)
+            except NewerFormat as error:  # One such run must not hide the others.
+                refused = error
+        if refused and not self._parts:
+            raise refused
+        if refused:
+            warn_once(f"leaving out a run: {refused}", key="newer format")
         return _join(part for _, parts in self._parts.values() for part in parts)
 
     def update(self, run: Run) -> Run:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from rankscope._base import names
 from rankscope._base.records import Distribution
 from rankscope._export.journal import reader
 from rankscope._export.journal.layout import Category
+from rankscope._export.journal.reader import NoJournal
 from rankscope._report import totals
 from rankscope._report.comparison.estimates import Estimate, of_timing
 from rankscope._report.measurements import final_readings
@@ -19,8 +20,9 @@ from rankscope._report.totals import Key
 
 T = TypeVar("T")
 
-# Of a large job, so many processes give their histograms, and so many their course over time.
-_MAX_PROCESSES, _MAX_COURSES, _MAX_MOMENTS = 256, 8, 200
+# Of a large job, so many give their histograms, and so many their course over time.
+_MAX_NODES, _MAX_PROCESSES = 32, 256
+_MAX_COURSES, _MAX_MOMENTS = 8, 200
 _TIMINGS = (
     *(names.STEP_DURATION, names.PROF_DURATION, names.PROF_DEVICE_DURATION),
     *(names.PHASE_DURATION, names.PHASE_DEVICE_DURATION),
@@ -78,12 +80,14 @@ def _facts(report: Report, workers: Sequence[Process]) -> dict[str, str]:
 
 
 def profile(run: Run) -> Profile:
-    processes = run.processes()
-    found = Profile(build_report(run.job_id, processes), run.name)
+    some = replace(run, folders=list(_spread(run.folders, _MAX_NODES)))
     others = sorted(
-        (process for process in processes if not process.is_agent),
+        (process for process in some.processes() if not process.is_agent),
         key=lambda process: (process.resource.get(names.ATTEMPT, 0), process.rank or 0),
     )
+    if not (processes := [*run.processes(workers=False), *others]):
+        raise NoJournal(f"job {run.name} has no readable record yet")
+    found = Profile(build_report(run.job_id, processes), run.name)
     histograms: dict[Key, list[Distribution]] = {}
     for process in _spread(others, _MAX_PROCESSES):
         for reading in final_readings(process):

@@ -84,6 +84,10 @@ class LiveJob:
         return self.report.status == "running" if self.report else self.run.is_alive()
 
     @property
+    def is_hung(self) -> bool:
+        return self.is_running and 0 in self.nodes and bool(self.nodes[0].gauge(names.JOB_HUNG))
+
+    @property
     def ranks(self) -> list[int]:
         return sorted(self.nodes or (r for attempt, r in self._workers if attempt == self.attempt))
 

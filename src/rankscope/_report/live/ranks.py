@@ -72,8 +72,8 @@ def _named(job: LiveJob) -> dict[int, tuple[str, Trouble]]:
     return found
 
 
-def _from_supervisor(rank: int, node: Node) -> Row:
-    row = Row(rank, node.host, "running")
+def _from_supervisor(rank: int, node: Node, is_hung: bool) -> Row:
+    row = Row(rank, node.host, "stalled" if is_hung else "running")
     if not node.alive:
         row.state, row.trouble = "lost", Trouble.UNHEARD
     elif node.gauge(names.WORKER_UP, rank) == 0:
@@ -107,11 +107,11 @@ def _add_totals(row: Row, totals: Recent, heard_at: float | None) -> None:
 
 def rows(job: LiveJob) -> list[Row]:
     """The worst first."""
-    named, found, is_running = _named(job), [], job.is_running
+    named, is_running, is_hung, found = _named(job), job.is_running, job.is_hung, []
     for rank in job.ranks:
         node, worker = job.nodes.get(rank), job.worker(rank)
         if node:
-            row = _from_supervisor(rank, node)
+            row = _from_supervisor(rank, node, is_hung)
         else:
             assert worker
             is_alive = layout.writer_alive(worker.path, worker.writer)

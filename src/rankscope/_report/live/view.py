@@ -77,8 +77,7 @@ def _cells(row: Row) -> list[Cell | str]:
 def _title(job: LiveJob) -> Text:
     report = job.report
     status = (report.status or "ended") if report else "starting"
-    is_hung = job.is_running and any(n.gauge(names.JOB_HUNG) for n in [job.nodes.get(0)] if n)
-    status = "hung" if is_hung else status
+    status = "hung" if job.is_hung else status
     parts = []
     if report and report.started_at and (job.is_running or report.duration_s):
         ran = time.time() - report.started_at if job.is_running else report.duration_s
@@ -179,6 +178,7 @@ class View:
         cells += map(_cells, shown)
         table = [screen.grid(_COLUMNS, cells, self._console.width, _DROPPED)] if rows else []
         foot = [keys] if keys else []
+        foot += ["`rankscope stacks` shows where they are"] * any(row.idle_s for row in shown)
         if len(shown) < len(rows):
             foot.insert(0, f"rows {self.first + 1:,}-{self.first + len(shown):,}, the worst first")
         if 0 < (read := sum(bool(row.steps) for row in rows)) < len(rows) and medians:
