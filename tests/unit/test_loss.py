@@ -198,7 +198,7 @@ def test_so_is_a_gradient_norm_that_was_never_finite():
             trainer.scale()
             put_metric("grad_norm", nan)
 
-    assert "'grad_norm' became nan at step 0" in always_said(script)[0][0]
+    assert "'grad_norm' became nan on rank 0" in always_said(script)[0][0]
 
 
 def test_under_a_scaler_an_evaluation_that_stays_nan_is_an_alarm():

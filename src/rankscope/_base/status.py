@@ -199,7 +199,7 @@ class Episode(TypedDict):
     """None for the loss."""
     value: str
     step: int | None
-    """Of the first value, from 0. None in a worker that has not trained."""
+    """Of the first value, from 0. None if no optimizer has been seen to step."""
     age_s: float
     finite_at: int | None
     """The step at which it was finite again."""

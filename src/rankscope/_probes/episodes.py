@@ -106,7 +106,7 @@ class Episodes:
                 shown: status.Episode = {
                     "metric": each.metric,
                     "value": str(each.value),
-                    "step": each.step if has_trained else None,
+                    "step": each.step if steps_done else None,
                     "age_s": round(time.monotonic() - each.began_at, 1),
                     "finite_at": each.finite_at,
                     "weight": weight,
