@@ -1,6 +1,7 @@
 """Turning whatever the job hands us into values that OTLP can carry. Nothing here raises."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence, Set
 from enum import Enum
 from itertools import islice
@@ -24,6 +25,9 @@ _WORD = 40
 _CACHED_NAMES = 4_096
 # Even a record that is over its budget keeps this much of each value.
 _MIN_TEXT = 128
+_LETTER, _ALPHANUMERIC = re.compile("[A-Za-z]"), re.compile("[A-Za-z0-9]")
+# It overwrites these, and then refuses two series that differed in nothing else.
+_TAKEN_BY_PROMETHEUS = ("job", "instance", "__name__")
 
 
 def as_number(value: Any) -> int | float | None:
@@ -63,6 +67,17 @@ def _as_text(value: object) -> str:
 
 def _encodable(text: str, limit: int) -> str:
     return shorten(text.encode("utf-8", "backslashreplace").decode(), limit)
+
+
+def label_name(key: str) -> str:
+    """A key that Prometheus can take.
+
+    It turns all but ASCII letters and digits into `_`, and refuses the whole request if nothing
+    else is left. A key with no such letter is spelt out instead, so `é` is `u00e9`.
+    """
+    if (_ALPHANUMERIC if key.isascii() else _LETTER).search(key):
+        return key
+    return re.sub("[^0-9]", lambda found: f"u{ord(found[0]):04x}", key)
 
 
 class Cleaner:
@@ -111,7 +126,10 @@ class Cleaner:
         labels: Attributes = {}
         for key, value in list(_UNMASKED.attributes(source).items())[:most]:
             simple = isinstance(value, int) or (isinstance(value, float) and value == value)
-            labels[self.label(key)] = value if simple else self.label(value)
+            key = label_name(self.label(key))
+            labels[key] = value if simple else self.label(value)
+            if key in _TAKEN_BY_PROMETHEUS:
+                labels[f"exported_{key}"] = labels[key]
         return labels
 
     def field(self, value: object) -> Any:

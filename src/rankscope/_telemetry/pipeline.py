@@ -23,7 +23,7 @@ from rankscope._base.settings import Settings
 from rankscope._base.streams import say
 from rankscope._base.text import plural
 from rankscope._base.threads import Completion, Condition, Deadline, Pacer, Wakeup, start_thread
-from rankscope._base.values import Cleaner
+from rankscope._base.values import Cleaner, label_name
 from rankscope._export.destination import Destination
 from rankscope._export.destinations import open_destination, open_destinations
 from rankscope._telemetry.registry import Registry
@@ -92,7 +92,7 @@ class Pipeline:
         cleaned = self.cleaner.attributes(attributes)
         if self.masker.deferring:
             cleaned = self.masker.apply_patterns(cleaned, QUICK_S)
-        self.identity.update(cleaned)
+        self.identity.update({label_name(key): value for key, value in cleaned.items()})
 
     def find_place(self) -> None:
         """Again, since the process has learned more of its place in the job."""
