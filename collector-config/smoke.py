@@ -55,7 +55,7 @@ def checks(report: dict) -> dict:
 
     exemplars = {"query": f"rankscope_prof_duration_seconds{{{job}}}"}
     return {
-        "Grafana has both dashboards": lambda: len(ask("/api/search", tag="rankscope")) == 2,
+        "Grafana has the dashboards": lambda: len(ask("/api/search", tag="rankscope")) == 3,
         "Prometheus has every step": lambda: value(steps) == 400,
         "Prometheus has native histograms": lambda: value(median) > 0,
         "Prometheus has exemplars": lambda: backend(

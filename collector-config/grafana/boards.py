@@ -1,4 +1,4 @@
-"""The Job and Functions dashboards."""
+"""The Job, Functions and GPUs dashboards."""
 
 import json
 from urllib.parse import quote
@@ -7,23 +7,30 @@ import panels
 import vocabulary as v
 from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.models import dashboard as model
-from panels import figure, graph, of_job, query, spread, worst
+from panels import (
+    RECENT,
+    WHOLE,
+    figure,
+    gauge_by_rank,
+    graph,
+    mean_by,
+    mean_by_rank,
+    of_job,
+    query,
+    shown,
+    spread,
+)
 
 from rankscope._base import names
 
 LOST = max(names.JOB_STATES.values()) + 1
 _COLOURS = {"succeeded": "green", "running": "blue", "failed": "red", "lost": "red"}
-_RECENT, _WHOLE = "[$__rate_interval]", "[$__range] @ end()"
+_DATA, _NOT_INFO = f'{v.PHASE}="data"', f'{v.SEVERITY}!="info"'
 _JOB_LOGS = of_job("")
 
 
 def _last(name: str, *matchers: str) -> str:
     return f"last_over_time({of_job(name, *matchers)}[$__range])"
-
-
-def _mean_by_rank(histogram: str, window: str) -> str:
-    summed = f"sum by ({v.RANK}) (rate({histogram}{window}))"
-    return f"(histogram_sum({summed}) / histogram_count({summed}) > 0)"
 
 
 def _status():
@@ -45,14 +52,27 @@ def _accused(title: str, gauge: str, colour: str):
     expression = (
         f"topk({panels.WORST}, max by ({v.RANK}, {v.HOST}) ({v.fresh(of_job(gauge))} == 1))"
     )
-    legend = f"rank {{{{{v.RANK}}}}} on {{{{{v.HOST}}}}}"
+    legend = f"rank {shown(v.RANK)} on {shown(v.HOST)}"
     return figure(title, expression, legend=legend, absent="none", colour=colour)
 
 
-def _with_worst(gauge: str):
-    now = f"max by ({v.RANK}) ({v.fresh(of_job(gauge))})"
-    ranking = f"max by ({v.RANK}) (avg_over_time({of_job(gauge)}{_WHOLE}))"
-    return [worst(now, ranking), query(f"quantile(0.5, {now})", "median")]
+def _current(gauge: str, name: str) -> str:
+    """A gauge keeps its last finite value, which must not be drawn once it has become NaN."""
+    key, marks = v.METRIC_NAME, f"{v.fresh(of_job(v.STALE))} == 1"
+    for _ in range(3):  # A mark has the name as it was given. Each round respells one separator.
+        marks = f'label_replace({marks}, "{key}", "${{1}}_${{2}}", "{key}", "(.*)[./-](.*)")'
+    own = f'{marks} and on ({key}) label_replace(vector(1), "{key}", "{name}", "", "")'
+    return f"({v.fresh(gauge)} unless ignoring ({key}, {v.label(names.METRIC_VALUE)}) ({own}))"
+
+
+def _phases(title: str, phases: str, description: str):
+    by_phase = query(mean_by(v.PHASE, of_job(phases)), shown(v.PHASE))
+    return panels.stack(title, [by_phase], "s", description)
+
+
+def _by_node(gauge: str, *labels: str) -> str:
+    """Every node reports the whole job, and one that joined late has seen less of it."""
+    return f"quantile by ({', '.join(labels)}) (0.5, {gauge})"
 
 
 def _trace_link():
@@ -68,7 +88,7 @@ def job():
     chosen = of_job("", '__name__="$metric"')
     first_node = f'{v.label(names.NODE_RANK)}="0"'
     failure = f'{v.EVENT}="{names.ATTEMPT_END}" and {first_node} and severity_text="ERROR"'
-    alarms = f'{v.EVENT}=~"{names.HANG}.*|{names.STRAGGLER}.*"'
+    alarms = f'{v.EVENT}=~"{names.FINDING}|{names.FINDING_END}"'
     restarts = f'{_JOB_LOGS} | {v.EVENT}="{names.ATTEMPT_START}" | {first_node} | {v.ATTEMPT}!="0"'
     filtered = f'{_JOB_LOGS} | {v.RANK}=~"$rank" | severity_text=~"$severity" |= "${{search:raw}}"'
     labelled = (
@@ -102,47 +122,86 @@ def job():
             .placement(None)
         )
     )
-    content = [
-        _status(),
-        figure("Attempts", f"max({_last(v.JOB_ATTEMPT)}) + 1"),
-        figure("Ranks alive", f"{alive} or vector(0)", f"Heard from in the last {v.FRESH}."),
-        figure("Steps", f"max({_last(v.STEPS)})", "The most that any one attempt has made."),
-        _accused("Hung", v.HUNG, "red"),
-        _accused("Straggler", v.STRAGGLING, "orange"),
-        panels.lines("Failures, hangs and stragglers", f"{_JOB_LOGS} | ({failure}) or {alarms}", 6),
-        graph("Step time", spread(_mean_by_rank(steps, _RECENT)), "s", "Across ranks."),
-        graph(
-            "Lateness at collectives",
-            _with_worst(v.LAG),
-            "s",
-            "How long the others wait, each step.",
-        ),
-        graph("Ranks alive over time", [query(f"{alive} or vector(0)", "alive")]),
-        graph("Memory", _with_worst(v.MEMORY), "bytes"),
-        graph("CPU cores", spread(f"sum by ({v.RANK}) (rate({of_job(v.CPU)}{_RECENT}))")),
-        graph(
-            "Non-finite values and dropped telemetry",
-            [
-                query(
-                    f"sum by ({v.METRIC_NAME}) ({v.fresh(of_job(v.NONFINITE))})",
-                    f"{{{{{v.METRIC_NAME}}}}} not finite",
-                ),
-                query(
-                    f"sum by ({names.SIGNAL}) ({v.fresh(of_job(v.DROPPED))})",
-                    f"{{{{{names.SIGNAL}}}}} dropped",
-                ),
-            ],
-        ),
-    ]
-    for panel in content:
-        board.with_panel(panel)
-    histogram = query(f"histogram_quantile(0.5, sum(rate({chosen}{_RECENT})))", "median value")
-    curve = graph("$metric", [*spread(v.fresh(chosen)), histogram], description="Across ranks.")
-    return (
-        board.with_row(dashboard.Row("Your metrics"))
-        .with_panel(curve.repeat("metric").max_per_row(3))
-        .with_row(dashboard.Row("Logs"))
-        .with_panel(panels.lines("Logs", filtered + labelled, 16))
+    standing = f"max by ({v.FINDING_KIND}, {v.SEVERITY}) ({v.fresh(of_job(v.FINDINGS))}) > 0"
+    troubles = f"max by ({v.FINDING_KIND}) ({v.fresh(of_job(v.FINDINGS, _NOT_INFO))}) > 0"
+    spent = _by_node(v.fresh(of_job(v.JOB_TIME)), v.CATEGORY)
+    goodput = f"quantile(0.5, {v.fresh(of_job(v.GOODPUT))}) or quantile(0.5, {_last(v.GOODPUT)})"
+    nonfinite = f"sum by ({v.METRIC_NAME}) ({v.fresh(of_job(v.NONFINITE))})"
+    dropped = f"sum by ({names.SIGNAL}) ({v.fresh(of_job(v.DROPPED))})"
+    waiting = (
+        f"({mean_by(v.RANK, of_job(v.WAITING_ON_DEVICE), window)}"
+        f" or {mean_by(v.RANK, of_job(v.WAITING), window)})"
+        for window in (RECENT, WHOLE)
+    )
+    median = query(
+        f"histogram_quantile(0.5, sum{v.histogram_growth(chosen, *RECENT)})", "median value"
+    )
+    curve = graph(
+        "$metric", [*spread(_current(chosen, "$metric")), median], "short", "Across ranks."
+    )
+    return panels.arrange(
+        board,
+        {
+            1: _status(),
+            2: figure("Attempts", f"max({_last(v.JOB_ATTEMPT)}) + 1"),
+            3: figure("Ranks alive", f"{alive} or vector(0)", f"Heard from in the last {v.FRESH}."),
+            4: figure("Steps", f"max({_last(v.STEPS)})", "The most that any one attempt has made."),
+            5: figure("Goodput", goodput, "Training's share of the wall time.").unit("percentunit"),
+            6: figure("Findings", troubles, "", shown(v.FINDING_KIND), "none", "red"),
+            7: _accused("Hung", v.HUNG, "red"),
+            8: _accused("Straggler", v.STRAGGLING, "orange"),
+            9: panels.lines("What was found", f"{_JOB_LOGS} | ({failure}) or {alarms}", 6),
+            10: graph(
+                "Loss",
+                spread(_current(of_job(v.LOSS), v.LOSS)),
+                description="What each rank calls `backward` on, while that is finite.",
+            ),
+            11: panels.stack(
+                "Wall time", [query(spent, shown(v.CATEGORY))], "s", "Of all attempts."
+            ),
+            12: panels.stack(
+                "Findings over time", [query(standing, shown(v.FINDING_KIND, v.SEVERITY))]
+            ),
+            13: dashboard.Row("Steps"),
+            14: graph("Step time", spread(mean_by(v.RANK, steps)), "s", "Across ranks."),
+            15: _phases(
+                "Phases", v.PHASE_DURATION, "On the host: the mean of a step over all ranks."
+            ),
+            16: _phases("Phases on the device", v.PHASE_DEVICE_DURATION, "From CUDA events."),
+            17: graph("Waiting for input", mean_by_rank(of_job(v.PHASE_DURATION, _DATA)), "s"),
+            18: graph(
+                "Waiting for peers",
+                panels.with_median(*waiting, "bottomk"),
+                "s",
+                "Each step. The ranks that wait least are those that the others wait for.",
+            ),
+            19: graph(
+                "Lateness at collectives",
+                gauge_by_rank(v.LAG),
+                "s",
+                "How long the others wait, each step.",
+            ),
+            20: dashboard.Row("Processes"),
+            21: graph("Ranks alive over time", [query(f"{alive} or vector(0)", "alive")], width=6),
+            22: graph("Memory", gauge_by_rank(v.MEMORY), "bytes", width=6),
+            23: graph(
+                "CPU cores",
+                spread(f"sum by ({v.RANK}) (rate({of_job(v.CPU)}[$__rate_interval]))"),
+                width=6,
+            ),
+            24: graph(
+                "Non-finite values and dropped telemetry",
+                [
+                    query(nonfinite, f"{shown(v.METRIC_NAME)} not finite"),
+                    query(dropped, f"{shown(names.SIGNAL)} dropped"),
+                ],
+                width=6,
+            ),
+            25: dashboard.Row("Your metrics"),
+            26: curve.repeat("metric").max_per_row(3),
+            27: dashboard.Row("Logs"),
+            28: panels.lines("Logs", filtered + labelled, 16),
+        },
     )
 
 
@@ -151,7 +210,7 @@ def functions():
     calls, duration = of_job(v.CALLS, chosen), of_job(v.DURATION, chosen)
 
     def totals(key: str, *matchers: str) -> dict[str, tuple[str, str]]:
-        merged = f"sum by ({key}) (increase({of_job(v.DURATION, *matchers)}[$__range]))"
+        merged = f"sum by ({key}) {v.histogram_growth(of_job(v.DURATION, *matchers), '$__range')}"
         return {
             "time in range": (f"histogram_sum({merged})", "s"),
             "calls": (f"sum by ({key}) ({_last(v.CALLS, *matchers)})", "short"),
@@ -160,38 +219,63 @@ def functions():
             "p99": (f"histogram_quantile(0.99, {merged})", "s"),
         }
 
-    def quantile(share: float):
-        expression = f"histogram_quantile({share}, sum(rate({duration}{_RECENT})))"
+    def quantile(histogram: str, share: float):
+        expression = f"histogram_quantile({share}, sum{v.histogram_growth(histogram, *RECENT)})"
         return query(expression, f"p{share * 100:g}")
 
     median_by_rank, _ = totals(v.RANK, chosen)["p50"]
     slowest = {"p50": (f"topk(10, {median_by_rank})", "s")}
-    mean = _mean_by_rank(duration, _RECENT)
-    rate = f"sum by ({v.OUTCOME}, {v.ERROR_TYPE}) (rate({calls}{_RECENT}))"
+    rate = f"sum by ({v.OUTCOME}, {v.ERROR_TYPE}) ({panels.per_second(calls)})"
     board = panels.board("Functions", "rankscope-functions")
     board.with_variable(panels.choice("function", of_job(v.CALLS), v.FUNCTION))
-    for panel in (
-        panels.listing("All functions", totals(v.FUNCTION), v.FUNCTION),
-        graph(
-            "Calls of $function",
-            [query(rate, f"{{{{{v.OUTCOME}}}}} {{{{{v.ERROR_TYPE}}}}}")],
-            "ops",
-            width=12,
-        ),
-        graph(
-            "Duration of $function",
-            [quantile(0.5), quantile(0.99).exemplar(True)],
-            "s",
-            "A dot leads to that call's trace.",
-            12,
-        ),
-        graph(
-            "Mean by rank",
-            [worst(mean, _mean_by_rank(duration, _WHOLE)), *spread(mean)[1:]],
-            "s",
-            width=16,
-        ),
-        panels.listing("Slowest ranks", slowest, v.RANK, width=8),
-    ):
-        board.with_panel(panel)
-    return board
+    return panels.arrange(
+        board,
+        {
+            1: panels.listing("All functions", totals(v.FUNCTION), v.FUNCTION),
+            2: graph("Calls of $function", [query(rate, shown(v.OUTCOME, v.ERROR_TYPE))], "ops"),
+            3: graph(
+                "Duration of $function",
+                [quantile(duration, 0.5), quantile(duration, 0.99).exemplar(True)],
+                "s",
+                "A dot leads to that call's trace.",
+            ),
+            4: graph(
+                "Device time of $function",
+                [quantile(of_job(v.DEVICE_DURATION, chosen), share) for share in (0.5, 0.99)],
+                "s",
+                "With `@prof(device=True)`.",
+            ),
+            5: graph("Mean by rank", mean_by_rank(duration, v.histogram_growth), "s", width=16),
+            6: panels.listing("Slowest ranks", slowest, v.RANK, width=8),
+        },
+    )
+
+
+def gpus():
+    place = f"{v.RANK}, {v.HOST}, {v.GPU}"
+    legend = f"rank {shown(v.RANK)} on {shown(v.HOST)}"
+    throttled = f"max by ({v.GPU}, {names.REASON}) ({v.fresh(of_job(v.GPU_THROTTLED))})"
+    errors = f"max by ({place}, {v.ERROR_TYPE}) ({v.fresh(of_job(v.GPU_ERRORS))}) > 0"
+    reports = f'{_JOB_LOGS} | {v.EVENT}="{names.GPU_XID}"'
+    lowest, highest = "The lowest ranks, and the median.", "The highest ranks, and the median."
+    return panels.arrange(
+        panels.board("GPUs", "rankscope-gpus"),
+        {
+            1: graph("Utilisation", gauge_by_rank(v.GPU_BUSY, "bottomk"), "percentunit", lowest),
+            2: graph("Memory in use", gauge_by_rank(v.GPU_MEMORY), "percentunit", highest),
+            3: graph("Power", gauge_by_rank(v.GPU_POWER, "bottomk"), "watt", lowest),
+            4: graph("Temperature", gauge_by_rank(v.GPU_TEMPERATURE), "celsius", highest),
+            5: graph("Clock", gauge_by_rank(v.GPU_CLOCK, "bottomk"), "hertz", lowest),
+            6: graph(
+                "GPUs throttled",
+                [query(f"sum by ({names.REASON}) ({throttled})", shown(names.REASON))],
+            ),
+            7: graph(
+                "Memory errors",
+                [query(f"topk(10, {errors})", f"{shown(v.ERROR_TYPE)}, {legend}")],
+                description="ECC errors since the job began.",
+                width=24,
+            ),
+            8: panels.lines("Xid errors", reports, 8),
+        },
+    )

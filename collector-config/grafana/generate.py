@@ -16,6 +16,7 @@ def files() -> dict[Path, str]:
     return {
         HERE / "dashboards/job.json": encode(boards.job().build()) + "\n",
         HERE / "dashboards/functions.json": encode(boards.functions().build()) + "\n",
+        HERE / "dashboards/gpus.json": encode(boards.gpus().build()) + "\n",
         HERE.parent
         / "alerts.yaml": f"# Generated from grafana/alerts.py by `make dashboards`.\n{rules}",
     }

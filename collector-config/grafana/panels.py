@@ -13,11 +13,12 @@ from grafana_foundation_sdk.builders import (
 from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
-from vocabulary import JOB, RANK
+from vocabulary import JOB, LONGEST_INTERVAL_S, RANK, fresh, growth, steady_growth
 
 PROMETHEUS = options.DataSourceRef(type_val="prometheus", uid="prometheus")
 LOKI = options.DataSourceRef(type_val="loki", uid="loki")
 WORST = 3
+RECENT, WHOLE = ("$__rate_interval",), ("$__range", " @ end()")
 
 
 def of_job(name: str, *matchers: str) -> str:
@@ -25,7 +26,23 @@ def of_job(name: str, *matchers: str) -> str:
 
 
 def query(expression: str, legend: str = "") -> prometheus.Dataquery:
-    return prometheus.Dataquery().expr(expression).legend_format(legend).range()
+    target = prometheus.Dataquery().expr(expression).legend_format(legend).range()
+    # Grafana makes the window at least four of these, whatever the data source's own interval.
+    return target.interval(f"{LONGEST_INTERVAL_S}s") if RECENT[0] in expression else target
+
+
+def shown(*labels: str) -> str:
+    """A legend made of these labels' values."""
+    return " ".join(f"{{{{{label}}}}}" for label in labels)
+
+
+def per_second(counter: str) -> str:
+    return f"{growth(counter, *RECENT)} * 1000 / $__rate_interval_ms"
+
+
+def mean_by(label: str, histogram: str, window=RECENT, gain=steady_growth) -> str:
+    summed = f"sum by ({label}) {gain(histogram, *window)}"
+    return f"(histogram_sum({summed}) / histogram_count({summed}) >= 0)"
 
 
 def spread(per_rank: str) -> list[prometheus.Dataquery]:
@@ -37,9 +54,24 @@ def spread(per_rank: str) -> list[prometheus.Dataquery]:
     ]
 
 
-def worst(per_rank: str, ranking: str) -> prometheus.Dataquery:
+def worst(per_rank: str, ranking: str, pick: str = "topk") -> prometheus.Dataquery:
     """The few ranks that are highest over the whole range. A plain `topk` picks anew each step."""
-    return query(f"{per_rank} and on ({RANK}) topk({WORST}, {ranking})", f"rank {{{{{RANK}}}}}")
+    return query(f"{per_rank} and on ({RANK}) {pick}({WORST}, {ranking})", f"rank {shown(RANK)}")
+
+
+def with_median(per_rank: str, ranking: str, pick: str = "topk") -> list[prometheus.Dataquery]:
+    return [worst(per_rank, ranking, pick), query(f"quantile(0.5, {per_rank})", "median")]
+
+
+def gauge_by_rank(name: str, pick: str = "topk") -> list[prometheus.Dataquery]:
+    now = f"max by ({RANK}) ({fresh(of_job(name))})"
+    return with_median(
+        now, f"max by ({RANK}) (avg_over_time({of_job(name)}[$__range] @ end()))", pick
+    )
+
+
+def mean_by_rank(histogram: str, gain=steady_growth) -> list[prometheus.Dataquery]:
+    return with_median(*(mean_by(RANK, histogram, window, gain) for window in (RECENT, WHOLE)))
 
 
 def _fill(panel, title, description, queries, width, height, source=PROMETHEUS):
@@ -56,10 +88,15 @@ def graph(title, queries, unit="short", description="", width=8):
     )
 
 
+def stack(*arguments, **named):
+    stacking = common.StackingConfig().mode(options.StackingMode.NORMAL)
+    return graph(*arguments, **named).stacking(stacking).fill_opacity(60)
+
+
 def figure(title, expression, description="", legend="", absent="-", colour="text"):
     target = query(expression, legend).instant()
     return (
-        _fill(stat.Panel(), title, description, [target], 4, 4)
+        _fill(stat.Panel(), title, description, [target], 3, 4)
         .no_value(absent)
         .graph_mode(options.BigValueGraphMode.NONE)
         .text_mode(options.BigValueTextMode.NAME if legend else options.BigValueTextMode.VALUE)
@@ -98,6 +135,14 @@ def choice(name, selector, label):
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(model.VariableSort.ALPHABETICAL_ASC)
     )
+
+
+def arrange(board, panels):
+    """`panels` is by id. Links name a panel by it, so an id is never changed or used again."""
+    for number, panel in panels.items():
+        add = board.with_row if isinstance(panel, dashboard.Row) else board.with_panel
+        add(panel.id(number))
+    return board
 
 
 def board(title, uid):

@@ -15,6 +15,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from support import ROOT, backend, free_address, listening, until
 
 _UNITS = {"s": "seconds", "ms": "milliseconds", "By": "bytes"}
+_UNITS |= {"W": "watts", "Cel": "celsius", "Hz": "hertz"}
 # The parts of the remote-write protocol that are needed: name, number and type of each field.
 _MESSAGES = {
     "Label": "name 1 string, value 2 string",
@@ -49,12 +50,20 @@ def _escape(name):
     return re.sub(r"[^A-Za-z0-9]+", "_", name)
 
 
+def _label_name(key):
+    name = _escape(key)
+    assert name.strip("_"), f"Prometheus 3 would refuse the whole request for the key {key!r}"
+    return f"key_{name}" if name[0].isdigit() else name
+
+
 def _metric_name(point):
     words = _escape(point.name).split("_")
     if (unit := _UNITS.get(point.unit)) and unit not in words:
         words.append(unit)
     if point.kind == "sum":
         words = [*(word for word in words if word != "total"), "total"]
+    if point.kind == "gauge" and point.unit == "1":
+        words = [*(word for word in words if word != "ratio"), "ratio"]
     return "_".join(words)
 
 
@@ -87,13 +96,21 @@ class Prometheus:
         )
         until(lambda: listening(address) and requests.get(f"{self.url}/-/ready").ok)
 
-    def load(self, points):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.process.kill()
+        self.process.wait()
+
+    def load(self, points, clock=lambda seconds: seconds):
+        """`clock` gives the time under which each point is stored."""
         config = yaml.safe_load((ROOT / "collector-config/prometheus.yaml").read_text())
         promoted = config["otlp"]["promote_resource_attributes"]
-        write = _write_request()
+        write, described = _write_request(), set()
 
         def add_series(name, attributes, resource):
-            labels = {_escape(key): str(value) for key, value in attributes.items()}
+            labels = {_label_name(key): str(value) for key, value in attributes.items()}
             labels |= {"job": resource["service.name"], "instance": resource["service.instance.id"]}
             series = write.series.add()
             for label, value in sorted((labels | {"__name__": name}).items()):
@@ -101,14 +118,17 @@ class Prometheus:
             return series
 
         for point in sorted(points, key=lambda point: point.raw.time_unix_nano):
-            resource, timestamp = point.resource, point.raw.time_unix_nano // 10**6
+            resource, timestamp = point.resource, int(clock(point.raw.time_unix_nano / 1e9) * 1000)
             kept = {key: resource[key] for key in promoted if key in resource}
             series = add_series(_metric_name(point), kept | point.attributes, resource)
             if point.kind == "exponential_histogram":
                 _add_histogram(series, point.raw, timestamp)
             else:
                 series.samples.add(value=point.value, timestamp=timestamp)
-            add_series("target_info", resource, resource).samples.add(value=1, timestamp=timestamp)
+            if (resource["service.instance.id"], timestamp) not in described:
+                described.add((resource["service.instance.id"], timestamp))
+                info = add_series("target_info", resource, resource)
+                info.samples.add(value=1, timestamp=timestamp)
         body = bytes(cramjam.snappy.compress_raw(write.SerializeToString()))
         response = requests.post(f"{self.url}/api/v1/write", body)
         assert response.ok, response.text
@@ -122,8 +142,8 @@ class Prometheus:
         result = self._ask("query", {"query": expression, "time": at})["result"]
         return [(row["metric"], float(row["value"][1])) for row in result if "value" in row]
 
-    def query_range(self, expression, start, end):
-        window = {"start": start, "end": end, "step": 1}
+    def query_range(self, expression, start, end, step):
+        window = {"start": start, "end": end, "step": step}
         rows = self._ask("query_range", {"query": expression, **window})["result"]
         return [row for row in rows if any(value != "NaN" for _, value in row.get("values", ()))]
 
