@@ -17,16 +17,17 @@ from torch.nn.parallel import DistributedDataParallel
 from rankscope import Event, EventSource, TailLog, prof, put_metric, record, span
 
 STEPS_PER_EPOCH = 50
+BADLY_LABELLED_STEP = 85  # Its loss is a spike, one step wide.
 TRUE_WEIGHTS = torch.linspace(-1, 1, 16).unsqueeze(1)
 
 
 @prof
-def load_batch(delay: float, corrupt: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def load_batch(delay: float, corrupt: bool, noise: float) -> tuple[torch.Tensor, torch.Tensor]:
     time.sleep(delay)
     if corrupt:
         raise ValueError("sample 4711 has 15 features, expected 16")
     inputs = torch.randn(64, 16)
-    return inputs, inputs @ TRUE_WEIGHTS + 0.1 * torch.randn(64, 1)
+    return inputs, inputs @ TRUE_WEIGHTS + noise * torch.randn(64, 1)
 
 
 @prof
@@ -48,7 +49,8 @@ def train(options: argparse.Namespace, rank: int, progress: Path) -> None:
     for epoch in range(options.epochs):
         with span("epoch", number=epoch):
             for step in range(epoch * STEPS_PER_EPOCH, (epoch + 1) * STEPS_PER_EPOCH):
-                batch = load_batch(options.delay, corrupt=unlucky and step == options.crash_at)
+                noise = 2.0 if (rank, step) == (0, BADLY_LABELLED_STEP) else 0.1
+                batch = load_batch(options.delay, unlucky and step == options.crash_at, noise)
                 loss = train_step(model, optimizer, batch)
                 put_metric("loss", loss)
                 put_metric("samples_total", len(batch[0]))

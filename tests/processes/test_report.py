@@ -1,13 +1,16 @@
 """Reports of a stored journal, which every later release must still open whole."""
 
 import json
+import re
 import shutil
-from types import SimpleNamespace
 
 import pytest
-from playwright.sync_api import sync_playwright
 
-from support import ROOT, backend, cli, python
+from rankscope._report.page import render
+from rankscope._report.report import build_report
+from rankscope._report.sources import find_jobs
+from support import ROOT, cli, python
+from support.browser import Tab, chromium, lines, traces, write_page
 from support.jobs import outcomes
 from support.telemetry import dumped
 
@@ -63,59 +66,23 @@ def test_of_several_jobs_the_newest_is_reported_and_the_others_are_named(tmp_pat
     assert "job older" in cli("report", tmp_path, "--job=older").stdout
 
 
-@pytest.fixture
-def browser(tmp_path):
-    """Opens the HTML report of a journal, and notes every error and request."""
-    program = backend("chromium")
-    with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=program)
-
-        def open_report(journal):
-            path = tmp_path / "report.html"
-            cli("report", journal, "--html", path)
-            seen = SimpleNamespace(page=chromium.new_page(), problems=[], size=path.stat().st_size)
-            seen.page.on("pageerror", seen.problems.append)
-            seen.page.on(
-                "console", lambda said: said.type == "error" and seen.problems.append(said)
-            )
-            seen.page.on("request", lambda it: it.url == path.as_uri() or seen.problems.append(it))
-            seen.page.goto(path.as_uri())
-            return seen
-
-        yield open_report
-        chromium.close()
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
 
 
-def test_the_page_leads_with_the_verdict_draws_its_charts_and_filters_its_logs(browser):
-    seen = browser(FORMAT_1)
-    page = seen.page
-    assert (
-        page.locator("h1")
-        .first.inner_text()
-        .startswith("attempt 0: rank 1 on host node-a raised ValueError")
-    )
-    assert "straggler: rank 0" in page.inner_text("#verdict") and "resumed" in page.inner_text(
-        "#verdict"
-    )
-    assert page.locator("#timeline .point").count() == 6
-    assert page.locator("#curves .scatterlayer .trace").count() >= 4
-
-    def visible():
-        return page.locator("#logs tr:visible").all_inner_texts()
-
-    everything = visible()
-    page.select_option("#rank", "1")
-    page.select_option("#attempt", "0")
-    of_culprit = visible()
-    assert 0 < len(of_culprit) < len(everything)
-    assert all("attempt 0\trank 1" in row for row in of_culprit)
-    page.select_option("#severity", "2")
-    assert 0 < len(visible()) < len(of_culprit)
-    page.fill("#search", "traceBACK")
-    [row] = visible()
-    assert "<script>window.hacked = 1</script>" in row
-    assert page.evaluate("window.hacked") is None
-    assert seen.problems == []
+def test_the_page_of_a_format_1_journal_has_its_findings_charts_and_logs(browser, tmp_path):
+    tab = Tab(browser, write_page(tmp_path / "report.html", FORMAT_1))
+    page = tab.page
+    assert page.inner_text("h1") == "Exception: rank 1 on node-a, in attempt 0"
+    crash, straggler, hang = page.locator(".finding").all_inner_texts()
+    assert "raised ValueError" in crash and "rank 0" in straggler and "passed after" in hang
+    assert {"failed", "culprit", "hung", "warning"} <= set(traces(page.locator("#bars")))
+    assert len(traces(page.locator("#curves figure").first)["rank 0"]["y"]) > 2
+    page.fill("[data-view=search]", "window.hacked")
+    assert any("<script>window.hacked = 1</script>" in line for line in lines(page))
+    assert (page.evaluate("window.hacked"), tab.problems) == (None, [])
 
 
 def test_the_page_stays_small_and_hostile_names_stay_text(browser, tmp_path):
@@ -124,14 +91,30 @@ def test_the_page_stays_small_and_hostile_names_stay_text(browser, tmp_path):
     script = f"""
         rankscope.TailLog("t", {{0: {str(log)!r}}}, None).start().stop()
         for n in range(300):
-            put_metric({hostile!r} + str(n), n), prof(abs, name={hostile!r} + str(n))(1)
+            put_metric({hostile!r} + str(n), n, unit="<b>"), prof(abs, name={hostile!r} + str(n))(1)
+        event({hostile!r}, **{{{hostile!r}: {hostile!r}}})
     """
-    python(script, RANKSCOPE_DIR=tmp_path / "journal", RANKSCOPE_SHUTDOWN_TIMEOUT=60)
-    seen = browser(tmp_path / "journal")
-    assert seen.size < 9e6
-    assert seen.page.locator("#curves h3").first.inner_text() == hostile + "0"
-    assert seen.page.locator("img, a[href]").count() == 0
-    assert (seen.page.evaluate("window.hacked"), seen.problems) == (None, [])
+    python(script, RANKSCOPE_DIR=tmp_path / "journal", RANKSCOPE_SHUTDOWN_TIMEOUT=60, RANK=0)
+    path = write_page(tmp_path / "report.html", tmp_path / "journal")
+    page = (tab := Tab(browser, path)).page
+    assert path.stat().st_size < 9e6
+    page.select_option("[data-view=metric]", f"{hostile}299")
+    assert page.locator("#curves b").first.inner_text() == f"{hostile}299 (<b>)"
+    assert lines(page)[-1].endswith(f"{hostile} {hostile}={hostile}")
+    page.evaluate("location.hash = 'show=%22]&zoom=x~1&rank=-1e999&measure=__proto__&at=1e300'")
+    page.evaluate("draw()")
+    assert page.locator("img, a[href*='//']").count() == 0
+    assert (page.evaluate("window.hacked"), tab.problems) == (None, [])
+
+
+def test_a_finding_of_an_unknown_kind_is_shown_with_all_of_its_evidence():
+    processes = find_jobs([str(FORMAT_1)]).popitem()[1]
+    report = build_report("job", processes)
+    evidence = {"retries": 3, "queue_s": 0.25, "function": "load", "links": [{"peer": "<b>"}]}
+    report.findings = [report.findings[1] | {"kind": "slow_link", "evidence": evidence}]
+    text = re.sub(r"\s*<[^>]*>\s*", " ", html := render(report, processes))
+    assert re.search(r"Slow link: probably rank 0.* retries +3 +queue +250 ms", text, re.DOTALL)
+    assert re.search(r"links +peer +&lt;b&gt;", text) and 'data-measure="function:load"' in html
 
 
 def test_the_verdicts_of_a_format_1_journal_come_out_as_findings():

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rankscope._base import names
 from rankscope._base.records import Attributes
@@ -11,8 +12,7 @@ from rankscope._diagnosis.evidence import Evidence, LostNode, Rank
 from rankscope._diagnosis.exits import Exit
 from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.verdict import Culprit, Verdict, decide, is_cause, part_played, precedence
-from rankscope._export.journal import reader
-from rankscope._export.journal.layout import Category
+from rankscope._diagnosis.wait_graph import WaitGraph
 from rankscope._report.sources import Process, Record
 
 # A node that was still there after the attempt had failed was cleared away, and not lost.
@@ -31,6 +31,10 @@ class WorkerSummary:
     memory_bytes: int | None
     traceback: str
     output: str
+    trouble_at: float
+    """When it failed or was stopped, by its own host's clock."""
+    waited_s: float | None
+    """How long it had then been waiting for other ranks. None if that is not known."""
 
 
 @dataclass
@@ -46,6 +50,8 @@ class AttemptSummary:
     nodes: int
     nodes_seen: int
     workers: list[WorkerSummary]
+    training_at: float | None = None
+    """When its first step began."""
 
 
 class NodeRecords:
@@ -59,10 +65,8 @@ class NodeRecords:
         for record in self.records:
             self.by_attempt.setdefault(record.attributes.get(names.ATTEMPT), []).append(record)
         self.end = next(iter(self.named(names.JOB_END)), None)
-        categories = (Category.INTERIM, Category.METRICS)
-        snapshots = [reader.last_snapshot(process.segments(category)) for category in categories]
-        times = [frame.time_ns / 1e9 for snapshot in snapshots for _, frame in snapshot]
-        self.last_heard = max([process.last_write, *times, *(r.time for r in self.records)])
+        times = [frame.time_ns / 1e9 for frame in process.last_snapshot()]
+        self.last_heard = max([0.0, *times, *(record.time for record in self.records)])
 
     def named(self, name: str, attempt: int | None = None) -> list[Record]:
         return [record for record in self.by_attempt.get(attempt, ()) if record.name == name]
@@ -74,12 +78,13 @@ class NodeRecords:
         cancelled = "cancelled" in map(end.attributes.get, (names.STATUS, names.STOP_REASON))
         return cancelled and bool(endings) and endings <= {"lost_peer", "timed_out"}
 
-    def ranks(self, attempt: int) -> list[Rank]:
+    def ranks(self, attempt: int, seen: dict[str, Any]) -> list[Rank]:
         """Each rank's last evidence. An older journal has only how it ended."""
         exits = [Exit.from_attributes(r.attributes) for r in self.named(names.WORKER_EXIT, attempt)]
         found = {each.rank: Rank(each.rank, each.host, "exited", exit=each) for each in exits}
         for record in self.named(names.EVIDENCE, attempt):
             rank = Rank.from_json(json.loads(record.attributes[names.EVIDENCE_JSON]))
+            _share(rank.parts, seen)
             found[rank.rank] = rank
         return list(found.values())
 
@@ -104,6 +109,15 @@ class NodeRecords:
             elif known:
                 during.append(replace(known, ended_at=finding.ended_at))
         return during, at_end
+
+
+def _share(parts: dict[str, Any], seen: dict[str, Any]) -> None:
+    """Neighbouring ranks mostly record the same collectives and stacks. One copy will do."""
+    groups = (parts.get("collectives") or {}).get("groups") or {}
+    places = [(group["label"], group, "recent") for group in groups.values()]
+    for name, holder, key in [*places, ("", parts.get("stack") or {}, "frames")]:
+        if key in holder:
+            seen[name] = holder[key] = seen[name] if seen.get(name) == holder[key] else holder[key]
 
 
 def _finding(record: Record) -> tuple[Finding | None, bool]:
@@ -148,7 +162,7 @@ def _still_open(findings: Sequence[Finding]) -> list[Finding]:
     return list({("cause", "") if is_cause(f) else f.identity: f for f in found}.values())
 
 
-def _worker(record: Record, ended: Exit, verdict: Verdict) -> WorkerSummary:
+def _worker(record: Record, ended: Exit, verdict: Verdict, waited_s: float | None) -> WorkerSummary:
     facts = record.attributes
     return WorkerSummary(
         ended.rank,
@@ -161,7 +175,14 @@ def _worker(record: Record, ended: Exit, verdict: Verdict) -> WorkerSummary:
         facts.get(names.MEMORY),
         facts.get(names.STACKTRACE, ""),
         facts.get(names.OUTPUT, ""),
+        ended.time,
+        waited_s,
     )
+
+
+def _waited(evidence: Evidence) -> dict[int, float]:
+    waits = evidence.derive(WaitGraph).waits
+    return {r.rank: r.idle_s if r.rank in waits else 0.0 for r in evidence.ranks if r.parts}
 
 
 def _verdict_of(end: Record, findings: Sequence[Finding]) -> Verdict:
@@ -179,7 +200,8 @@ def summarize(number: int, nodes: Sequence[NodeRecords]) -> tuple[AttemptSummary
     """Each node gave its verdict on what it could see then. Here we see what all of them saw."""
     starts = {n: found[0] for n in nodes if (found := n.named(names.ATTEMPT_START, number))}
     ends = {n: found[0] for n in starts if (found := n.named(names.ATTEMPT_END, number))}
-    ranks = {node: node.ranks(number) for node in starts}
+    seen: dict[str, Any] = {}
+    ranks = {node: node.ranks(number, seen) for node in starts}
     recorded = {node: node.findings(number) for node in starts}
     during = [finding for found, _ in recorded.values() for finding in found]
     unfinished = [node for node in starts if node not in ends]
@@ -223,8 +245,9 @@ def summarize(number: int, nodes: Sequence[NodeRecords]) -> tuple[AttemptSummary
     passed = [f for f in during if f.ended_at is not None]
     passed += [replace(f, ended_at=ended_at) for f in open_findings if f.identity not in current]
     exits = {rank.rank: rank.exit for rank in heard}
+    waited = _waited(evidence) if any("waits" in f.evidence for f in verdict.findings) else {}
     workers = [
-        _worker(record, ended, verdict)
+        _worker(record, ended, verdict, waited.get(ended.rank))
         for node in starts
         for record in node.named(names.WORKER_EXIT, number)
         if (ended := exits.get(record.attributes[names.RANK]))

@@ -1,7 +1,9 @@
 """A job's metrics, from each process's last snapshot: `@prof` timings and last values."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import random
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from rankscope._base import names
@@ -10,16 +12,28 @@ from rankscope._base.records import Attributes, Buckets, Distribution
 from rankscope._export.journal import reader
 from rankscope._export.journal.frames import Frame
 from rankscope._export.journal.layout import Category
-from rankscope._export.otlp.messages import data_points, item_lists, plain_attributes
+from rankscope._export.otlp.messages import item_lists, plain_attributes
 from rankscope._report.sources import Process
 from rankscope._report.steps import PHASE_METRICS, TIME_METRICS, StepTimes
 
 STEP = "(optimizer step)"
 _DELTA = 1
+_NO_BUCKETS = Buckets(0, ())
 _UNLABELLED = (names.GROUP, names.METRIC_NAME)
+_OF_A_RANK = (names.WORKER_MEMORY, names.COLLECTIVE_LAG)
+_OF_A_GPU = ("hw.", "rankscope.gpu.")
+# What is read of every rank, however many there are.
+_ESSENTIAL = frozenset(
+    [
+        *(*PHASE_METRICS, *TIME_METRICS, names.STEPS, names.STEP_DURATION, names.DROPPED),
+        *(names.STALE, names.NONFINITE, names.CPU_TIME, names.LOSS, "loss"),
+    ]
+)
+
+Wanted = Callable[[str], bool]
 
 
-@dataclass
+@dataclass(slots=True)
 class Timing:
     function: str
     rank: int | None
@@ -31,7 +45,7 @@ class Timing:
     max_s: float
 
 
-@dataclass
+@dataclass(slots=True)
 class Value:
     name: str
     attributes: Attributes
@@ -43,7 +57,7 @@ class Value:
     """Then `nan`, `inf` or `-inf`."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Reading:
     name: str
     kind: str
@@ -52,6 +66,14 @@ class Reading:
     start: float
     value: Any
     is_delta: bool
+    extremes: Sequence[Any] = ()
+    """A gauge's exemplars."""
+
+    def take_rank(self) -> int | None:
+        """A supervisor's reading is of the rank in its attributes, if of any."""
+        self.attributes.pop(names.HARDWARE_ID, None)
+        self.attributes.pop(names.HARDWARE_TYPE, None)
+        return self.attributes.pop(names.RANK, None)  # type: ignore[no-any-return]
 
     @property
     def label(self) -> str:
@@ -65,36 +87,47 @@ class Reading:
         return {key: value for key, value in self.attributes.items() if key not in hidden}
 
 
-def _value(kind: str, point: Any) -> int | float | Distribution:
+def _value(kind: str, point: Any, buckets: bool) -> int | float | Distribution:
     if kind in ("sum", "gauge"):
         return getattr(point, point.WhichOneof("value") or "as_int")  # type: ignore[no-any-return]
     totals = (point.count, point.sum, point.min, point.max)
+    if not buckets:
+        return Distribution(*totals, _NO_BUCKETS)
     if kind == "histogram":
         counts = Buckets(0, list(point.bucket_counts))
         return Distribution(*totals, counts, bounds=list(point.explicit_bounds))
     sides = [
-        Buckets(side.offset, list(side.bucket_counts)) for side in (point.positive, point.negative)
+        Buckets(side.offset, side.bucket_counts[:]) for side in (point.positive, point.negative)
     ]
     return Distribution(*totals, sides[0], sides[1], point.zero_count, point.scale)
 
 
-def readings(frame: Frame, skip: Sequence[str] = ()) -> Iterator[Reading]:
+def sample(ranks: Sequence[int], most: int) -> list[int]:
+    """Spread over the job, and not in step with its nodes or its parallel groups."""
+    return sorted(random.Random(0).sample(ranks, max(min(most, len(ranks)), 0)))
+
+
+def readings(frame: Frame, wanted: Wanted = bool, buckets: bool = True) -> Iterator[Reading]:
     for _, metrics in item_lists("metrics", reader.decode(Category.METRICS, frame)):
         for metric in metrics:
-            if metric.name in skip:
+            if not wanted(name := metric.name):
                 continue
-            kind = metric.WhichOneof("data")
-            delta = getattr(getattr(metric, kind), "aggregation_temporality", None) == _DELTA
-            for point in data_points(metric):
+            kind, unit = metric.WhichOneof("data") or "gauge", metric.unit
+            data = getattr(metric, kind)
+            delta = kind != "gauge" and data.aggregation_temporality == _DELTA
+            for point in data.data_points:
                 attributes, start = plain_attributes(point.attributes), point.start_time_unix_nano
-                value = _value(kind, point)
-                yield Reading(metric.name, kind, metric.unit, attributes, start / 1e9, value, delta)
+                value, extremes = (
+                    _value(kind, point, buckets),
+                    point.exemplars if kind == "gauge" else (),
+                )
+                yield Reading(name, kind, unit, attributes, start / 1e9, value, delta, extremes)
 
 
-def _combine(frames: Iterable[Frame]) -> list[Reading]:
+def _combine(frames: Iterable[Frame], wanted: Wanted, buckets: bool = True) -> list[Reading]:
     series: dict[tuple[str, str], Reading] = {}
     for frame in frames:
-        for reading in readings(frame):
+        for reading in readings(frame, wanted, buckets):
             key = (reading.name, repr(reading.attributes))
             if reading.is_delta and (before := series.get(key)):
                 is_number = reading.kind == "sum"
@@ -108,19 +141,40 @@ def _combine(frames: Iterable[Frame]) -> list[Reading]:
     return list(series.values())
 
 
-def final_readings(process: Process) -> list[Reading]:
-    interim = [frame for _, frame in reader.final_interim(process.streams, process.name)]
-    last = interim or [
-        frame for _, frame in reader.last_snapshot(process.segments(Category.METRICS))
-    ]
-    found = _combine(last)
-    if any(reading.is_delta for reading in found) or not any(r.kind != "gauge" for r in found):
-        return _combine([*process.frames(Category.METRICS), *interim])
+def _may_be_delta(found: Sequence[Reading]) -> bool:
+    """Under delta temporality, a snapshot lacks the counters that have not moved."""
+    return all(reading.kind == "gauge" or reading.is_delta for reading in found)
+
+
+def final_readings(process: Process, in_full: bool = True) -> list[Reading]:
+    """Unless `in_full`, only the essential metrics, and of histograms only their totals."""
+    wanted: Wanted = bool if in_full else _ESSENTIAL.__contains__
+    found = _combine(process.last_snapshot(), wanted, in_full)
+    if _may_be_delta(found):
+        return _combine(
+            chain(process.frames(Category.METRICS), process.unexported()), wanted, in_full
+        )
     return found
 
 
+def _of_supervisor(process: Process, is_delta: bool) -> list[Reading]:
+    """Its gauges of the ranks. It may have no counter to show its temporality, so it is told."""
+    found = _combine(
+        process.last_snapshot(),
+        lambda name: name in (*_OF_A_RANK, names.DROPPED) or name.startswith(_OF_A_GPU),
+    )
+    gauges = [reading for reading in found if reading.kind == "gauge"]
+    if not is_delta:
+        return found
+    counters = (names.DROPPED, names.GPU_ERRORS)
+    frames = chain(process.frames(Category.METRICS), process.unexported())
+    likely = (f for f in frames if any(name.encode() in f.payload for name in counters))
+    return gauges + _combine(likely, counters.__contains__)
+
+
 class Measurements:
-    def __init__(self) -> None:
+    def __init__(self, in_full: Container[int | None] | None = None) -> None:
+        self._in_full, self._is_delta = in_full, False
         self._durations: dict[tuple[str, int | None], Distribution] = {}
         self._failures: dict[tuple[str, int | None], int] = {}
         self._values: dict[tuple[str, str, int | None], tuple[int, Value]] = {}
@@ -130,27 +184,32 @@ class Measurements:
         self.steps = StepTimes()
 
     def add(self, process: Process) -> None:
+        """Supervisors come last."""
         attempt, rank = process.resource.get(names.ATTEMPT, 0), process.rank
+        is_worker = process.resource.get(names.PROCESS_KIND) == "worker"
+        is_full = self._in_full is None or rank is None or rank in self._in_full
+        if process.is_agent:
+            found = _of_supervisor(process, self._is_delta)
+        else:
+            found = final_readings(process, is_full)
+            self._is_delta |= any(reading.is_delta for reading in found)
         # A value that was not finite came after its gauge's last, and takes its place.
-        for reading in sorted(final_readings(process), key=lambda r: r.name == names.STALE):
+        for reading in sorted(found, key=lambda r: r.name == names.STALE):
             function = reading.attributes.get(names.FUNCTION, STEP)
-            if process.resource.get(names.PROCESS_KIND) == "worker" and rank is not None:
+            if is_worker and rank is not None:
                 self._add_step_time(reading, attempt, rank)
             if reading.name in PHASE_METRICS or reading.name in TIME_METRICS:
                 continue
             if reading.name == names.DROPPED:
                 what = f"{reading.attributes[names.SIGNAL]} ({reading.attributes[names.REASON]})"
                 self.dropped[what] = self.dropped.get(what, 0) + reading.value
-            elif reading.name == names.WORKER_MEMORY or names.HARDWARE_ID in reading.attributes:
-                reading.attributes.pop(names.HARDWARE_ID, None)
-                reading.attributes.pop(names.HARDWARE_TYPE, None)
-                self._add_value(reading, attempt, reading.attributes.pop(names.RANK, rank))
             elif process.is_agent:
-                continue
+                self._add_value(reading, attempt, reading.take_rank())
             elif reading.name in (names.PROF_DURATION, names.STEP_DURATION):
-                before = self._durations.get((function, rank))
-                merged = merge(before, reading.value) if before else reading.value
-                self._durations[function, rank] = merged
+                if is_full:
+                    before = self._durations.get((function, rank))
+                    merged = merge(before, reading.value) if before else reading.value
+                    self._durations[function, rank] = merged
             elif reading.name == names.PROF_CALLS:
                 if reading.attributes.get(names.OUTCOME) == "failure":
                     key = (function, rank)
@@ -184,12 +243,13 @@ class Measurements:
         nonfinite = None
         if reading.name == names.STALE:
             number, nonfinite = None, reading.attributes.pop(names.METRIC_VALUE)
-        key = (name, repr(reading.own_attributes), rank)
+        attributes = reading.own_attributes
+        key = (name, repr(attributes), rank)
         held_attempt, held = self._values.get(key, (-1, None))
         if held and held_attempt == attempt and reading.kind == "sum":  # A rank's data loaders.
             number += held.value
         if attempt >= held_attempt:
-            value = Value(name, reading.own_attributes, rank, number, reading.unit, nonfinite)
+            value = Value(name, attributes, rank, number, reading.unit, nonfinite)
             self._values[key] = (attempt, value)
 
     def timings(self) -> list[Timing]:

@@ -12,11 +12,13 @@ from rankscope._diagnosis import goodput
 from rankscope._diagnosis.finding import Finding
 from rankscope._report import unwatched
 from rankscope._report.attempts import AttemptSummary, NodeRecords, summarize
-from rankscope._report.measurements import Measurements, Timing, Value
-from rankscope._report.sources import Process, Record
+from rankscope._report.measurements import Measurements, Timing, Value, sample
+from rankscope._report.sources import Process, Record, without_gc
 from rankscope._report.steps import Phases
 
 _MAX_HEADLINES = 12
+# With more ranks than the first, timings and the user's values are read of the second.
+_MAX_RANKS_IN_FULL, _RANKS_SAMPLED = 1_024, 256
 _UNWATCHED = "no rank here was watched by `rankscope run` or `rankscope exec`"
 _INCOMPLETE = (
     "the record is incomplete: part of the journal could not be written, as on a full disk"
@@ -67,6 +69,8 @@ class Report:
     dropped: dict[str, int] = field(default_factory=dict)
     incomplete: bool = False
     """Some process had records that it could not write."""
+    sampled_ranks: list[int] | None = None
+    """Set if only these ranks' functions and own metrics were read, as there are so many."""
 
 
 def _hangs(records: Sequence[Record]) -> list[Hang]:
@@ -153,16 +157,36 @@ def _restart_loss(attempts: Sequence[AttemptSummary], first_step: dict[int, floa
     )
 
 
-def build_report(job_id: str | None, processes: Sequence[Process]) -> Report:
-    measured = Measurements()
-    for process in processes:
+def _sampled(processes: Sequence[Process], findings: Sequence[Finding]) -> list[int] | None:
+    ranks = sorted({process.rank for process in processes if process.rank is not None})
+    if len(ranks) <= _MAX_RANKS_IN_FULL:
+        return None
+    blamed = (rank for finding in findings for rank in finding.ranks[:8])
+    return sorted({*ranks[:2], *blamed, *sample(ranks, _RANKS_SAMPLED)})
+
+
+def _measure(report: Report, processes: Sequence[Process]) -> Measurements:
+    measured = Measurements(set(report.sampled_ranks) if report.sampled_ranks else None)
+    for process in sorted(processes, key=lambda process: process.is_agent):
         measured.add(process)
-    report = Report(job_id, None, functions=measured.timings(), metrics=measured.values())
+    report.functions, report.metrics = measured.timings(), measured.values()
     report.dropped, report.phases = measured.dropped, measured.steps.phases()
-    report.incomplete = any(process.incomplete for process in processes)
+    return measured
+
+
+@without_gc()
+def build_report(
+    job_id: str | None, processes: Sequence[Process], every_rank: bool = False
+) -> Report:
+    report = Report(job_id, None, incomplete=any(process.incomplete for process in processes))
     agents = [NodeRecords(process) for process in processes if process.is_agent]
     nodes = [node for node in agents if node.records]
     records = sorted((r for node in nodes for r in node.records), key=lambda record: record.time)
+    numbers = {r.attributes[names.ATTEMPT] for r in records if r.name == names.ATTEMPT_START}
+    summaries = [summarize(number, nodes) for number in sorted(numbers)]
+    findings = [finding for _, found in summaries for finding in found]
+    report.sampled_ranks = None if every_rank else _sampled(processes, findings)
+    measured = _measure(report, processes)
     if not records:
         report.status = "running" if any(process.alive for process in processes) else None
         found = unwatched.findings(processes)
@@ -171,12 +195,9 @@ def build_report(job_id: str | None, processes: Sequence[Process]) -> Report:
         errors = [each.headline for each in found] or unwatched.failed_calls(processes, failing)
         report.headlines = [*errors, _UNWATCHED if errors else f"{_UNWATCHED}: no verdict"]
         report.headlines += [_INCOMPLETE] if report.incomplete else []
-        report.started_at = min(process.last_write for process in processes)
+        report.started_at = min(process.first_write for process in processes)
         return report
-    numbers = {r.attributes[names.ATTEMPT] for r in records if r.name == names.ATTEMPT_START}
-    summaries = [summarize(number, nodes) for number in sorted(numbers)]
     report.attempts = [summary for summary, _ in summaries]
-    findings = [finding for _, found in summaries for finding in found]
     report.findings = [finding.shown() for finding in findings]
     report.hangs = _hangs(records)
     report.stragglers = _stragglers(records)
@@ -194,6 +215,8 @@ def build_report(job_id: str | None, processes: Sequence[Process]) -> Report:
         )
         for summary, found in summaries
     ]
+    for summary, spent in zip(report.attempts, times, strict=True):
+        summary.training_at = spent.training.began_at
     report.time = goodput.split(report.started_at, ended, times)
     if start := next((record for record in records if record.name == names.JOB_START), None):
         report.command, report.trace_id = start.attributes[names.COMMAND], start.trace_id

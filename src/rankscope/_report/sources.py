@@ -1,7 +1,12 @@
 """The processes behind a set of journal directories, and what each of them wrote."""
 
-import os
+import gc
+import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 from rankscope._base import names
@@ -10,6 +15,9 @@ from rankscope._export.journal import layout, reader
 from rankscope._export.journal.frames import Frame
 from rankscope._export.journal.layout import Category, Segment
 from rankscope._export.otlp.messages import item_lists, plain_attributes, plain_value
+
+# A last snapshot of this size is whole in one frame, and is kept to save reading it again.
+_SMALL_BYTES = 2**14
 
 
 class Record(NamedTuple):
@@ -22,42 +30,58 @@ class Record(NamedTuple):
     trace_id: str
 
 
+@contextmanager
+def without_gc() -> Iterator[None]:
+    """Reading a large job makes millions of objects and no cycles. Looking for some is slow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _first_time(segment: Segment) -> float:
+    return next((frame.time_ns / 1e9 for frame in reader.read_frames(segment)), 0.0)
+
+
 class Process:
+    """It reads little until asked, since a job may have ten thousand."""
+
     def __init__(
         self, directory: str, name: str, streams: dict[layout.Stream, list[Segment]]
     ) -> None:
         self.name, self.streams = name, streams
         self.alive = layout.writer_alive(directory, name)
         self.incomplete = layout.is_incomplete(directory, name)
-        self.last_write = 0.0
-        self.resource: Attributes = {}
-        for category in Category:
-            for segment in self.segments(category)[-1:]:
-                if (descriptor := reader.open_segment(segment)) is not None:
-                    os.close(descriptor)
-                if names.JOB_ID not in self.resource:
-                    self._identify(segment)
-        self._read_latest_resource()
+        self._has_newer_interim = False
+        self._small_snapshot: Frame | None = None
+        # A process may learn its rank, and the id that the job has agreed on, after it starts.
+        newest = self._newest(Category.LIFECYCLE, Category.METRICS, Category.INTERIM)
+        self.resource = newest or self._newest(*Category)
 
-    def _read_latest_resource(self) -> None:
-        """A process may learn its rank, and the id that the job has agreed on, after it starts."""
-        if self.is_agent:
-            frames = [(Category.LIFECYCLE, frame) for frame in self.frames(Category.LIFECYCLE)][-1:]
-        else:
-            kinds = (Category.INTERIM, Category.METRICS)
-            frames = [(k, f) for k in kinds for _, f in reader.last_snapshot(self.segments(k))[:1]]
-        for category, frame in sorted(frames, key=lambda each: each[1].time_ns)[-1:]:
-            for resource, _ in item_lists(category.signal, reader.decode(category, frame)):
-                self.resource = plain_attributes(resource.attributes)
+    def _newest(self, *categories: Category) -> Attributes:
+        """The resource in the last frame of all these."""
+        last = {
+            category: frame
+            for category in categories
+            for _, frame in islice(reader.newest_first(self.segments(category)), 1)
+        }
+        times = {category: frame.time_ns for category, frame in last.items()}
+        self._has_newer_interim = times.get(Category.INTERIM, 0) > times.get(Category.METRICS, 0)
+        snapshot = last.get(self._snapshot_category)
+        if snapshot and len(snapshot.payload) <= _SMALL_BYTES and not self.alive:
+            self._small_snapshot = snapshot
+        for category in sorted(last, key=times.__getitem__, reverse=True):
+            for resource, _ in item_lists(category.signal, reader.decode(category, last[category])):
+                return plain_attributes(resource.attributes)
+        return {}
 
-    def _identify(self, segment: Segment) -> None:
-        for frame in reader.read_frames(segment):
-            request = reader.decode(segment.category, frame)
-            for resource, _ in item_lists(segment.category.signal, request):
-                self.resource = plain_attributes(resource.attributes)
-            self.last_write = max(self.last_write, frame.time_ns / 1e9)
-            if names.JOB_ID in self.resource:  # An agent may learn it only at its rendezvous.
-                return
+    @cached_property
+    def first_write(self) -> float:
+        times = (_first_time(segment) for kind in Category for segment in self.segments(kind)[:1])
+        return min(filter(None, times), default=0.0)
 
     def segments(self, category: Category) -> list[Segment]:
         return self.streams.get((self.name, category), [])
@@ -65,6 +89,44 @@ class Process:
     def frames(self, category: Category) -> Iterator[Frame]:
         for segment in self.segments(category):
             yield from reader.read_frames(segment)
+
+    def size(self, category: Category) -> int:
+        return sum(map(reader.size_of, self.segments(category)))
+
+    @property
+    def _snapshot_category(self) -> Category:
+        return Category.INTERIM if self._has_newer_interim else Category.METRICS
+
+    def last_snapshot(self) -> list[Frame]:
+        """The frames of its newest metrics, exported or not."""
+        if self._small_snapshot:
+            return [self._small_snapshot]
+        return [frame for _, frame in reader.last_snapshot(self.segments(self._snapshot_category))]
+
+    def unexported(self) -> list[Frame]:
+        return self.last_snapshot() if self._has_newer_interim else []
+
+    def frames_before(self, category: Category, until: float) -> Iterator[Frame]:
+        """Newest first."""
+        segments = self.segments(category)
+        if until < math.inf:
+            segments = segments[: bisect_right(segments, until, key=_first_time)]
+        return (f for _, f in reader.newest_first(segments) if f.time_ns / 1e9 <= until)
+
+    def spaced_frames(self, category: Category, most_bytes: float) -> Iterator[Frame]:
+        """All of them if they fit, and otherwise some from all along the stream."""
+        sizes = [(segment, reader.size_of(segment)) for segment in self.segments(category)]
+        stride = sum(size for _, size in sizes) / most_bytes
+        if stride <= 1:
+            yield from self.frames(category)
+            return
+        offset = 0.0
+        for segment, size in sizes:
+            while offset < size:
+                if frame := next(reader.read_frames(segment, size - int(offset)), None):
+                    yield frame
+                offset = frame.start + stride * (frame.end - frame.start) if frame else size
+            offset -= size
 
     @property
     def is_agent(self) -> bool:
@@ -74,9 +136,22 @@ class Process:
     def rank(self) -> int | None:
         return self.resource.get(names.RANK)
 
-    def records(self, category: Category, frame: Frame) -> Iterator[Record]:
+    @cached_property
+    def supervised(self) -> set[int]:
+        """The ranks that an agent has had, in any attempt."""
+        category, name = Category.LIFECYCLE, names.ATTEMPT_START
+        likely = (frame for frame in self.frames(category) if name.encode() in frame.payload)
+        starts = (r for frame in likely for r in self.records(category, frame) if r.name == name)
+        return {rank for start in starts for rank in start.attributes[names.RANKS]}
+
+    def ranks(self) -> set[int | None]:
+        return {*self.supervised} if self.is_agent else {self.rank}
+
+    def records(
+        self, category: Category, frame: Frame, backwards: bool = False
+    ) -> Iterator[Record]:
         for _, messages in item_lists("logs", reader.decode(category, frame)):
-            for message in messages:
+            for message in reversed(messages) if backwards else messages:
                 yield self._record(message)
 
     def _record(self, message: Any) -> Record:
@@ -96,19 +171,22 @@ class Process:
         ]
 
 
+def _started_at(processes: Sequence[Process]) -> float:
+    return min(p.first_write for p in [each for each in processes if each.is_agent] or processes)
+
+
+@without_gc()
 def find_jobs(roots: Sequence[str]) -> dict[str | None, list[Process]]:
     """Processes by job id, the newest job last. None holds nodes that have yet to learn theirs."""
-    processes = []
-    for directory in reader.find_directories(roots):
-        streams = layout.streams(directory)
-        for name in sorted({name for name, _ in streams}):
-            processes.append(Process(directory, name, streams))
     jobs: dict[str | None, list[Process]] = {}
     seen: set[str] = set()
-    for process in sorted(processes, key=lambda process: process.last_write):
-        if process.resource and process.name not in seen:  # A copy may be among the roots.
-            seen.add(process.name)
-            jobs.setdefault(process.resource.get(names.JOB_ID), []).append(process)
+    for directory, streams in reader.find_journals(roots).items():
+        for name in sorted({name for name, _ in streams} - seen):  # A copy may be among the roots.
+            if (process := Process(directory, name, streams)).resource:
+                seen.add(name)
+                jobs.setdefault(process.resource.get(names.JOB_ID), []).append(process)
+    if len(jobs) > 1:
+        jobs = dict(sorted(jobs.items(), key=lambda job: _started_at(job[1])))
     # `rankscope exec` leaves a few lines of its own where it hands over to a torchrun agent.
     told = {
         job_id: found

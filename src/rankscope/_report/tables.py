@@ -1,18 +1,21 @@
 """The report's tables as text, for the terminal and the page alike. None grows with the ranks."""
 
 import math
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from rankscope._base import names
 from rankscope._base.text import plural, rank_list, seconds, size
+from rankscope._report import periods
 from rankscope._report.attempts import AttemptSummary, WorkerSummary
 from rankscope._report.measurements import Timing, Value
 from rankscope._report.report import Report
 
 MAX_RANKS_LISTED = 8
+_MAX_BLAMED_LISTED = 3
 _MAX_ATTEMPTS = 20
 _MAX_METRICS = 40
 _MAX_FINDINGS = 8
@@ -22,12 +25,14 @@ class Table(NamedTuple):
     title: str
     columns: Sequence[str]
     """Those that start with `>` hold numbers."""
-    rows: Sequence[Sequence[str]]
+    rows: Sequence[Sequence[Any]]
     omitted: int = 0
+    marked: Container[int] = ()
+    """The rows, by their place, that are of a blamed rank."""
 
 
 def clock(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
 
 
 def number(value: float, unit: str = "") -> str:
@@ -39,12 +44,11 @@ def number(value: float, unit: str = "") -> str:
     return text if not unit or unit.startswith("{") else f"{text} {unit}"
 
 
-def overview(report: Report) -> str:
+def extent(report: Report) -> str:
     if not report.attempts:
-        return f"started {clock(report.started_at)}"
+        return ""
     last = report.attempts[-1]
     parts = [
-        f"started {clock(report.started_at)}",
         f"ran {seconds(report.duration_s)}",
         f"{plural(last.world_size, 'rank')} on {plural(last.nodes, 'node')}",
     ]
@@ -53,6 +57,28 @@ def overview(report: Report) -> str:
     if last.nodes_seen < last.nodes:
         parts.append(f"only {last.nodes_seen} of the nodes' journals are here")
     return ", ".join(parts)
+
+
+def overview(report: Report) -> str:
+    return ", ".join(filter(None, (f"started {clock(report.started_at)}", extent(report))))
+
+
+def blamed(report: Report) -> list[int]:
+    """The ranks that no summary may leave out: of the gravest and latest findings first."""
+    ordered = sorted(report.findings, key=gravity)
+    # Each finding's likeliest rank comes before any finding's second.
+    ranks = (rank for place in range(3) for f in ordered for rank in f["ranks"][place : place + 1])
+    return list(dict.fromkeys(ranks))[:MAX_RANKS_LISTED]
+
+
+def gravity(finding: dict[str, Any]) -> tuple[int, int]:
+    return ("error", "warning", "info").index(finding["severity"]), -finding["attempt"]
+
+
+def mentions(listed: str, ranks: Sequence[int]) -> bool:
+    """Whether one of them is in a text such as `ranks 0-2, 5`."""
+    runs = re.findall(r"(\d+)(?:-(\d+))?", listed.partition("...")[0])
+    return any(int(first) <= rank <= int(last or first) for first, last in runs for rank in ranks)
 
 
 def time_spent(report: Report) -> str:
@@ -66,6 +92,16 @@ def time_spent(report: Report) -> str:
         if spent[name] >= 0.005 and (goodput is not None or name != "other")
     )
     return parts if goodput is None else f"goodput {goodput:.0%}: {parts}"
+
+
+def courses(report: Report) -> list[str]:
+    """When the last few findings began, and how long they lasted."""
+    found = [(each, periods.period_of(each, report)) for each in actionable(report)[-3:]]
+    return [
+        f"{each['kind'].replace('_', ' ')}: {periods.verb_of(each, period)} at "
+        f"{clock(period.since)}, {periods.course_of(each, period, report)}"
+        for each, period in found
+    ]
 
 
 def phases(report: Report) -> Table:
@@ -82,16 +118,20 @@ def phases(report: Report) -> Table:
     return Table(f"A mean step{on_device}", columns, rows, len(report.phases) - len(rows))
 
 
-def _to_look_at(attempt: AttemptSummary) -> WorkerSummary | None:
-    """The culprit. Where there is none, as when all fail alike, the first with a traceback."""
-    if attempt.culprit:
-        return next((w for w in attempt.workers if w.rank == attempt.culprit["rank"]), None)
+def to_look_at(attempt: AttemptSummary, ranks: Sequence[int]) -> WorkerSummary | None:
+    """The first of these. Where there is none, as when all fail alike, one with a traceback."""
+    if ranks:
+        return next((w for w in attempt.workers if w.rank == ranks[0]), None)
     return next((w for w in attempt.workers if w.traceback), None)
 
 
 def culprits(report: Report, most: int) -> list[tuple[int, WorkerSummary]]:
     """The worker to look at in each of the last attempts that has one."""
-    found = [(a.attempt, worker) for a in report.attempts if (worker := _to_look_at(a))]
+    found = [
+        (attempt.attempt, worker)
+        for attempt in report.attempts
+        if (worker := to_look_at(attempt, [attempt.culprit["rank"]] if attempt.culprit else ()))
+    ]
     return found[-most:]
 
 
@@ -116,17 +156,21 @@ def findings(report: Report) -> Table:
     return Table("What to do", (">attempt", "finding", "category", "to blame", "advice"), rows)
 
 
+def waits_in(finding: dict[str, Any]) -> Table:
+    found = finding["evidence"].get("waits") or ()
+    keys = ("ranks", "waits_for", "operation", "tensors", "place")
+    rows = [[str(row.get(key, "")) for key in keys] for row in found]
+    marked = [place for place, row in enumerate(rows) if mentions(row[0], finding["ranks"][:1])]
+    return Table("Who waited for whom", ("waiting", "for", "in", "tensors", "at"), rows, 0, marked)
+
+
 def waits(report: Report) -> Table:
-    """Who waited for whom, in the last finding that says."""
-    found = [
-        each["evidence"]["waits"] for each in actionable(report) if each["evidence"].get("waits")
-    ]
-    keys = ("ranks", "operation", "tensors", "waits_for", "place")
-    rows = [[str(row.get(key, "")) for key in keys] for row in (found[-1] if found else ())]
-    return Table("Who waited for whom", ("ranks", "in", "tensors", "for", "at"), rows)
+    """In the last finding that says."""
+    found = [table for table in map(waits_in, actionable(report)) if table.rows]
+    return found[-1] if found else Table("", (), ())
 
 
-def attempts(report: Report) -> Table:
+def attempts(report: Report, clock: Callable[[float], object] = clock) -> Table:
     rows = []
     for attempt in report.attempts[-_MAX_ATTEMPTS:]:
         until = attempt.ended_at or report.started_at + report.duration_s
@@ -148,12 +192,13 @@ def _rank(rank: int | None) -> str:
     return "" if rank is None else str(rank)
 
 
-def _representative(timings: list[Timing]) -> list[tuple[str, Timing]]:
+def _representative(timings: list[Timing], always: Sequence[int]) -> list[tuple[str, Timing]]:
     if len(timings) <= MAX_RANKS_LISTED:
         return [(_rank(timing.rank), timing) for timing in timings]
-    ordered = sorted(timings, key=lambda timing: -timing.p50_s)
+    ordered = sorted((t for t in timings if t.rank not in always), key=lambda t: -t.p50_s)
     picks = {
-        "slowest": ordered[:3],
+        "blamed": [timing for timing in timings if timing.rank in always],
+        "slowest other" if always else "slowest": ordered[: 1 if always else 3],
         "median": [ordered[len(ordered) // 2]],
         "fastest": ordered[-1:],
     }
@@ -161,7 +206,13 @@ def _representative(timings: list[Timing]) -> list[tuple[str, Timing]]:
 
 
 def functions(report: Report, most: int) -> Table:
+    always = blamed(report)[:_MAX_BLAMED_LISTED]
     groups = [list(group) for _, group in groupby(report.functions, lambda timing: timing.function)]
+    chosen = [
+        (position, rank, timing)
+        for group in groups[:most]
+        for position, (rank, timing) in enumerate(_representative(group, always))
+    ]
     rows = [
         [
             "" if position else timing.function,
@@ -170,11 +221,11 @@ def functions(report: Report, most: int) -> Table:
             f"{timing.failures:,}" if timing.failures else "",
             *map(seconds, (timing.p50_s, timing.p99_s, timing.max_s, timing.total_s)),
         ]
-        for group in groups[:most]
-        for position, (rank, timing) in enumerate(_representative(group))
+        for position, rank, timing in chosen
     ]
     columns = ("function", ">rank", ">calls", ">failed", ">p50", ">p99", ">max", ">total")
-    return Table("Timings", columns, rows, max(len(groups) - most, 0))
+    marked = {place for place, (_, _, timing) in enumerate(chosen) if timing.rank in always}
+    return Table("Timings", columns, rows, max(len(groups) - most, 0), marked)
 
 
 def series_label(name: str, attributes: dict[str, object]) -> str:
@@ -198,14 +249,26 @@ def metrics(report: Report) -> Table:
         (label, list(group))
         for label, group in groupby(report.metrics, lambda v: series_label(v.name, v.attributes))
     ]
-    listed = len(ranks) <= MAX_RANKS_LISTED // 2
+    summed_up = len(ranks) > MAX_RANKS_LISTED // 2
+    listed = blamed(report)[:_MAX_BLAMED_LISTED] if summed_up else ranks
     rows = []
     for label, values in groups[:_MAX_METRICS]:
-        by_rank = {value.rank: last_value(value) for value in values}
-        rows.append([label, *([by_rank.get(r, "") for r in ranks] if listed else _spread(values))])
-    headings = ["value" if rank is None else f"rank {rank}" for rank in ranks]
-    columns = [f">{name}" for name in (headings if listed else ("lowest", "median", "highest"))]
+        by_rank = {value.rank: last_value(value) for value in values if value.rank in listed}
+        spread = _spread(values) if summed_up else []
+        rows.append([label, *(by_rank.get(rank, "") for rank in listed), *spread])
+    headings = ["value" if rank is None else f"rank {rank}" for rank in listed]
+    columns = [f">{name}" for name in (*headings, *("lowest", "median", "highest") * summed_up)]
     return Table("Last values", ("metric", *columns), rows, len(groups) - len(rows))
+
+
+def omissions(report: Report) -> list[str]:
+    found = [f"telemetry dropped: {count:,} {what}" for what, count in report.dropped.items()]
+    if report.sampled_ranks:
+        found.append(
+            f"functions and your own metrics were read of {len(report.sampled_ranks)} ranks, the "
+            "blamed ones among them; findings, steps and phases cover all"
+        )
+    return found
 
 
 def notes(report: Report) -> list[str]:
@@ -217,5 +280,4 @@ def notes(report: Report) -> list[str]:
     found += [
         f"attempt {h.attempt} paused, then resumed: {h.summary}" for h in report.hangs if h.resumed
     ]
-    dropped = [f"telemetry dropped: {count:,} {what}" for what, count in report.dropped.items()]
-    return found[-10:] + dropped
+    return found[-10:] + omissions(report)

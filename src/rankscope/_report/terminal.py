@@ -35,6 +35,8 @@ def show(report: Report) -> None:
     line(tables.overview(report), "dim")
     if spent := tables.time_spent(report):
         line(spent, "dim")
+    for course in tables.courses(report):
+        line(course, "dim")
     for note in tables.notes(report):
         line(note, "yellow")
 

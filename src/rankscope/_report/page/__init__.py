@@ -1,0 +1,89 @@
+"""The report as one HTML file that needs nothing else."""
+
+import base64
+import gzip
+import json
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from rankscope import __version__
+from rankscope._base.text import seconds
+from rankscope._report import tables
+from rankscope._report.page import cards, curves, logs, ranks, timeline
+from rankscope._report.report import Report
+from rankscope._report.sources import Process, without_gc
+
+MAX_BYTES = 9_500_000
+_MAX_FUNCTIONS = 60
+_SCRIPTS = ("view.js", "charts.js", "ranks.js", "logs.js", "main.js")
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _packed(text: str) -> Markup:
+    """The browser unpacks it. In base64, no text of the job's can end the element."""
+    return Markup(base64.b64encode(gzip.compress(text.encode(), 5, mtime=0)).decode())
+
+
+def _packed_json(data: object) -> Markup:
+    return _packed(json.dumps(data, separators=(",", ":"), allow_nan=False))
+
+
+def _utc(moment: float) -> str:
+    return datetime.fromtimestamp(moment, timezone.utc).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"seconds": seconds, "utc": _utc}
+    return environment.from_string(_asset("page.html"))
+
+
+@without_gc()
+def render(report: Report, processes: Sequence[Process]) -> str:
+    featured = ranks.featured(report)
+    measures = ranks.measures(report, featured)
+    drawn = curves.read(report, processes, featured)
+    shown = cards.build(report, measures, drawn)
+    data = {
+        "start": report.started_at,
+        "span": [0, report.duration_s] if report.duration_s else curves.span(drawn),
+        "blamed": tables.blamed(report),
+        "featured": featured,
+        "ranks": ranks.directory(report, processes),
+        "measures": [measure.for_page(key) for key, measure in measures.items()],
+        "unusual": next(iter(ranks.most_unusual(measures, tables.blamed(report))), None),
+        "curves": list(drawn.values()),
+        "timeline": timeline.build(report, shown, featured),
+    }
+    content = {
+        "report": report,
+        "extent": tables.extent(report),
+        "notes": cards.notes(report, shown),
+        "cards": shown,
+        "attempts": tables.attempts(report, clock=lambda moment: moment),
+        "functions": tables.functions(report, _MAX_FUNCTIONS),
+        "metrics": tables.metrics(report),
+        "has_curves": bool(drawn),
+        "has_ranks": bool(data["ranks"]["hosts"]),  # type: ignore[index]
+        "version": __version__,
+        "style": Markup(_asset("page.css")),
+        "script": Markup("\n".join(map(_asset, _SCRIPTS))),
+        "data": _packed_json(data),
+        "plotly": _packed(get_plotlyjs()),
+    }
+    template, excerpts = _template(), logs.read(report, processes, featured, shown)
+    room = MAX_BYTES - len(template.render(content, logs="").encode())
+    for selection in excerpts.ever_shorter():
+        if len(packed := _packed_json(selection)) <= room:
+            break
+    return template.render(content, logs=packed)

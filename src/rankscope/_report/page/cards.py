@@ -1,0 +1,199 @@
+"""Each finding with its evidence. What is shown follows from the evidence's keys, not the kind."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rankscope._base import names
+from rankscope._base.text import plural, rank_list, seconds, size, without_colour
+from rankscope._base.values import shorten
+from rankscope._report import periods, tables
+from rankscope._report.page import ranks
+from rankscope._report.report import Report
+
+_MAX_CARDS = 20
+_MAX_CHARTS = 2
+_MAX_STACKS = 8
+_MAX_ROWS = 16
+_MAX_EXCERPT = 6_000
+_LINES_IN_VIEW = 10
+# Python's marks under a line of a traceback point at nothing once the line has wrapped.
+_UNDERLINE = re.compile(r"^ +[~^]+\n", re.MULTILINE)
+# What the summary, the period or a part of its own already says.
+_SAID = ("waits", "stacks", "cause", "detail", "location", "idle_s", "since", "cost_s")
+_INTERNAL = ("measured_from",)
+# By a key of the evidence: the measures and the curves that may show it, the best first.
+_MEASURES = {
+    "lag_s": (ranks.OWN_WORK, names.COLLECTIVE_LAG),
+    "bytes": (names.WORKER_MEMORY,),
+    "waits": (ranks.WAITED, names.STEPS),
+    "location": (ranks.TROUBLE,),
+}
+_CURVES = {
+    "lag_s": (names.COLLECTIVE_LAG, names.WAITING_DURATION),
+    "bytes": (names.WORKER_MEMORY, names.MEMORY),
+    "idle_s": (names.STEPS,),
+    "since": (names.STEP_DURATION,),
+    "finite_at": (names.LOSS,),
+    "data_s": (ranks.phase_curve("data"),),
+}
+
+
+class Excerpt(NamedTuple):
+    title: str
+    remark: str
+    earlier: str
+    last: str
+    is_blamed: bool
+
+
+@dataclass
+class Card:
+    number: int
+    finding: dict[str, Any]
+    period: periods.Period
+    title: str
+    summary: str
+    verb: str
+    course: str
+    facts: list[tuple[str, str]]
+    waits: tables.Table
+    tables: list[tables.Table]
+    excerpts: list[Excerpt]
+    charts: list[tuple[str, str]]
+    """Each is a `measure` or a `curve`, and its key."""
+
+
+def _title(finding: dict[str, Any]) -> str:
+    kind, blamed, hosts = finding["kind"].replace("_", " "), finding["ranks"], finding["hosts"]
+    kind = re.sub(r"\bgpu\b", "GPU", kind[:1].upper() + kind[1:], flags=re.IGNORECASE)
+    if not blamed:
+        return kind
+    doubt = "" if finding["certain"] else "probably "
+    host = f" on {hosts[0]}" if len(hosts) == 1 else ""
+    return f"{kind}: {doubt}{rank_list(blamed, 4)}{host}"
+
+
+def _fact(key: str, value: Any) -> tuple[str, str]:
+    """The unit is in the key's name."""
+    label = key.removesuffix("_bytes").replace("_", " ")
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return label, shorten(value if isinstance(value, str) else json.dumps(value), 300)
+    if "bytes" in key:
+        return label, size(value)
+    if key.endswith("_s"):
+        return label.removesuffix(" s"), tables.number(value, "s")
+    return label, f"{value:.0%}" if key.endswith("share") else tables.number(value)
+
+
+def _unsaid(evidence: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in evidence.items():
+        if key in _SAID or key in _INTERNAL or value is False or value in (None, "", []):
+            continue
+        if isinstance(value, dict):
+            yield from _unsaid(value, f"{prefix}{key} ")
+        else:
+            yield prefix + key, value
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(r, dict) for r in value)
+
+
+def _table(key: str, rows: list[dict[str, Any]]) -> tables.Table:
+    columns = list(rows[0])
+    cells = [[_fact(name, row.get(name, ""))[1] for name in columns] for row in rows[:_MAX_ROWS]]
+    headings = [_fact(name, rows[0][name])[0] for name in columns]
+    return tables.Table(key.replace("_", " "), headings, cells, len(rows) - len(cells))
+
+
+def _excerpt(title: str, remark: str, text: str, is_blamed: bool) -> Excerpt:
+    text = _UNDERLINE.sub("", without_colour(text))
+    lines = shorten(text.rstrip(), _MAX_EXCERPT).split("\n")
+    cut = len(lines) - _LINES_IN_VIEW if len(lines) > _LINES_IN_VIEW + 2 else 0
+    return Excerpt(title, remark, "\n".join(lines[:cut]), "\n".join(lines[cut:]), is_blamed)
+
+
+def _excerpts(finding: dict[str, Any], report: Report) -> Iterator[Excerpt]:
+    attempt, stacks = periods.attempt_of(finding, report), finding["evidence"].get("stacks") or []
+    worker = (
+        attempt and finding["severity"] == "error" and tables.to_look_at(attempt, finding["ranks"])
+    )
+    if worker and (text := worker.traceback or ("" if stacks else worker.output)):
+        title = f"{'Traceback' if worker.traceback else 'Last output'} of rank {worker.rank}"
+        memory = f"using {size(worker.memory_bytes)}" if worker.memory_bytes else ""
+        yield _excerpt(title, memory, text, True)
+    for group in stacks[:_MAX_STACKS]:
+        place = "waits in" if group["waiting"] else "last collective:"
+        remark = f"{place} {group['last_collective']}" if group["last_collective"] else ""
+        text = group["stack"] or f"no stack: {group['condition']}"
+        is_blamed = tables.mentions(group["ranks"], finding["ranks"][:1])
+        yield _excerpt(f"Stack of {group['ranks']}", remark, text, is_blamed)
+
+
+def _suggested(finding: dict[str, Any], table: Mapping[str, Sequence[str]]) -> list[str]:
+    """What the evidence names, be it a function, a phase or a metric, and what its keys imply."""
+    evidence = finding["evidence"]
+    named = [value for key, value in evidence.items() if key not in _SAID and type(value) is str]
+    keys = [key for name in named for key in (ranks.function_key(name), name)]
+    keys += [key for clue, implied in table.items() if clue in evidence for key in implied]
+    keys += [key for name in named for key in (ranks.phase_key(name), ranks.phase_curve(name))]
+    return [key.replace(ranks.ATTEMPT, str(finding["attempt"])) for key in keys]
+
+
+def _charts(
+    finding: dict[str, Any], measures: Mapping[str, ranks.Measure], curves: Mapping[str, Any]
+) -> list[tuple[str, str]]:
+    """A measure is evidence only if the blamed rank does differ from all the others in it."""
+    suggested = (key for key in _suggested(finding, _MEASURES) if key in measures)
+    telling = [key for key in suggested if measures[key].distance(finding["ranks"]) > 0]
+    over_time = [key for key in _suggested(finding, _CURVES) if key in curves]
+    if not (telling or over_time):
+        telling = ranks.most_unusual(measures, finding["ranks"])
+    by_rank, by_time = [("measure", key) for key in telling], [("curve", k) for k in over_time]
+    return list(dict.fromkeys([*by_rank[:1], *by_time[:1], *by_rank, *by_time]))[:_MAX_CHARTS]
+
+
+def build(
+    report: Report, measures: Mapping[str, ranks.Measure], curves: Mapping[str, Any]
+) -> list[Card]:
+    """The gravest first, and of those the latest attempt's, which is what ended the job."""
+    ordered = sorted(report.findings, key=tables.gravity)
+    found = []
+    for number, finding in enumerate(ordered[:_MAX_CARDS], 1):
+        period = periods.period_of(finding, report)
+        rest = dict(_unsaid(finding["evidence"]))
+        facts = [_fact(key, value) for key, value in rest.items() if not _is_table(value)]
+        if period.cost_s:
+            facts.insert(0, ("total cost", seconds(period.cost_s)))
+        card = Card(
+            number,
+            finding,
+            period,
+            _title(finding),
+            periods.summary_of(finding, period),
+            periods.verb_of(finding, period),
+            periods.course_of(finding, period, report),
+            facts,
+            tables.waits_in(finding),
+            [_table(key, value) for key, value in rest.items() if _is_table(value)],
+            list(_excerpts(finding, report)),
+            _charts(finding, measures, curves),
+        )
+        found.append(card)
+    return found
+
+
+def notes(report: Report, shown: Sequence[Card]) -> list[str]:
+    """What the terminal would say, and no card does."""
+    summaries = [finding["summary"] for finding in report.findings]
+    found = [
+        line.split(" while hung: ")[0]
+        for line in report.headlines
+        if " while hung: " in line or not any(summary in line for summary in summaries)
+    ]
+    if rest := len(report.findings) - len(shown):
+        found.append(f"left out: {plural(rest, 'earlier or lesser finding')}, which --json lists")
+    return found + tables.omissions(report)

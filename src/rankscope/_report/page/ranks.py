@@ -1,0 +1,157 @@
+"""The page's account of every rank: where it ran, how it ended, and one number for each measure."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from statistics import median
+from typing import Any
+
+from rankscope._base import names
+from rankscope._report import tables
+from rankscope._report.attempts import AttemptSummary
+from rankscope._report.measurements import STEP
+from rankscope._report.report import Report
+from rankscope._report.sources import Process
+
+ATTEMPT = "{attempt}"
+OWN_WORK, WAITED, TROUBLE = "step:work", f"waited:{ATTEMPT}", f"trouble:{ATTEMPT}"
+_OF_THE_END = ("waited:", "trouble:")
+_TITLES = {
+    names.STEP_DURATION: "step time",
+    names.WAITING_DURATION: "waiting for peers, a step",
+    names.COLLECTIVE_LAG: "lateness at collectives, a step",
+    names.STEPS: "steps",
+    names.MEMORY: "memory",
+    names.WORKER_MEMORY: "memory, with child processes",
+    names.CPU_TIME: "CPU time",
+    names.LOSS: "loss, as given to backward",
+}
+_MAX_ATTEMPTS = 5
+_MAX_NUMBERS = 300_000
+# To be shown unasked, a rank must lie this many times farther out than the others are apart.
+_UNUSUAL = 3
+
+
+@dataclass
+class Measure:
+    title: str
+    unit: str
+    values: dict[int, float] = field(default_factory=dict)
+
+    def distance(self, blamed: Sequence[int]) -> float:
+        """How far the first blamed rank lies outside the others' range. Not positive if inside."""
+        accused = set(blamed)
+        others = [value for rank, value in self.values.items() if rank not in accused]
+        if not (others and blamed and blamed[0] in self.values):
+            return 0.0
+        low, high, own = min(others), max(others), self.values[blamed[0]]
+        usual_gap = max(high - low, abs(median(others)) / 10, 1e-9)
+        return max(own - high, low - own) / usual_gap
+
+    def for_page(self, key: str) -> dict[str, Any]:
+        ordered = sorted(self.values)
+        values = [rounded(self.values[rank]) for rank in ordered]
+        listed = {} if ordered[-1] == len(ordered) - 1 else {"ranks": ordered}
+        return {"key": key, "title": self.title, "unit": self.unit, "values": values, **listed}
+
+
+def rounded(value: float) -> float:
+    """Short in JSON. Near the largest float, rounding up would give infinity."""
+    return float(f"{value:.5g}") if isinstance(value, float) and abs(value) < 1e308 else value
+
+
+def function_key(name: str) -> str:
+    return f"function:{name}"
+
+
+def phase_key(name: str) -> str:
+    return f"phase:{name}"
+
+
+def phase_curve(name: str) -> str:
+    return tables.series_label(names.PHASE_DURATION, {names.PHASE: name})
+
+
+def title_of(label: str) -> str:
+    phases = {phase_curve(phase): f"{phase} phase, a step" for phase in names.PHASES}
+    return (_TITLES | phases).get(label, label)
+
+
+def featured(report: Report) -> list[int]:
+    """The ranks that are shown in full: the blamed ones, and the first few to compare with."""
+    size = max((attempt.world_size for attempt in report.attempts), default=tables.MAX_RANKS_LISTED)
+    few = size <= tables.MAX_RANKS_LISTED
+    return list(dict.fromkeys([*tables.blamed(report), *range(size if few else 2)]))
+
+
+def main_attempts(report: Report) -> list[AttemptSummary]:
+    """The last one, and the last few before it that failed."""
+    failed = [attempt for attempt in report.attempts[:-1] if attempt.status == "failed"]
+    return failed[1 - _MAX_ATTEMPTS :] + report.attempts[-1:]
+
+
+def _numbers(report: Report) -> Iterator[tuple[str, str, str, int | None, float | None]]:
+    """The key, title and unit of a measure, with a rank and its value."""
+    for each in report.phases:
+        yield OWN_WORK, "own work, a step", "s", each.rank, each.step_s - each.waiting_s
+        for phase in (*names.PHASES, "waiting"):
+            yield phase_key(phase), f"{phase}, a step", "s", each.rank, getattr(each, f"{phase}_s")
+    for attempt in main_attempts(report):
+        if attempt.status not in ("failed", "cancelled") or not attempt.workers:
+            continue
+        number, first = str(attempt.attempt), min(w.trouble_at for w in attempt.workers)
+        which = f", attempt {number}" * (len(report.attempts) > 1)
+        ended = TROUBLE.replace(ATTEMPT, number), f"how much later than the first each rank stopped{which}"
+        waited = WAITED.replace(ATTEMPT, number), f"how long each rank was left waiting{which}"
+        has_waits = any(worker.waited_s for worker in attempt.workers)
+        for worker in attempt.workers:
+            yield *ended, "s", worker.rank, worker.trouble_at - first
+            yield *waited, "s", worker.rank, worker.waited_s if has_waits else None
+    for timing in report.functions:
+        name = "step time" if timing.function == STEP else timing.function
+        mean = timing.total_s / max(timing.calls, 1)
+        yield function_key(timing.function), f"{name}, mean", "s", timing.rank, mean
+    for label, values in groupby(
+        report.metrics, lambda v: tables.series_label(v.name, v.attributes)
+    ):
+        title = f"{title_of(label)}, last value"
+        yield from ((label, title, each.unit, each.rank, each.value) for each in values)
+
+
+def measures(report: Report, always: Sequence[int]) -> dict[str, Measure]:
+    """Past the page's room, the later measures keep only the ranks that are `always` shown."""
+    found: dict[str, Measure] = {}
+    for count, (key, title, unit, rank, value) in enumerate(_numbers(report)):
+        if rank is not None and value is not None and (count < _MAX_NUMBERS or rank in always):
+            if key not in found:
+                found[key] = Measure(title, unit)
+            found[key].values[rank] = value
+    return dict(sorted(found.items(), key=lambda each: each[0].startswith(_OF_THE_END)))
+
+
+def most_unusual(among: Mapping[str, Measure], blamed: Sequence[int]) -> list[str]:
+    """For a finding that suggests no chart: the measure, if any, that sets its rank far apart."""
+    distances = {
+        key: measure.distance(blamed)
+        for key, measure in among.items()
+        if len(measure.values) > 2 and not key.startswith(_OF_THE_END)
+    }
+    best = max(distances, key=distances.__getitem__, default="")
+    return [best] if best and distances[best] >= _UNUSUAL else []
+
+
+def directory(report: Report, processes: Sequence[Process]) -> dict[str, Any]:
+    """By rank: its last host, and how each of the main attempts ended for it."""
+    workers = sorted(processes, key=lambda process: process.resource.get(names.ATTEMPT, 0))
+    hosts = {p.rank: p.resource.get(names.HOST, "") for p in workers if p.rank is not None}
+    hosts |= {w.rank: w.host for attempt in report.attempts for w in attempt.workers}
+    hosts = dict.fromkeys(tables.blamed(report), "") | hosts
+    endings = {
+        attempt.attempt: {
+            worker.rank: worker.ending.replace("_", " ")
+            + (f", {worker.verdict}" if worker.verdict != "none" else "")
+            for worker in attempt.workers
+        }
+        for attempt in main_attempts(report)
+    }
+    return {"hosts": hosts, "endings": endings}

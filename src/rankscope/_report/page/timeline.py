@@ -1,0 +1,95 @@
+"""What the job, and each rank that matters, was doing at each moment."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
+
+from rankscope._base.text import seconds
+from rankscope._report.attempts import AttemptSummary
+from rankscope._report.page.cards import Card
+from rankscope._report.report import Report
+
+JOB, OTHERS = "job", "other ranks"
+_MAX_ATTEMPTS = 50
+Row = int | str
+
+
+class Bar(NamedTuple):
+    since: float
+    until: float
+    state: str
+    text: str
+    label: str = ""
+
+
+def _state_during(card: Card, row: Row) -> str | None:
+    finding, period = card.finding, card.period
+    if not (period.is_stall or period.is_failure):
+        if row in finding["ranks"] or (row == JOB and not period.cost_s):
+            return "warning"
+        return "slowed" if period.cost_s else None
+    if row == JOB:
+        return "hung" if period.is_stall else "failed"
+    if row in finding["ranks"]:
+        return "culprit" if finding["certain"] else "suspect"
+    return "waiting" if period.is_stall else "victim" if finding["ranks"] else "failed"
+
+
+def _layers(attempt: AttemptSummary, end: float, cards: Sequence[Card], row: Row) -> Iterator[Bar]:
+    """Each covers those before it."""
+    name, start = f"attempt {attempt.attempt}", attempt.started_at
+    yield Bar(start, end, "running", f"{name}: {attempt.status}", name if row == JOB else "")
+    if attempt.training_at:
+        yield Bar(
+            start, min(attempt.training_at, end), "starting", f"{name}, before its first step"
+        )
+    for card in sorted(reversed(cards), key=lambda c: c.period.is_stall or c.period.is_failure):
+        if card.finding["attempt"] == attempt.attempt and (state := _state_during(card, row)):
+            since, until = card.period.since, card.period.until
+            is_named = row == JOB or state in ("culprit", "suspect")
+            label = f"{state} {seconds(until - since)}" if row == JOB else state
+            yield Bar(since, until, state, card.title, label if is_named else "")
+
+
+def _flattened(layers: Sequence[Bar]) -> Iterator[Bar]:
+    """Bars that do not overlap, so that a pointer is only ever on one."""
+    edges = sorted({edge for bar in layers for edge in (bar.since, bar.until)})
+
+    def on_top(piece: tuple[float, float]) -> Bar | None:
+        covering = (bar for bar in reversed(layers) if bar.since <= piece[0] < bar.until)
+        return next(covering, None)
+
+    for bar, group in groupby(pairwise(edges), on_top):
+        if bar:
+            pieces = list(group)
+            yield bar._replace(since=pieces[0][0], until=pieces[-1][1])
+
+
+def _bars(report: Report, cards: Sequence[Card], row: Row) -> Iterator[Bar]:
+    now = report.started_at + report.duration_s
+    reached = report.started_at if len(report.attempts) <= _MAX_ATTEMPTS else None
+    for attempt in report.attempts[-_MAX_ATTEMPTS:]:
+        if row == JOB and reached and reached < attempt.started_at:
+            yield Bar(reached, attempt.started_at, "starting", f"before attempt {attempt.attempt}")
+        reached = attempt.ended_at or now
+        if isinstance(row, str) or row < attempt.world_size:
+            yield from _flattened(list(_layers(attempt, reached, cards, row)))
+
+
+def build(report: Report, cards: Sequence[Card], featured: Sequence[int]) -> dict[str, Any]:
+    size = max((attempt.world_size for attempt in report.attempts), default=0)
+    others = [OTHERS] if size > len(featured) else []
+    ranks = featured if others else sorted(featured)
+    rows: list[Row] = [JOB, *ranks, *others] if size else []
+    marks = [
+        {"number": card.number, "at": card.period.since, "title": card.title}
+        | {"row": next((rank for rank in card.finding["ranks"] if rank in featured), JOB)}
+        for card in cards
+    ]
+    return {
+        "rows": [
+            {"row": row, "bars": [bar._asdict() for bar in _bars(report, cards, row)]}
+            for row in rows
+        ],
+        "marks": marks,
+    }
