@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+import time
 from contextlib import closing
 from datetime import datetime, timedelta, timezone
 from itertools import combinations
@@ -15,7 +16,7 @@ from support.browser import DESKTOP, PHONE, Tab, chromium, contrast, lines, trac
 from support.jobs import FAULTY, Job
 
 pytestmark = pytest.mark.xdist_group("page")
-HANG_TIMEOUT_S = 2
+HANG_TIMEOUT_S, NOTICED_FOR_S = 2, 1
 ZONE = timezone(timedelta(hours=5, minutes=30))
 
 
@@ -39,8 +40,8 @@ def troubled(browser, tmp_path_factory):
 
         wait_for("late each step")
         (job.folder / "hang").touch()
-        wait_for("still waiting for storage")
         wait_for("in wait_for_storage")
+        time.sleep(NOTICED_FOR_S)  # The hang must outlast what its finding says.
         for agent in (first, second):
             agent.process.terminate()
         for agent in (first, second):
@@ -106,7 +107,7 @@ def test_a_hang_has_its_beginning_and_its_whole_length(page, troubled):
     assert page.inner_text("h1").startswith("Hang: rank 1 on ")
     assert moment(text) == int(began)
     length = f"{ended_at - began:.3g} s"
-    assert ended_at - began > 1.5 * HANG_TIMEOUT_S
+    assert ended_at - hang["at"] >= NOTICED_FOR_S
     assert f"no progress for {length}" in text and f"lasted {length}" in text
     bars = traces(page.locator("#bars"))
     assert bars["hung"]["x"][-1] == pytest.approx(1000 * (ended_at - began), abs=1)
@@ -131,7 +132,7 @@ def test_a_straggler_stands_out_in_a_chart_and_has_a_cost(page):
     [bars] = traces(straggler.locator("figure").first).values()
     assert bars["x"][1] > 1.5 * bars["x"][0]
     assert bars["colour"] == [colour(page, "others"), colour(page, "culprit")]
-    assert re.search(r"cost the job about [\d.]+ m?s", straggler.inner_text())
+    assert re.search(r"total cost\s+[\d.]+ m?s", straggler.inner_text())
     assert traces(page.locator("#bars"))["warning"]["y"][0] == "rank 1"
 
 
@@ -148,7 +149,7 @@ def test_a_finding_links_to_its_evidence(page):
     assert re.search(r"rank 0\s+rank 1\s+gloo:all_reduce", follow("Who waited", "#finding-1-waits"))
     assert "hung" in follow("Timeline", "#timeline") and page.is_visible("#reset")
     assert "Where rank 1 differs most" in follow("against the others", "#ranks")
-    assert "still waiting for storage" in follow("Logs of rank 1", "#logs")
+    assert "waiting for storage" in follow("Logs of rank 1", "#logs")
     assert all("attempt 1 rank 1" in line for line in lines(page))
 
 
@@ -287,6 +288,10 @@ def test_the_wall_time_and_each_ranks_step_are_split(page, troubled):
     spent = page.inner_text("#spent")
     assert f"Goodput {troubled.report['time']['goodput']:.0%}" in spent
     assert all(name in spent for name in ("training", "startup", "restart", "hung"))
+    waited = [bar.bounding_box()["width"] for bar in page.locator(".phase .waited").all()]
+    expected = [each["waiting_s"] for each in troubled.report["phases"]]
+    assert waited[1] / waited[0] == pytest.approx(expected[1] / expected[0], abs=0.02)
+    assert page.inner_text(".phase.blamed").startswith("rank 1") and waited[1] < waited[0]
 
 
 def test_among_256_ranks_the_blamed_are_always_shown_and_any_can_be_picked(browser, tmp_path):

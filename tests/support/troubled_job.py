@@ -26,8 +26,7 @@ def load():
 
 
 def wait_for_storage():
-    time.sleep(4)
-    print("still waiting for storage", flush=True)
+    print("waiting for storage", flush=True)
     time.sleep(3600)
 
 

@@ -83,7 +83,7 @@ def course_of(finding: dict[str, Any], period: Period, report: Report) -> str:
     if (attempt := attempt_of(finding, report)) is None:
         return f"in attempt {finding['attempt']}."
     words = f"{seconds(period.since - attempt.started_at)} into attempt {attempt.attempt}"
-    length = seconds(period.length)
+    length = seconds(period.length) + " more" * (verb_of(finding, period) == "noticed")
     if period.is_failure:
         words += f". The attempt ended {length} later." if period.length else "."
     elif period.until < _last_moment(finding, attempt, report):
@@ -94,7 +94,7 @@ def course_of(finding: dict[str, Any], period: Period, report: Report) -> str:
         words += f", and lasted {length}, until the attempt ended."
     else:
         words += f", and passed after {length}."
-    if period.cost_s:
+    if period.cost_s and seconds(period.cost_s) not in finding["summary"]:
         words += f" In all it cost the job about {seconds(period.cost_s)}."
     later = (each.training_at for each in report.attempts if each.attempt > attempt.attempt)
     if finding["severity"] == "error" and (resumed := next(filter(None, later), None)):

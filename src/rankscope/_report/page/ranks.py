@@ -101,7 +101,10 @@ def _numbers(report: Report) -> Iterator[tuple[str, str, str, int | None, float 
             continue
         number, first = str(attempt.attempt), min(w.trouble_at for w in attempt.workers)
         which = f", attempt {number}" * (len(report.attempts) > 1)
-        ended = TROUBLE.replace(ATTEMPT, number), f"how much later than the first each rank stopped{which}"
+        ended = (
+            TROUBLE.replace(ATTEMPT, number),
+            f"how much later than the first each rank stopped{which}",
+        )
         waited = WAITED.replace(ATTEMPT, number), f"how long each rank was left waiting{which}"
         has_waits = any(worker.waited_s for worker in attempt.workers)
         for worker in attempt.workers:

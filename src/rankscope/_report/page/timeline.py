@@ -43,7 +43,7 @@ def _layers(attempt: AttemptSummary, end: float, cards: Sequence[Card], row: Row
         yield Bar(
             start, min(attempt.training_at, end), "starting", f"{name}, before its first step"
         )
-    for card in sorted(reversed(cards), key=lambda c: c.period.is_stall or c.period.is_failure):
+    for card in sorted(cards, key=lambda c: (c.period.is_stall or c.period.is_failure, -c.number)):
         if card.finding["attempt"] == attempt.attempt and (state := _state_during(card, row)):
             since, until = card.period.since, card.period.until
             is_named = row == JOB or state in ("culprit", "suspect")
