@@ -1,0 +1,201 @@
+"""Ways to step an optimizer, and to compile. For each it prints what a run must not change.
+
+Under rankscope it also prints how many steps were counted.
+"""
+
+import hashlib
+import json
+import os
+import pickle
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+STEPS = 6
+BACKEND = os.environ.get("BACKEND", "aot_eager")
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 1))
+
+    def forward(self, batch):
+        return self.layers(batch)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
+def loss_of(model, batch=None):
+    return model(torch.randn(4, 8) if batch is None else batch).square().mean()
+
+
+def train(model, update):
+    for batch in torch.utils.data.DataLoader(torch.randn(STEPS * 4, 8), 4):
+        loss_of(model, batch).backward()
+        update()
+
+
+def compiled(function):
+    return torch.compile(function, backend=BACKEND)
+
+
+def plain(model):
+    """Slow enough to be found, so that its class is wrapped in all that follows."""
+    hook = model.register_forward_hook(lambda *_: time.sleep(0.1))
+    train(model, sgd(model).step)
+    hook.remove()
+
+
+def compiled_model(model):
+    train(compiled(model), sgd(model).step)
+
+
+def compiled_in_place(model):
+    model.compile(backend=BACKEND, fullgraph=True)
+    train(model, sgd(model).step)
+
+
+def compiled_loss(model):
+    optimizer, loss = sgd(model), torch.compile(loss_of, backend=BACKEND, fullgraph=True)
+    for _ in range(STEPS):
+        loss(model, torch.randn(4, 8)).backward()
+        optimizer.step()
+
+
+def compiled_around_ddp(model):
+    train(compiled(nn.parallel.DistributedDataParallel(model)), sgd(model).step)
+
+
+def compiled_optimizer(model):
+    optimizer = torch.optim.Adam(model.parameters())
+    train(model, compiled(lambda: optimizer.step()))
+
+
+def compiled_step_method(model):
+    train(model, compiled(sgd(model).step))
+
+
+def compiled_whole_step(model):
+    optimizer = sgd(model)
+
+    @compiled
+    def step(batch):
+        loss = loss_of(model, batch)
+        loss.backward()
+        dist.all_reduce(loss.detach())
+        optimizer.step()
+
+    for _ in range(STEPS):
+        step(torch.randn(4, 8))
+
+
+def one_group_at_a_time(model):
+    """As DeepSpeed's ZeRO does."""
+    optimizer = torch.optim.SGD([{"params": [p]} for p in model.parameters()], 0.1)
+    groups = optimizer.param_groups
+
+    def update():
+        for group in groups:
+            optimizer.param_groups = [group]
+            optimizer.step()
+
+    train(model, update)
+
+
+def in_backward(model):
+    model.layers[1] = nn.Sequential(*(nn.Linear(8, 8) for _ in range(40)))
+    optimizers = {p: torch.optim.SGD([p], 0.1) for p in model.parameters()}
+    hooks = [p.register_post_accumulate_grad_hook(lambda p: optimizers[p].step()) for p in optimizers]
+    train(model, bool)
+    optimizers.clear(), [hook.remove() for hook in hooks]
+
+
+def two_optimizers(model):
+    first, second = sgd(model.layers[0]), sgd(model.layers[2])
+    for _ in range(STEPS):
+        for optimizer in (first, second):
+            loss_of(model).backward()
+            optimizer.step()
+
+
+def sharded_optimizer(model):
+    train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1).step)
+
+
+def subclass(model):
+    class Mine(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    train(model, Mine(model.parameters(), 0.1).step)
+
+
+def closure(model):
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+    for _ in range(STEPS):
+        optimizer.step(lambda: (loss := loss_of(model), loss.backward())[0])
+
+
+def accumulation(model):
+    optimizer = sgd(model)
+    train(model, lambda: (loss_of(model).backward(), optimizer.step()))
+
+
+def overflow(model, fused=False):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-40)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        scaler.scale(1e20 * loss_of(model)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() < 2.0**127
+
+
+def fused_overflow(model):
+    overflow(model, fused=True)
+
+
+def scripted_and_traced(model):
+    assert torch.fx.symbolic_trace(pickle.loads(pickle.dumps(model))).graph.nodes
+    train(torch.jit.script(model), sgd(model).step)
+
+
+def counted():
+    state = sys.modules.get("rankscope._base.state")
+    probes = state.process.worker._probes if state else ()
+    return next((probe.progress() for probe in probes if probe.name == "steps"), 0)
+
+
+CASES = [
+    *(plain, compiled_model, compiled_in_place, compiled_loss, compiled_around_ddp),
+    *(compiled_optimizer, compiled_step_method, compiled_whole_step),
+    *(one_group_at_a_time, in_backward, two_optimizers, sharded_optimizer, subclass, closure),
+    *(accumulation, overflow, fused_overflow, scripted_and_traced),
+]
+
+if __name__ == "__main__":
+    import gc
+
+    dist.init_process_group("gloo")
+    for case in CASES:
+        torch.manual_seed(0), torch._dynamo.reset(), counters.clear(), gc.collect()
+        model, before = Model(), counted()
+        case(model)
+        weights = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
+        same = {
+            "weights": hashlib.sha256(weights).hexdigest()[:16],
+            "graphs": counters["stats"]["unique_graphs"],
+            "breaks": sum(counters["graph_break"].values()),
+            "frames": counters["frames"]["total"],
+        }
+        print(json.dumps({"case": case.__name__, "same": same, "steps": counted() - before}))
+    dist.destroy_process_group()
