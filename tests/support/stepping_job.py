@@ -113,7 +113,9 @@ def one_group_at_a_time(model):
 def in_backward(model):
     model.layers[1] = nn.Sequential(*(nn.Linear(8, 8) for _ in range(40)))
     optimizers = {p: torch.optim.SGD([p], 0.1) for p in model.parameters()}
-    hooks = [p.register_post_accumulate_grad_hook(lambda p: optimizers[p].step()) for p in optimizers]
+    hooks = [
+        p.register_post_accumulate_grad_hook(lambda p: optimizers[p].step()) for p in optimizers
+    ]
     train(model, bool)
     optimizers.clear(), [hook.remove() for hook in hooks]
 

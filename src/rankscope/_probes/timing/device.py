@@ -7,24 +7,24 @@ from typing import Any
 from rankscope._base import dynamo
 from rankscope._instruments import cuda
 from rankscope._probes.timing import calls, marks
-from rankscope._probes.timing.marks import RESUMED, STEP, Mark
+from rankscope._probes.timing.marks import SKIPPED, STEP, Mark
 
 _MAX_EVENTS = 8192
 _READS_PER_STEP = 256
 # Steps are skipped so that events take at most this share of the job's thread.
 _MAX_LOAD = 0.001
-_BURST_S = 0.002
+_ALLOWANCE_S = 0.01
 
 
 class DeviceMarks:
     """All but `queue` is for the job's threads."""
 
     def __init__(self, device: int) -> None:
-        self.queue: deque[Mark] = deque(maxlen=4 * _MAX_EVENTS)
+        self.queue: list[float] = []
         self._device, self._pool = device, cuda.EventPool(_MAX_EVENTS)
-        self._recorded: deque[tuple[cuda.Mark | float, int]] = deque()
+        self._recorded: deque[tuple[cuda.Mark, int]] = deque()
         self._previous: cuda.Mark | None = None
-        self._clock = 1.0
+        self._clock = 0.0
         self._stream: Any = None
         """The one on which this step is being timed, if it is."""
         self._skipped, self._paid_until = 0, 0.0
@@ -33,22 +33,20 @@ class DeviceMarks:
 
     @dynamo.never_compiled
     def _note(self, mark: Mark) -> None:
-        marks.current.queue.append(mark)
-        if mark[1] < 0:
-            self._collected = mark
-        elif self._stream is not None or mark[1] >= STEP:
-            began = perf_counter()
-            dynamo.eagerly(self._end_step if mark[1] >= STEP else self._record, mark[1])
-            cost = perf_counter() - began
-            self._paid_until = max(self._paid_until, began - _BURST_S / _MAX_LOAD)
-            self._paid_until += cost / _MAX_LOAD if self._stream is not None else 0.0
+        marks.current.queue.extend(mark)
+        now, code = mark
+        if self._stream is not None or code >= STEP:
+            has_work = self._stream is not None or bool(self._recorded)
+            dynamo.eagerly(self._end_step if code >= STEP else self._record, code)
+            if has_work:
+                since = max(self._paid_until, now - _ALLOWANCE_S / _MAX_LOAD)
+                self._paid_until = since + (perf_counter() - now) / _MAX_LOAD
 
     def _record(self, code: int) -> None:
-        """What is queued on a side stream does not hold this one up."""
         if cuda.in_use().current_stream(self._device) != self._stream:
+            # What is queued on a side stream does not hold this one up.
             self._stream = None if code >= STEP else self._stream
         elif event := self._pool.record(self._device):
-            self._recorded.extend([self._collected] * (code >= STEP))
             self._recorded.append((event, code))
         else:
             self._stream = None
@@ -61,21 +59,15 @@ class DeviceMarks:
         if perf_counter() < self._paid_until or len(self._recorded) > _MAX_EVENTS // 2:
             self._stream = None
         elif self._stream is None and not cuda.is_capturing():
-            self._stream, held = cuda.in_use().current_stream(self._device), len(self._recorded)
-            self._recorded.append((self._skipped + 1, RESUMED))
-            self._record(code)
-            if len(self._recorded) == held + 1:  # The device has failed.
-                self._recorded.pop()
+            self._stream = cuda.in_use().current_stream(self._device)
+            self._record(code + self._skipped * SKIPPED)
 
     def _read(self) -> None:
         for _ in range(min(len(self._recorded), _READS_PER_STEP)):
             event, code = self._recorded[0]
-            if not isinstance(event, cuda.Mark):
-                self.queue.append((event, code))
-            elif (elapsed := self._pool.elapsed(self._previous or event, event)) is None:
+            if (elapsed := self._pool.elapsed(self._previous or event, event)) is None:
                 return
-            else:
-                self._pool.release(self._previous)
-                self._previous, self._clock = event, self._clock + max(elapsed, 0.0)
-                self.queue.append((self._clock, code))
+            self._pool.release(self._previous)
+            self._previous, self._clock = event, self._clock + max(elapsed, 0.0)
+            self.queue.extend((self._clock, code))
             self._recorded.popleft()

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from rankscope._base import names
-from rankscope._probes.timing.marks import CHECKPOINT, FORWARD, NO_GRAD, OTHER, WAITING, Mark
-from rankscope._probes.timing.split import Step
+from rankscope._base.records import Attributes
+from rankscope._probes.timing.marks import OTHER, WAITING
+from rankscope._probes.timing.split import Run, phase_of
 from rankscope._telemetry.pipeline import Pipeline
 from rankscope._telemetry.registry import Feed
 
@@ -23,6 +24,7 @@ class StepExport:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._feeds: dict[tuple[str, str], Feed] = {}
+        self._totals: dict[str, float] = {}
         self._next_span = {"periodic": 0.0, "slow": 0.0}
 
     def _extend(self, name: str, values: Sequence[float], phase: str = "") -> None:
@@ -33,47 +35,58 @@ class StepExport:
             )
         self._feeds[name, phase].pending.extend(values)
 
-    def durations(self, steps: Sequence[Step]) -> None:
-        self._extend(names.STEP_DURATION, [step.seconds for step in steps])
+    def totals(self, first_at: float, steps: int, training_s: float, checkpoint_s: float) -> None:
+        registry = self._pipeline.registry
+        if not self._totals:  # Its start tells when start-up ended.
+            registry.series(names.STEPS, "counter", "{step}", {}).restart(int(first_at * 1e9))
+        for name, unit, total in (
+            (names.STEPS, "{step}", steps),
+            (names.TRAINING_TIME, "s", training_s),
+            (names.CHECKPOINT_TIME, "s", checkpoint_s),
+        ):
+            if (added := total - self._totals.get(name, 0)) > 0:
+                registry.record(name, "counter", added, {}, unit)
+                self._totals[name] = total
 
-    def phases(self, steps: Sequence[Step], clock: str) -> None:
+    def durations(self, run: Run) -> None:
+        self._extend(names.STEP_DURATION, run.seconds)
+
+    def phases(self, run: Run, clock: str) -> None:
         by_phase, waiting = _NAMES[clock]
-        for index, phase in enumerate(names.PHASES):
-            self._extend(by_phase, [s.own[index] + s.waiting[index] for s in steps], phase)
-        self._extend(waiting, [sum(step.waiting) for step in steps])
+        for phase, seconds in zip(names.PHASES, run.phases, strict=True):
+            self._extend(by_phase, seconds, phase)
+        self._extend(waiting, run.waiting)
 
-    def sample(self, step: Step, number: int, usual_s: float) -> None:
+    def sample(self, run: Run, first_number: int, usual_s: float) -> None:
         """One step in a while, and in the same while one that is slow."""
-        is_slow = step.seconds > _SLOW_FACTOR * usual_s + _MIN_EXCESS_S
+        longest = max(run.seconds)
+        is_slow = longest > _SLOW_FACTOR * usual_s + _MIN_EXCESS_S
         reason = "slow" if is_slow else "periodic"
-        if step.began < self._next_span[reason]:
+        if run.times[0] < self._next_span[reason]:
             return
-        self._next_span[reason] = step.began + _SAMPLE_EVERY_S
+        self._next_span[reason] = run.times[0] + _SAMPLE_EVERY_S
+        index, size = run.seconds.index(longest) if is_slow else -1, len(run.states)
+        index %= len(run.seconds)
         origin, tracer = time.time() - time.perf_counter(), self._pipeline.tracer
-        facts = {names.STEP_NUMBER: number, names.SAMPLED_AS: reason}
-        span = tracer.start("step", facts, int((origin + step.began) * 1e9))
+        times = [int((origin + at) * 1e9) for at in run.times[index * size :][: size + 1]]
+        facts: Attributes = {names.STEP_NUMBER: first_number + index, names.SAMPLED_AS: reason}
+        span = tracer.start("step", facts, times[0])
         detach = span.attach()
-        for phase, since, until, waited in _children(step):
-            name = names.PHASES[phase]
-            facts = {names.PHASE: name, names.STEP_WAITING: waited}
-            tracer.start(name, facts, int((origin + since) * 1e9)).end(int((origin + until) * 1e9))
+        for phase, since, until, waited in _children(times, run.states):
+            facts = {names.PHASE: names.PHASES[phase], names.STEP_WAITING: waited / 1e9}
+            tracer.start(names.PHASES[phase], facts, since).end(until)
         detach()
-        span.end(int((origin + step.began + step.seconds) * 1e9))
+        span.end(times[-1])
 
 
-def _phase_of(part: Mark) -> int:
-    state = part[1] & ~WAITING
-    return {NO_GRAD: FORWARD, CHECKPOINT: OTHER}.get(state, state)
-
-
-def _children(step: Step) -> list[tuple[int, float, float, float]]:
-    """Each run of one phase: its start, its end and the waiting in it. Of many, the longest."""
-    runs, reached = [], step.began
-    for phase, parts in groupby(step.parts, _phase_of):
-        since, waited = reached, 0.0
-        for until, state in parts:
-            waited += until - reached if state & WAITING else 0.0
-            reached = until
-        runs.append((phase, since, reached, waited))
-    runs = [run for run in runs if run[0] != OTHER or run[2] - run[1] > step.seconds / 100]
-    return sorted(runs, key=lambda run: run[1] - run[2])[:_MAX_CHILDREN]
+def _children(times: Sequence[int], states: Sequence[int]) -> list[tuple[int, int, int, int]]:
+    """Each stay in one phase: its start, its end and the waiting in it. Of many, the longest."""
+    found = []
+    parts = zip(states, pairwise(times), strict=True)
+    for phase, alike in groupby(parts, lambda part: phase_of(part[0])):
+        stay = list(alike)
+        since, until = stay[0][1][0], stay[-1][1][1]
+        if phase != OTHER or until - since > (times[-1] - times[0]) / 100:
+            waited = sum(end - start for state, (start, end) in stay if state & WAITING)
+            found.append((phase, since, until, waited))
+    return sorted(found, key=lambda stay: stay[1] - stay[2])[:_MAX_CHILDREN]

@@ -14,20 +14,21 @@ from time import perf_counter, perf_counter_ns
 from rankscope._base import dynamo
 
 Mark = tuple[float, int]
-"""A time, and the state from then on. Or a number, and a negative code that says what it is."""
+"""A time, and a code: the state from then on, with flags."""
 
 # States. The first five index `names.PHASES`.
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER, NO_GRAD, CHECKPOINT = range(7)
 BETWEEN = (OTHER, OPTIMIZER)  # An optimizer's closure holds phases of its own.
 WAITING = 8
 STATE = 15
-# Flags: an optimizer has just returned, and that has ended a step.
-UPDATED, STEP = 16, 32
-# Codes: the seconds of garbage collection so far, and how many steps the next one stands for.
-COLLECTED, RESUMED = -1, -2
+UPDATED = 16  # An optimizer has just returned.
+EVALUATING = 32  # Between a step's first pass without gradients and its last.
+FIXED = 64  # It has been interpreted already.
+STEP = 128  # It ends a step.
+SKIPPED = 256  # Times the number of steps that were not timed, of which it ends the last.
 
-# Half a second of the quickest steps. If nobody reads them, the oldest go.
-_MAX_MARKS = 2**18
+# Far more than come between two readings.
+_MAX_QUEUED = 2**20
 
 
 class Marks:
@@ -35,8 +36,9 @@ class Marks:
         self.state = OTHER
         self.thread: int | None = None
         """The one that trains. None while nobody reads the marks."""
-        self.queue: deque[Mark] = deque(maxlen=_MAX_MARKS)
-        self.note: Callable[[Mark], None] = self.queue.append
+        self.queue: list[float] = []
+        """Times and codes in turn. Tuples that lasted would bring on garbage collections."""
+        self.note: Callable[[Mark], None] = self.queue.extend
         self.stepped_in_graph = False
         """Set by compiled code, which can call nothing of ours. `settle` then counts that step."""
         self.settle: Callable[[], None] = lambda: None
@@ -45,7 +47,7 @@ class Marks:
         os.register_at_fork(after_in_child=self.stop)
 
     def stop(self) -> None:
-        self.thread, self.state, self.note = None, OTHER, self.queue.append
+        self.thread, self.state, self.note = None, OTHER, self.queue.extend
         self.queue.clear()
 
     @dynamo.never_compiled
@@ -74,6 +76,8 @@ class Marks:
     def leave(self, outer: int) -> None:
         self.state = outer
         self.note((perf_counter(), outer))
+        if len(self.queue) > _MAX_QUEUED:
+            self.queue.clear()
 
     @dynamo.never_compiled
     def is_autograd_thread(self) -> bool:

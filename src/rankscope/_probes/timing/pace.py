@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from rankscope._base.status import Slowdown, Stretch
 from rankscope._probes.timing.marks import OTHER
-from rankscope._probes.timing.split import Step
+from rankscope._probes.timing.split import Run
 
 _WARM_UP_STEPS = 3
-_WINDOW_S, _WINDOW_STEPS = 0.5, 2
+_WINDOW_S, _WINDOW_STEPS = 0.35, 2  # Marks are read each half second.
 # How many of the shortest windows make one at each scale. The first serves only a young job.
 _SCALES = (1, 4, 32)
 _KEPT, _YOUNG = 12, 24
@@ -25,6 +25,7 @@ class Counters(NamedTuple):
     """Totals that are read now and then, and not with each step."""
 
     at: float
+    collecting_s: float
     cpu_wait_s: float
     loader_samples: int
     loader_busy: float
@@ -37,26 +38,22 @@ class _Window(NamedTuple):
     steps: float
     wall_s: float
     waiting_s: float
-    collecting_s: float
     own: Sequence[float]
 
     @staticmethod
-    def of(steps: Sequence[Step], paused_s: float) -> "_Window":
-        count = sum(step.stands_for for step in steps)
-        scale = count / len(steps)
-        own = [sum(phase) for phase in zip(*(step.own for step in steps), strict=True)]
-        wall = sum(step.seconds for step in steps)
-        waiting, own[OTHER] = wall - sum(own), own[OTHER] - paused_s
-        collecting = sum(step.collecting_s for step in steps)
-        return _Window(
-            count, wall * scale, waiting * scale, collecting * scale, [s * scale for s in own]
-        )
+    def of(run: Run, pause_s: float) -> "_Window":
+        """Steps that were not timed are taken to have been like these."""
+        scale, wall = 1 + run.skipped / len(run.seconds), sum(run.seconds)
+        own = [scale * each for each in run.own_s]
+        own[OTHER] -= scale * pause_s
+        waiting = scale * (wall - sum(run.own_s))
+        return _Window(len(run.seconds) + run.skipped, scale * wall, waiting, own)
 
     @staticmethod
     def merge(windows: "Sequence[_Window]") -> "_Window":
         *sums, own = zip(*windows, strict=True)
-        steps, wall, waiting, collecting = map(sum, sums)
-        return _Window(steps, wall, waiting, collecting, list(map(sum, zip(*own, strict=True))))
+        steps, wall, waiting = map(sum, sums)
+        return _Window(steps, wall, waiting, list(map(sum, zip(*own, strict=True))))
 
     @property
     def own_s(self) -> float:
@@ -99,7 +96,7 @@ class _Scale:
             "period_s": round(period, 6),
             "phases_s": [round(each / whole.steps, 6) for each in whole.own],
             "waiting_s": round(whole.waiting_s / whole.steps, 6),
-            "collecting_s": round(whole.collecting_s / whole.steps, 6),
+            "collecting_s": round((last.collecting_s - first.collecting_s) * per_step, 6),
             "cpu_wait_s": round((last.cpu_wait_s - first.cpu_wait_s) * per_step, 6),
             "loader_s": None if busy is None else round(busy * period, 6),
             "functions": {name: round(spent[name] * per_step, 6) for name in costliest},
@@ -144,26 +141,28 @@ class Pace:
         self._read = read
         self._warm_up, self._windows = _WARM_UP_STEPS, 0
         self._scales: dict[int, _Scale] = {}
-        self._open: list[Step] = []
-        self._open_s = self._paused_s = 0.0
+        self._open: list[_Window] = []
+        self._lengths: list[float] = []
+        self._open_s = 0.0
 
-    def add(self, step: Step, pause_s: float) -> None:
-        if self._warm_up:
-            self._warm_up -= 1
+    def add(self, run: Run, pause_s: float) -> None:
+        if self._warm_up > 0:
+            self._warm_up -= len(run.seconds)
             self._scales = {size: _Scale(size, self._read()) for size in _SCALES}
             return
-        self.steps += step.stands_for
-        self.own_s += (sum(step.own) - pause_s) * step.stands_for
-        self._open.append(step)
-        self._open_s += step.seconds * step.stands_for
-        self._paused_s += pause_s
-        if self._open_s >= _WINDOW_S and len(self._open) >= _WINDOW_STEPS:
-            self._close_window()
+        self._open.append(part := _Window.of(run, pause_s))
+        self._lengths += run.seconds
+        self._open_s += part.wall_s
+        self.steps += int(part.steps)
+        self.own_s += sum(part.own)
 
-    def _close_window(self) -> None:
-        window = _Window.of(self._open, self._paused_s)
-        self.trend.add(window, median(step.seconds for step in self._open))
-        self._open, self._open_s, self._paused_s = [], 0.0, 0.0
+    def close_window(self) -> None:
+        """If it is due. With the latest steps in it, it ends about when the counters are read."""
+        if self._open_s < _WINDOW_S or len(self._lengths) < _WINDOW_STEPS:
+            return
+        window = _Window.merge(self._open)
+        self.trend.add(window, median(self._lengths))
+        self._open, self._lengths, self._open_s = [], [], 0.0
         self._windows += 1
         for scale in self._scales.values():
             scale.add(window, self._read)

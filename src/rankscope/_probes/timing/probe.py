@@ -4,12 +4,10 @@ import re
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rankscope._base import dynamo, names, stacks
-from rankscope._base.records import take
+from rankscope._base import dynamo, stacks
 from rankscope._base.status import Timing
 from rankscope._base.threads import Pacer
 from rankscope._probes.probe import Moment, Probe
@@ -18,18 +16,18 @@ from rankscope._probes.timing.device import DeviceMarks
 from rankscope._probes.timing.export import StepExport
 from rankscope._probes.timing.forward import Models
 from rankscope._probes.timing.loaders import Loaders
-from rankscope._probes.timing.marks import BETWEEN, Mark
+from rankscope._probes.timing.marks import BETWEEN
 from rankscope._probes.timing.pace import Counters, Pace
 from rankscope._probes.timing.pauses import Pauses
-from rankscope._probes.timing.split import Splitter, Step
+from rankscope._probes.timing.split import Run, Splitter
 from rankscope._probes.timing.steps import Steps
 from rankscope._telemetry import runtime
 from rankscope._telemetry.pipeline import Pipeline
 
 # Samples in quick succession: until the first step, and then after it and after each find.
 _FIRST_SAMPLES, _MORE_SAMPLES = 400, 30
-_MARKS_AT_ONCE = 256
-_FIRST_SPAN_AT = 4
+_AT_ONCE = 4096
+_WARM_UP_STEPS = 3
 _SAVES = re.compile(r"(^|\.)(_?(save|write)\w*(checkpoint|ckpt|state|model)\w*|save|checkpoint)$")
 
 
@@ -46,27 +44,29 @@ def _cpu_wait_s(thread: int | None) -> float:
 class _Clock:
     """The steps by one clock, the host's or the device's."""
 
-    def __init__(self, queue: deque[Mark], read: Callable[[], Counters]) -> None:
+    def __init__(self, queue: list[float], read: Callable[[], Counters]) -> None:
         self.splitter, self.pauses, self.pace = Splitter(), Pauses(), Pace(read)
         self.training_s, self._give_way = 0.0, Pacer()
         self._queue, self._read, self._has_stepped = queue, read, False
+        self._collected_s = self._collected_lately = 0.0
 
-    def _split(self) -> Iterator[Step]:
-        for _ in range(0, len(self._queue), _MARKS_AT_ONCE):
-            yield from self.splitter.split(take(self._queue, _MARKS_AT_ONCE))
+    def advance(self) -> Iterator[Run]:
+        queued, collected_s = self._queue[:], marks.current.collected_s()
+        del self._queue[: len(queued)]
+        collecting_s = collected_s - self._collected_s  # In these steps, or about then.
+        for start in range(0, len(queued), _AT_ONCE):
+            for run in self.splitter.split(queued[start : start + _AT_ONCE]):
+                if run.is_real and not self._has_stepped:
+                    self._has_stepped, self.pauses, self.pace = True, Pauses(), Pace(self._read)
+                pause_s, training_s = self.pauses.judge(run, collecting_s)
+                self.pace.add(run, pause_s)
+                self._collected_s = self._collected_lately
+                if run.is_real:
+                    self.training_s += training_s
+                    yield run
             self._give_way()
-
-    def advance(self) -> list[Step]:
-        found = []
-        for step in self._split():
-            if step.is_real and not self._has_stepped:
-                self._has_stepped, self.pauses, self.pace = True, Pauses(), Pace(self._read)
-            pause_s, training_s = self.pauses.judge(step)
-            self.pace.add(step, pause_s)
-            if step.is_real:
-                self.training_s += training_s
-                found.append(step)
-        return found
+        self._collected_lately = collected_s
+        self.pace.close_window()
 
 
 class Phases(Probe):
@@ -94,7 +94,7 @@ class Phases(Probe):
 
     def attach(self) -> None:
         """In the process that is the rank, which can be a fork of the one that made this."""
-        self._lock, self._exported = threading.RLock(), dict[str, float]()
+        self._lock = threading.RLock()
         self._dense, self._has_stepped = _FIRST_SAMPLES, False
         self._timed = 0
         marks.current.thread = stacks.training_thread()
@@ -155,10 +155,15 @@ class Phases(Probe):
 
     def _counters(self) -> Counters:
         if not self._is_enabled:
-            return Counters(time.perf_counter(), 0.0, 0, 0.0, {})
-        loaders, waited = self._loaders, _cpu_wait_s(marks.current.thread)
-        spent = self._spent_by_function()
-        return Counters(time.perf_counter(), waited, loaders.samples, loaders.busy, spent)
+            return Counters(time.perf_counter(), 0.0, 0.0, 0, 0.0, {})
+        return Counters(
+            time.perf_counter(),
+            marks.current.collected_s(),
+            _cpu_wait_s(marks.current.thread),
+            self._loaders.samples,
+            self._loaders.busy,
+            self._spent_by_function(),
+        )
 
     def _checkpoint_s(self) -> float:
         """The calls that we know may lie inside a `@prof` function that is named for the task."""
@@ -169,35 +174,23 @@ class Phases(Probe):
         if not marks.current.thread:
             return
         with self._lock:
-            count = self._steps.progress()
-            if self._is_enabled and self._models.in_compiled_function:
-                for clock in filter(None, (self._host, self._device)):
+            count, pipeline = self._steps.progress(), runtime.started()
+            export = pipeline.attachment(StepExport) if pipeline else None
+            for name, clock in (("host", self._host), ("device", self._device)):
+                if clock and self._is_enabled and self._models.in_compiled_function:
                     clock.splitter.guesses = sys.maxsize
-            steps = self._host.advance()
-            on_device = self._device.advance() if self._device else []
-            if count and (pipeline := runtime.started()):
-                self._export(pipeline, count, steps, on_device)
+                for run in clock.advance() if clock else ():
+                    if export:
+                        self._export_run(export, run, name)
+            if export and count:
+                training_s, first_at = self._host.training_s, self._steps.first_at or time.time()
+                export.totals(first_at, count, training_s, self._checkpoint_s())
 
-    def _export(
-        self, pipeline: Pipeline, count: int, steps: list[Step], on_device: list[Step]
-    ) -> None:
-        export = pipeline.attachment(StepExport)
-        if not self._exported:  # Its start tells when start-up ended.
-            counter = pipeline.registry.series(names.STEPS, "counter", "{step}", {})
-            counter.restart(int((self._steps.first_at or time.time()) * 1e9))
-        totals = [(names.STEPS, "{step}", count), (names.TRAINING_TIME, "s", self._host.training_s)]
-        totals += [(names.CHECKPOINT_TIME, "s", self._checkpoint_s())]
-        for name, unit, total in totals:
-            if (added := total - self._exported.get(name, 0)) > 0:
-                pipeline.registry.record(name, "counter", added, {}, unit)
-                self._exported[name] = total
-        if steps:
-            export.durations(steps)
-        if steps and self._is_enabled:
-            export.phases(steps, "host")
-            for step in steps:
-                self._timed += 1
-                if self._timed >= _FIRST_SPAN_AT:
-                    export.sample(step, self._timed, self._host.pauses.usual_s)
-        if on_device:
-            export.phases(on_device, "device")
+    def _export_run(self, export: StepExport, run: Run, clock: str) -> None:
+        if self._is_enabled:
+            export.phases(run, clock)
+        if clock == "host":
+            export.durations(run)
+            if self._is_enabled and self._timed >= _WARM_UP_STEPS:
+                export.sample(run, self._timed + 1, self._host.pauses.usual_s)
+            self._timed += len(run.seconds)

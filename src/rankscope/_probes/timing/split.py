@@ -1,150 +1,195 @@
-"""From marks to steps, each split into its phases."""
+"""From marks to steps, each split into its phases.
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+Most steps make the same calls as the one before. So a sequence of marks is interpreted once, and
+the arithmetic is done for a whole run of such steps at a time.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby, pairwise
+from operator import add, sub
+from typing import Any, NamedTuple
 
 from rankscope._probes.timing.marks import (
     BACKWARD,
     BETWEEN,
     CHECKPOINT,
-    COLLECTED,
     DATA,
+    EVALUATING,
+    FIXED,
     FORWARD,
     NO_GRAD,
     OPTIMIZER,
     OTHER,
+    SKIPPED,
     STATE,
     STEP,
     UPDATED,
     WAITING,
-    Mark,
 )
 
-_MAX_PARTS = 256
+LONG_STEP_S = 0.5
 # Finding the job's model takes a step or two.
 _GUESSES = 2
+_MAX_UNFINISHED = 4096
 
 
-class Step(NamedTuple):
-    began: float
-    seconds: float
-    own: list[float]
-    """By phase, without the waiting."""
+class Run(NamedTuple):
+    """Consecutive steps that made the same calls. A long step is a run of its own."""
+
+    seconds: list[float]
+    phases: list[list[float]]
+    """For each phase, its time in each step."""
     waiting: list[float]
-    """For peers, by phase."""
+    own_s: list[float]
+    """For each phase, its total without the waiting."""
     pause_s: float
-    """The part of `own[OTHER]` that went to a checkpoint or an evaluation."""
-    collecting_s: float
-    parts: list[Mark]
-    """When each ended, and what it was."""
-    stands_for: int
+    """The part of `own_s[OTHER]` that went to checkpoints and evaluation."""
+    times: Sequence[float]
+    states: Sequence[int]
+    """What lay between one step's `times`."""
+    skipped: int
+    """Steps before it that were not timed."""
     is_real: bool
     """Until an optimizer steps, each wait for peers is taken for the end of a step."""
 
 
+def phase_of(state: int) -> int:
+    state &= WAITING - 1
+    return FORWARD if state == NO_GRAD else OTHER if state == CHECKPOINT else state
+
+
+@lru_cache(maxsize=64)
+def _interpret(codes: tuple[int, ...], guesses_forward: bool) -> list[int]:
+    """What lay between the marks. Time that no wrapped call covers goes by what is around it."""
+    states, last = [], OPTIMIZER
+    for code, following in pairwise(codes):
+        state, coming = code & STATE, following & STATE
+        if code & FIXED:
+            state |= code & EVALUATING
+        elif state not in BETWEEN:
+            last = last if state & WAITING else state
+        elif following & UPDATED:  # An optimizer that wraps another goes on after the inner one.
+            last = state = OPTIMIZER
+        elif coming in (FORWARD, BACKWARD):
+            # The loss, and what joins one module to the next, belong to the forward pass.
+            is_unseen = coming == BACKWARD and (last == DATA or guesses_forward)
+            state = FORWARD if last == FORWARD or is_unseen else OTHER
+        elif coming in (DATA, NO_GRAD):  # Even in an optimizer's closure.
+            state = OTHER
+        states.append(state)
+    passes = [at for at, state in enumerate(states) if state == NO_GRAD or state & EVALUATING]
+    for at in range(passes[0], passes[-1] + 1) if passes else ():
+        states[at] |= EVALUATING
+    return states
+
+
+def _add_up(columns: Sequence[Sequence[float]], count: int) -> list[float]:
+    total = columns[0] if columns else [0.0] * count
+    for column in columns[1:]:
+        total = list(map(add, total, column))
+    return list(total)
+
+
 class Splitter:
     def __init__(self) -> None:
-        self.checkpoint_s = 0.0
         self.guesses = _GUESSES
         """For so many steps, what leads up to a backward pass is taken for a forward pass."""
-        self._state = self._last = OTHER
-        self._since = self._began = 0.0
+        self._times: list[float] = []
+        self._codes: list[int] = []
         self._has_begun = self._has_stepped = False
-        self._collected = self._collected_before = 0.0
-        self._stands_for = 1
-        self._passes_before = [0, 0]
-        self._reset()
+        self._skipped, self._checkpoint_s = 0, 0.0
+        self._evaluated_s = [0.0, 0.0]
 
-    def _reset(self) -> None:
-        self._spent, self._parts = [0.0] * (STATE + 1), list[Mark]()
-        self._passes = 0
-        self._around_passes: list[list[float]] = []
+    @property
+    def checkpoint_s(self) -> float:
+        """So far. The last checkpoint of a job is in no step."""
+        return self._checkpoint_s + self._checkpoint_in(len(self._codes) - 1)
 
-    def split(self, marks: Iterable[Mark]) -> Iterator[Step]:
-        for at, code in marks:
-            if code < 0:
-                self._take(at, code)
+    def _checkpoint_in(self, end: int) -> float:
+        times, codes = self._times, self._codes[:end]
+        if not {CHECKPOINT, CHECKPOINT | FIXED, CHECKPOINT | WAITING} & set(codes):
+            return 0.0
+        within = (at for at, code in enumerate(codes) if code & (WAITING - 1) == CHECKPOINT)
+        return sum(times[at + 1] - times[at] for at in within)
+
+    def split(self, marks: Sequence[Any]) -> list[Run]:
+        """`marks` has a time and a code for each."""
+        times, codes, known = self._times, self._codes, max(len(self._codes), 1)
+        times += marks[::2]
+        codes += marks[1::2]
+        ends = [at for at in range(known, len(codes)) if codes[at] >= STEP]
+        if not self._has_stepped and (ends or (codes and codes[0] >= STEP)):
+            self._has_stepped, self._has_begun = True, codes[0] >= STEP
+        elif not self._has_stepped:
+            ends = [at for at in range(known, len(codes)) if codes[at - 1] & ~codes[at] & WAITING]
+        runs = list(self._runs([0, *ends] if self._has_begun else ends))
+        if ends:
+            self._has_begun = True
+            self._checkpoint_s += self._checkpoint_in(ends[-1])
+            del times[: ends[-1]], codes[: ends[-1]]
+        if len(codes) > _MAX_UNFINISHED:
+            self._shorten()
+        return runs
+
+    def _runs(self, ends: Sequence[int]) -> Iterator[Run]:
+        times, codes = self._times, self._codes
+
+        def kind(step: tuple[int, int]) -> object:
+            start, end = step
+            return codes[start : end + 1] if times[end] - times[start] < LONG_STEP_S else start
+
+        for _, alike in groupby(pairwise(ends), kind):
+            steps = list(alike)
+            start, end = steps[0]
+            if codes[end] >= SKIPPED:
+                self._skipped = codes[end] // SKIPPED
                 continue
-            state = self._state
-            if state in BETWEEN:
-                state = self._between(state, code)
-            elif state < WAITING:
-                self._last = state
-            if self._since:
-                self._spent[state] += at - self._since
-                if state & ~WAITING == CHECKPOINT:
-                    self.checkpoint_s += at - self._since
-                if len(self._parts) < _MAX_PARTS:
-                    self._parts.append((at, state))
-            self._since, self._state = at, code & STATE
-            if state == NO_GRAD or code == NO_GRAD:
-                self._note_pass(state)
-            is_real = code >= STEP
-            if is_real or (state & WAITING and not (code & WAITING or self._has_stepped)):
-                if self._has_begun and is_real == self._has_stepped:
-                    yield self._step(at, is_real)
-                self._has_begun, self._has_stepped, self._began = True, is_real, at
-                self._collected_before = self._collected
-                self._reset()
+            states = _interpret(tuple(codes[start : end + 1]), self.guesses > 0)
+            yield self._run(times[start : steps[-1][1] + 1], states)
+            self.guesses -= len(steps) * self._has_stepped
 
-    def _take(self, number: float, code: int) -> None:
-        if code == COLLECTED:
-            self._collected = number
-        else:  # Some steps were not timed. The next mark ends the last of them.
-            self._has_begun, self._since, self._stands_for = False, 0.0, int(number)
-
-    def _between(self, state: int, code: int) -> int:
-        """What the time was that no wrapped call covers, going by what lies on either side."""
-        last, following = self._last, code & STATE
-        if code & UPDATED:  # An optimizer that wraps another goes on after the inner one.
-            self._last = OPTIMIZER
-            return OPTIMIZER
-        if following in (FORWARD, BACKWARD):
-            # The loss, and what joins one module to the next, belong to the forward pass.
-            is_unseen = following == BACKWARD and (last == DATA or self.guesses > 0)
-            return FORWARD if last == FORWARD or is_unseen else OTHER
-        return OTHER if following in (DATA, NO_GRAD) else state  # In an optimizer's closure.
-
-    def _note_pass(self, state: int) -> None:
-        """Keeps the totals before the first pass without gradients, and after the last."""
-        self._passes += state == NO_GRAD
-        self._around_passes[1:] = [self._spent[:]]
-
-    def _step(self, at: float, is_real: bool) -> Step:
-        spent, seconds = self._spent, at - self._began
-        pause = spent[CHECKPOINT] + self._move_evaluation(seconds)
-        own, waiting = spent[: OTHER + 1], spent[WAITING : WAITING + OTHER + 1]
-        for totals, offset in ((own, 0), (waiting, WAITING)):
-            totals[FORWARD] += spent[offset + NO_GRAD]
-            totals[OTHER] += spent[offset + CHECKPOINT]
-        collecting = self._collected - self._collected_before
-        stands_for, self._stands_for = self._stands_for, 1
-        self.guesses -= is_real
-        return Step(
-            self._began,
-            seconds,
-            own,
-            waiting,
-            pause,
-            collecting,
-            self._parts,
-            stands_for,
-            is_real,
+    def _run(self, times: Sequence[float], states: Sequence[int]) -> Run:
+        size, gaps = len(states), list(map(sub, times[1:], times))
+        seconds, columns = list(map(sub, times[size::size], times[::size])), []
+        for at in range(size):
+            columns.append(gaps[at::size])
+        is_evaluation = self._is_evaluation(seconds, states, columns)
+        by_phase: list[list[list[float]]] = [[] for _ in range(OTHER + 1)]
+        waits, own_s, pause_s = [], [0.0] * (OTHER + 1), 0.0
+        for state, column in zip(states, columns, strict=True):
+            is_pause = state & (WAITING - 1) == CHECKPOINT or (is_evaluation and state & EVALUATING)
+            phase = OTHER if is_pause else phase_of(state)
+            by_phase[phase].append(column)
+            if state & WAITING:
+                waits.append(column)
+            else:
+                own_s[phase] += (total := sum(column))
+                pause_s += total if is_pause else 0.0
+        phases = [_add_up(each, len(seconds)) for each in by_phase]
+        skipped, self._skipped = self._skipped, 0
+        waiting = _add_up(waits, len(seconds))
+        return Run(
+            seconds, phases, waiting, own_s, pause_s, times, states, skipped, self._has_stepped
         )
 
-    def _move_evaluation(self, step_s: float) -> float:
-        """Into `other`. A frozen model also runs without gradients, but does so in every step."""
-        usual = min(self._passes_before)
-        self._passes_before = [self._passes_before[1], self._passes]
-        if self._passes <= 2 * usual or len(self._around_passes) < 2:
-            return 0.0
-        within: list[float] = [
-            after - before for before, after in zip(*self._around_passes, strict=True)
-        ]
-        if sum(within) < step_s / 2:
-            return 0.0
-        for state in (DATA, FORWARD, NO_GRAD):
-            for offset in (0, WAITING):
-                self._spent[state + offset] -= within[state + offset]
-                self._spent[OTHER + offset] += within[state + offset]
-        return within[DATA] + within[FORWARD] + within[NO_GRAD] + within[OTHER]
+    def _is_evaluation(
+        self, seconds: Sequence[float], states: Sequence[int], columns: Sequence[Sequence[float]]
+    ) -> bool:
+        """A frozen model also runs without gradients, but does so in every step."""
+        spent = sum(sum(c) for s, c in zip(states, columns, strict=True) if s & EVALUATING)
+        usual, mean = min(self._evaluated_s), spent / len(seconds)
+        self._evaluated_s = [mean if len(seconds) > 1 else self._evaluated_s[1], mean]
+        return len(seconds) == 1 and spent > seconds[0] / 2 and spent > 2 * usual
+
+    def _shorten(self) -> None:
+        """Replace the marks of a step without end by one for each state."""
+        times, codes = self._times, self._codes
+        totals: dict[int, float] = defaultdict(float)
+        states = _interpret.__wrapped__(tuple(codes), self.guesses > 0)
+        for state, (since, until) in zip(states, pairwise(times), strict=True):
+            totals[state] += until - since
+        self._times, self._codes = [times[0]], [*(s | FIXED for s in sorted(totals)), codes[-1]]
+        for state in sorted(totals):
+            self._times.append(self._times[-1] + totals[state])

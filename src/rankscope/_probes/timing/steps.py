@@ -14,7 +14,7 @@ from rankscope._instruments import prof
 from rankscope._probes.cuda_graphs import CudaGraphs
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import marks
-from rankscope._probes.timing.marks import COLLECTED, OPTIMIZER, OTHER, STEP, UPDATED, WAITING
+from rankscope._probes.timing.marks import OPTIMIZER, OTHER, STEP, UPDATED, WAITING
 
 _FEATURE = "step times"
 # The lead is replaced once some other update has come this often without it.
@@ -151,7 +151,6 @@ class Steps(Probe):
         self.count += 1
         self.first_at = self.first_at or time()
         if self._is_timed():
-            current.note((current.collected_s(), COLLECTED))
             current.note((perf_counter(), current.state & ~WAITING | flags | STEP))
         for tell in self.on_step:
             tell()
