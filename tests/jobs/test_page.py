@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 import time
 from contextlib import closing
 from datetime import datetime, timedelta, timezone
@@ -11,9 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from support import ROOT, run, until
+from support import until
 from support.browser import DESKTOP, PHONE, Tab, chromium, contrast, lines, traces, write_page
 from support.jobs import FAULTY, Job
+from support.simulated import simulate
 
 pytestmark = pytest.mark.xdist_group("page")
 HANG_TIMEOUT_S, NOTICED_FOR_S = 2, 1
@@ -36,7 +36,7 @@ def troubled(browser, tmp_path_factory):
         )
 
         def wait_for(text):
-            until(lambda: any(text in agent.stdout + agent.stderr for agent in job.agents))
+            until(lambda: any(text in agent.stdout + agent.stderr for agent in job.agents), 200)
 
         wait_for("late each step")
         (job.folder / "hang").touch()
@@ -295,11 +295,7 @@ def test_the_wall_time_and_each_ranks_step_are_split(page, troubled):
 
 
 def test_among_256_ranks_the_blamed_are_always_shown_and_any_can_be_picked(browser, tmp_path):
-    simulation = [sys.executable, ROOT / "benchmarks/simulation.py", tmp_path / "journal"]
-    run(
-        [*simulation, "--ranks=256", "--seconds=15", "--lines-per-second=20"],
-        PYTHONPATH=ROOT / "tests",
-    )
+    simulate(tmp_path / "journal", "--ranks=256", "--seconds=15", "--lines-per-second=20")
     tab = Tab(browser, write_page(tmp_path / "report.html", tmp_path / "journal"), **DESKTOP)
     page, culprit, straggler = tab.page, 158, 71
     assert page.inner_text("h1").startswith(f"Exception: rank {culprit} on node19")

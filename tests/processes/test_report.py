@@ -1,17 +1,24 @@
 """Reports of a stored journal, which every later release must still open whole."""
 
+import base64
 import json
+import random
 import re
 import shutil
 
 import pytest
 
 from rankscope._report.page import render
+from rankscope._report.page.curves import thinned
+from rankscope._report.page.ranks import measures
+from rankscope._report.periods import period_of
 from rankscope._report.report import build_report
 from rankscope._report.sources import find_jobs
+from rankscope._report.tables import notes
 from support import ROOT, cli, python
 from support.browser import Tab, chromium, lines, traces, write_page
 from support.jobs import outcomes
+from support.simulated import simulate
 from support.telemetry import dumped
 
 FORMAT_1 = ROOT / "tests/journals/format-1"
@@ -87,7 +94,8 @@ def test_the_page_of_a_format_1_journal_has_its_findings_charts_and_logs(browser
 
 def test_the_page_stays_small_and_hostile_names_stay_text(browser, tmp_path):
     hostile = "</script><img src=x onerror='window.hacked=1'><a href='//x'>"
-    (log := tmp_path / "a.log").write_text(f"{hostile * 50}\n" * 30_000)
+    noise = (base64.b64encode(random.Random(n).randbytes(6_000)).decode() for n in range(1_200))
+    (log := tmp_path / "a.log").write_text("".join(f"{hostile}{each}\n" for each in noise))
     script = f"""
         rankscope.TailLog("t", {{0: {str(log)!r}}}, None).start().stop()
         for n in range(300):
@@ -97,7 +105,7 @@ def test_the_page_stays_small_and_hostile_names_stay_text(browser, tmp_path):
     python(script, RANKSCOPE_DIR=tmp_path / "journal", RANKSCOPE_SHUTDOWN_TIMEOUT=60, RANK=0)
     path = write_page(tmp_path / "report.html", tmp_path / "journal")
     page = (tab := Tab(browser, path)).page
-    assert path.stat().st_size < 9e6
+    assert path.stat().st_size < 10e6 and "only the last lines" in page.inner_text("#count")
     page.select_option("[data-view=metric]", f"{hostile}299")
     assert page.locator("#curves b").first.inner_text() == f"{hostile}299 (<b>)"
     assert lines(page)[-1].endswith(f"{hostile} {hostile}={hostile}")
@@ -115,6 +123,39 @@ def test_a_finding_of_an_unknown_kind_is_shown_with_all_of_its_evidence():
     text = re.sub(r"\s*<[^>]*>\s*", " ", html := render(report, processes))
     assert re.search(r"Slow link: probably rank 0.* retries +3 +queue +250 ms", text, re.DOTALL)
     assert re.search(r"links +peer +&lt;b&gt;", text) and 'data-measure="function:load"' in html
+
+
+def test_a_stall_that_left_no_last_evidence_still_has_its_chart():
+    processes = find_jobs([str(FORMAT_1)]).popitem()[1]
+    report = build_report("job", processes)
+    hang = report.findings[2]
+    hang["evidence"]["waits"] = [{"ranks": "ranks 0, 2-3"}]
+    waited = measures(report, [])["waited:1"].values
+    assert waited[1] == 0 < waited[0] == waited[3] == period_of(hang, report).length
+
+
+def test_past_a_thousand_ranks_functions_are_read_of_a_sample_with_the_blamed(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("rankscope._report.report._MAX_RANKS_IN_FULL", 16)
+    monkeypatch.setattr("rankscope._report.report._RANKS_SAMPLED", 4)
+    simulate(tmp_path, "--ranks=32", "--seconds=10")
+    processes = find_jobs([str(tmp_path)])["simulated"]
+    report, whole = (build_report("job", processes, every_rank=each) for each in (False, True))
+    assert {timing.rank for timing in report.functions} == set(report.sampled_ranks) >= {8, 19}
+    assert len(report.sampled_ranks) <= 8 and "the blamed ones among them" in notes(report)[-1]
+    assert (report.phases, report.time, report.findings) == (
+        whole.phases,
+        whole.time,
+        whole.findings,
+    )
+    assert whole.sampled_ranks is None and len({t.rank for t in whole.functions}) == 32
+
+
+def test_a_long_curve_is_thinned_without_losing_a_spike():
+    points = [(float(n), {4_321: 9.0, 777: -9.0}.get(n, 1.0)) for n in range(10_000)]
+    kept = thinned(points, 100)
+    assert len(kept) <= 101 and {points[4_321], points[777], points[-1]} <= set(kept)
 
 
 def test_the_verdicts_of_a_format_1_journal_come_out_as_findings():

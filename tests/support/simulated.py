@@ -1,8 +1,17 @@
 """Stand-ins for what this machine lacks: NCCL's flight recorder, and a job of any size."""
 
+import sys
+
 from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.exits import Exit
 from rankscope._probes.flight_recorder import read_entries
+from support import ROOT, run
+
+
+def simulate(folder, *options):
+    """Write the journals of a job of any size."""
+    program = ROOT / "benchmarks/simulation.py"
+    run([sys.executable, program, folder, *options], PYTHONPATH=ROOT / "tests")
 
 
 class Recorder:

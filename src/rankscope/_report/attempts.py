@@ -162,6 +162,12 @@ def _still_open(findings: Sequence[Finding]) -> list[Finding]:
     return list({("cause", "") if is_cause(f) else f.identity: f for f in found}.values())
 
 
+def _as_first_noticed(findings: Sequence[Finding], during: Sequence[Finding]) -> list[Finding]:
+    """A warning that is worked out again at the end was still noticed earlier."""
+    noticed = {f.identity: f.at for f in during if f.ended_at is None and not is_cause(f)}
+    return [replace(each, at=noticed.get(each.identity, each.at)) for each in findings]
+
+
 def _worker(record: Record, ended: Exit, verdict: Verdict, waited_s: float | None) -> WorkerSummary:
     facts = record.attributes
     return WorkerSummary(
@@ -265,4 +271,4 @@ def summarize(number: int, nodes: Sequence[NodeRecords]) -> tuple[AttemptSummary
         len(starts),
         sorted(workers, key=lambda worker: worker.rank),
     )
-    return summary, sorted([*verdict.findings, *passed], key=precedence)
+    return summary, sorted([*_as_first_noticed(verdict.findings, during), *passed], key=precedence)

@@ -84,8 +84,10 @@ def course_of(finding: dict[str, Any], period: Period, report: Report) -> str:
         return f"in attempt {finding['attempt']}."
     words = f"{seconds(period.since - attempt.started_at)} into attempt {attempt.attempt}"
     length = seconds(period.length) + " more" * (verb_of(finding, period) == "noticed")
-    if period.is_failure:
-        words += f". The attempt ended {length} later." if period.length else "."
+    if not period.length:
+        words += "."
+    elif period.is_failure:
+        words += f". The attempt ended {length} later."
     elif period.until < _last_moment(finding, attempt, report):
         words += f", and lasted {length}, until the job hung."
     elif attempt.ended_at is None and finding["ended_at"] is None:

@@ -104,7 +104,7 @@ class Process:
         return [frame for _, frame in reader.last_snapshot(self.segments(self._snapshot_category))]
 
     def unexported(self) -> list[Frame]:
-        return self.last_snapshot() if self._has_newer_interim else []
+        return [frame for _, frame in reader.final_interim(self.streams, self.name)]
 
     def frames_before(self, category: Category, until: float) -> Iterator[Frame]:
         """Newest first."""

@@ -75,10 +75,14 @@ def gravity(finding: dict[str, Any]) -> tuple[int, int]:
     return ("error", "warning", "info").index(finding["severity"]), -finding["attempt"]
 
 
-def mentions(listed: str, ranks: Sequence[int]) -> bool:
-    """Whether one of them is in a text such as `ranks 0-2, 5`."""
+def ranks_in(listed: str) -> set[int]:
+    """Of a text such as `ranks 0-2, 5`."""
     runs = re.findall(r"(\d+)(?:-(\d+))?", listed.partition("...")[0])
-    return any(int(first) <= rank <= int(last or first) for first, last in runs for rank in ranks)
+    return {rank for first, last in runs for rank in range(int(first), int(last or first) + 1)}
+
+
+def is_about(listed: str, finding: dict[str, Any]) -> bool:
+    return not ranks_in(listed).isdisjoint(finding["ranks"][:1])
 
 
 def time_spent(report: Report) -> str:
@@ -160,7 +164,7 @@ def waits_in(finding: dict[str, Any]) -> Table:
     found = finding["evidence"].get("waits") or ()
     keys = ("ranks", "waits_for", "operation", "tensors", "place")
     rows = [[str(row.get(key, "")) for key in keys] for row in found]
-    marked = [place for place, row in enumerate(rows) if mentions(row[0], finding["ranks"][:1])]
+    marked = [place for place, row in enumerate(rows) if is_about(row[0], finding)]
     return Table("Who waited for whom", ("waiting", "for", "in", "tensors", "at"), rows, 0, marked)
 
 

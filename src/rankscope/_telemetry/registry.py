@@ -103,7 +103,7 @@ class Registry:
         self._settings = settings
         self._series: dict[object, Series] = {}
         self._feeds: list[Feed] = []
-        self._fed_gauges = 0
+        self._shortest_period_ns = _SHORTEST_PERIOD_NS
         self._all_folded_ns = 0
         self._lock = threading.Lock()
         self.changed = False
@@ -124,7 +124,6 @@ class Registry:
         for each in series:
             if each.kind == "gauge" and each.extremes is None:
                 each.extremes = Extremes(feed.folded_ns)
-                self._fed_gauges += 1
         self._feeds.append(feed)
         return feed
 
@@ -149,11 +148,13 @@ class Registry:
 
     def fold_all(self, pace: Callable[[], None]) -> None:
         began_ns = time.time_ns()
-        for feed in list(self._feeds):
-            if feed.pending:
-                with self._lock:
-                    self._fold(feed)
-                pace()
+        feeds = [feed for feed in list(self._feeds) if feed.pending]
+        busy = sum(len(f.pending) > 2 for f in feeds for series in f.series if series.extremes)
+        self._shortest_period_ns = max(busy * 10**9 // _PERIODS_PER_S, _SHORTEST_PERIOD_NS)
+        for feed in feeds:
+            with self._lock:
+                self._fold(feed)
+            pace()
         self._all_folded_ns = began_ns
 
     def snapshot(self, pace: Callable[[], None], exporting: bool) -> Snapshot:
@@ -196,8 +197,7 @@ class Registry:
         for series in feed.series:
             self._add(series, ordered if ordered and series.kind == "histogram" else run)
             if series.extremes:
-                shortest = max(self._fed_gauges * 10**9 // _PERIODS_PER_S, _SHORTEST_PERIOD_NS)
-                series.extremes.add(Run(run, since, now, ordered), shortest)
+                series.extremes.add(Run(run, since, now, ordered), self._shortest_period_ns)
         if feed.tally:
             self._add(feed.tally, [len(run)])
 

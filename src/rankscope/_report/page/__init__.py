@@ -20,16 +20,21 @@ from rankscope._report.sources import Process, without_gc
 
 MAX_BYTES = 9_500_000
 _MAX_FUNCTIONS = 60
-_SCRIPTS = ("view.js", "charts.js", "ranks.js", "logs.js", "main.js")
+_SCRIPTS = ("view", "charts", "timeline", "curves", "measures", "ranks", "logs", "main")
 
 
 def _asset(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
+def _encoded(text: str) -> bytes:
+    """An error's message may hold half of a surrogate pair."""
+    return text.encode(errors="backslashreplace")
+
+
 def _packed(text: str) -> Markup:
     """The browser unpacks it. In base64, no text of the job's can end the element."""
-    return Markup(base64.b64encode(gzip.compress(text.encode(), 5, mtime=0)).decode())
+    return Markup(base64.b64encode(gzip.compress(_encoded(text), 5, mtime=0)).decode())
 
 
 def _packed_json(data: object) -> Markup:
@@ -77,13 +82,13 @@ def render(report: Report, processes: Sequence[Process]) -> str:
         "has_ranks": bool(data["ranks"]["hosts"]),  # type: ignore[index]
         "version": __version__,
         "style": Markup(_asset("page.css")),
-        "script": Markup("\n".join(map(_asset, _SCRIPTS))),
+        "script": Markup("\n".join(_asset(f"{name}.js") for name in _SCRIPTS)),
         "data": _packed_json(data),
         "plotly": _packed(get_plotlyjs()),
     }
     template, excerpts = _template(), logs.read(report, processes, featured, shown)
-    room = MAX_BYTES - len(template.render(content, logs="").encode())
+    room = MAX_BYTES - len(_encoded(template.render(content, logs="")))
     for selection in excerpts.ever_shorter():
         if len(packed := _packed_json(selection)) <= room:
             break
-    return template.render(content, logs=packed)
+    return _encoded(template.render(content, logs=packed)).decode()

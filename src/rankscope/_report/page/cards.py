@@ -129,7 +129,7 @@ def _excerpts(finding: dict[str, Any], report: Report) -> Iterator[Excerpt]:
         place = "waits in" if group["waiting"] else "last collective:"
         remark = f"{place} {group['last_collective']}" if group["last_collective"] else ""
         text = group["stack"] or f"no stack: {group['condition']}"
-        is_blamed = tables.mentions(group["ranks"], finding["ranks"][:1])
+        is_blamed = tables.is_about(group["ranks"], finding)
         yield _excerpt(f"Stack of {group['ranks']}", remark, text, is_blamed)
 
 

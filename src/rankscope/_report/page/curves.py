@@ -9,9 +9,8 @@ from rankscope._base import names
 from rankscope._base.records import Distribution
 from rankscope._export.journal.frames import Frame
 from rankscope._export.journal.layout import Category
-from rankscope._report import tables
 from rankscope._report.measurements import Reading, readings, sample
-from rankscope._report.page.ranks import rounded, title_of
+from rankscope._report.page.ranks import label_of, rounded, title_of
 from rankscope._report.report import Report
 from rankscope._report.sources import Process
 
@@ -84,7 +83,7 @@ def _lines(process: Process, frames: Sequence[tuple[Frame, bool]]) -> Iterator[t
         for reading in readings(frame, lambda name: not name.endswith(_UNDRAWN), False):
             rank = reading.take_rank() if process.is_agent else process.rank
             if rank is not None or not process.is_agent:
-                label = tables.series_label(reading.label, reading.own_attributes)
+                label = label_of(reading.label, reading.own_attributes)
                 key = _Key(label, reading.unit, rank)
                 if key not in found:
                     found[key] = _Line()

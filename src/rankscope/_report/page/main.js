@@ -9,13 +9,25 @@ async function unpack(id) {
   const text = atob(byId(`packed-${id}`).textContent);
   const bytes = new Uint8Array(text.length);
   for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+  return new Response(
+    new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")),
+  ).text();
 }
 
 // Draws a part if it can be seen, and something that it depends on has changed.
 function refresh(element, names, drawIt) {
-  const state = JSON.stringify([element.clientWidth, darkMode.matches, byTouch.matches, ...names.map(view.text)]);
-  if (!element.clientWidth || element.closest("details:not([open])") || drawnFor.get(element) === state) return;
+  const state = JSON.stringify([
+    element.clientWidth,
+    darkMode.matches,
+    byTouch.matches,
+    ...names.map(view.text),
+  ]);
+  if (
+    !element.clientWidth ||
+    element.closest("details:not([open])") ||
+    drawnFor.get(element) === state
+  )
+    return;
   drawnFor.set(element, state);
   drawIt(element);
 }
@@ -32,14 +44,19 @@ function drawCurves(grid) {
 
 function draw() {
   const target = view.text("show") ? byId(view.text("show")) : null;
-  for (let fold = target?.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
+  for (let fold = target?.closest("details"); fold; fold = fold.parentElement.closest("details"))
+    fold.open = true;
   for (const control of all("[data-view]")) {
     const value = view.text(control.dataset.view);
-    if (control.value !== value && (value || control.dataset.view !== "measure")) control.value = value;
+    if (control.value !== value && (value || control.dataset.view !== "measure"))
+      control.value = value;
   }
   for (const time of all("time")) time.textContent = clock.full(Number(time.dataset.at));
   byId("reset").hidden = !view.zoom;
-  Object.assign(byId("unpick"), { hidden: view.number("rank") === null, textContent: `rank ${view.number("rank")} ✕` });
+  Object.assign(byId("unpick"), {
+    hidden: view.number("rank") === null,
+    textContent: `rank ${view.number("rank")} ✕`,
+  });
   const overTime = ["rank", "zoom", "zone"];
   for (const figure of all(".finding figure")) {
     const { measure, curve, blamed } = figure.dataset;
@@ -56,14 +73,28 @@ function draw() {
 
 function fillControls() {
   const control = (name) => document.querySelector(`[data-view=${name}]`);
-  addOptions(control("zone"), [["", "your zone"], ["utc", "UTC"]]);
+  addOptions(control("zone"), [
+    ["", "your zone"],
+    ["utc", "UTC"],
+  ]);
   control("zone").hidden = !clock.local;
-  addOptions(control("measure"), data.measures.map((measure) => [measure.key, `By rank: ${measure.title}`]));
+  addOptions(
+    control("measure"),
+    data.measures.map((measure) => [measure.key, `By rank: ${measure.title}`]),
+  );
   const rest = data.curves.length - CURVES_AT_FIRST;
-  addOptions(control("metric"), [["", `Show another of the ${data.curves.length} metrics`], ...data.curves.map((curve) => [curve.key, curve.title])]);
+  addOptions(control("metric"), [
+    ["", `Show another of the ${data.curves.length} metrics`],
+    ...data.curves.map((curve) => [curve.key, curve.title]),
+  ]);
   control("metric").hidden = rest <= 0;
-  const attempts = [...new Set(logs.rows.map((row) => row[1]))].filter((attempt) => attempt !== null);
-  addOptions(control("attempt"), attempts.sort((a, b) => a - b).map((attempt) => [attempt, `attempt ${attempt}`]));
+  const attempts = [...new Set(logs.rows.map((row) => row[1]))].filter(
+    (attempt) => attempt !== null,
+  );
+  addOptions(
+    control("attempt"),
+    attempts.sort((a, b) => a - b).map((attempt) => [attempt, `attempt ${attempt}`]),
+  );
 }
 
 function follow(event) {
@@ -71,7 +102,7 @@ function follow(event) {
   if (!link || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
   const asked = Object.fromEntries(new URLSearchParams(link.hash.slice(1)));
-  const cleared = link.closest("nav") ? [] : SET_BY_LINK[asked.show] ?? [];
+  const cleared = link.closest("nav") ? [] : (SET_BY_LINK[asked.show] ?? []);
   view.change({ ...Object.fromEntries(cleared.map((name) => [name, ""])), ...asked }, true);
 }
 
@@ -80,7 +111,9 @@ async function start() {
   [data, logs] = [JSON.parse(facts), JSON.parse(lines)];
   add(document.body, "script", plotly);
   fillControls();
-  document.addEventListener("input", ({ target }) => view.change({ [target.dataset.view]: target.value }));
+  document.addEventListener("input", ({ target }) =>
+    view.change({ [target.dataset.view]: target.value }),
+  );
   document.addEventListener("submit", (event) => event.preventDefault());
   document.addEventListener("click", follow);
   document.addEventListener("toggle", ({ target }) => target.open && draw(), true);

@@ -14,8 +14,14 @@ function valuesOf(measure) {
 function phaseRows(work) {
   if (work.size <= MAX_PHASE_ROWS) return [...work.keys()].map((rank) => [rank, ""]);
   const named = new Set([...data.blamed, view.number("rank")].filter((rank) => work.has(rank)));
-  const rest = [...work.keys()].filter((rank) => !named.has(rank)).sort((a, b) => work.get(b) - work.get(a));
-  const spread = new Map([[rest[0], "busiest"], [rest[rest.length >> 1], "median"], [rest.at(-1), "idlest"]]);
+  const rest = [...work.keys()]
+    .filter((rank) => !named.has(rank))
+    .sort((a, b) => work.get(b) - work.get(a));
+  const spread = new Map([
+    [rest[0], "busiest"],
+    [rest[rest.length >> 1], "median"],
+    [rest.at(-1), "idlest"],
+  ]);
   return [...[...named].map((rank) => [rank, ""]), ...(rest.length ? spread : [])];
 }
 
@@ -27,25 +33,43 @@ function drawPhases(figure) {
   const spent = (phase, rank) => valuesOf(measureOf(`phase:${phase}`)).get(rank) ?? 0;
   const step = (rank) => PHASES.reduce((sum, phase) => sum + spent(phase, rank), 0);
   const caption = add(figure, "figcaption", "A mean step, by phase");
-  addLegend(caption, [...PHASES.map((phase) => [phase, colour(phase)]), ["of it waiting for peers", colour("text")]]);
+  addLegend(caption, [
+    ...PHASES.map((phase) => [phase, colour(phase)]),
+    ["of it waiting for peers", colour("text")],
+  ]);
   const rows = phaseRows(work);
   const longest = largestOf(rows.map(([rank]) => step(rank)));
   for (const [rank, place] of rows) {
-    const role = data.blamed.includes(rank) ? "blamed" : rank === view.number("rank") ? "picked" : "";
+    const role = data.blamed.includes(rank)
+      ? "blamed"
+      : rank === view.number("rank")
+        ? "picked"
+        : "";
     const row = add(figure, "div", "", `phase ${role}`);
     add(row, "span", place ? `${rank}, the ${place}` : `rank ${rank}`);
     const bars = add(row, "div");
     const split = add(bars, "div", "", "split");
     for (const phase of PHASES) {
-      Object.assign(add(split, "span").style, { width: `${(100 * spent(phase, rank)) / longest}%`, background: colour(phase) });
+      Object.assign(add(split, "span").style, {
+        width: `${(100 * spent(phase, rank)) / longest}%`,
+        background: colour(phase),
+      });
     }
     add(bars, "div", "", "waited").style.width = `${(100 * spent("waiting", rank)) / longest}%`;
     add(row, "span", quantity(step(rank), "s"));
-    const lines = [...PHASES, "waiting"].map((phase) => `${phase} ${quantity(spent(phase, rank), "s")}`);
+    const lines = [...PHASES, "waiting"].map(
+      (phase) => `${phase} ${quantity(spent(phase, rank), "s")}`,
+    );
     row.onmousemove = (event) => showTooltip([`rank ${rank}`, ...lines].join("\n"), event);
     row.onmouseleave = hideTooltip;
   }
-  if (rows.length < work.size) add(figure, "p", `${rows.length} of ${plural(work.size, "rank")}. Pick any other above.`, "muted");
+  if (rows.length < work.size)
+    add(
+      figure,
+      "p",
+      `${rows.length} of ${plural(work.size, "rank")}. Pick any other above.`,
+      "muted",
+    );
 }
 
 function describeRank(rank) {
@@ -53,18 +77,28 @@ function describeRank(rank) {
   if (rank === null) return "here or in a chart, to see it against the others";
   if (!(rank in hosts)) return `Nothing is recorded of a rank ${rank}.`;
   const ends = Object.entries(endings).filter(([, ranks]) => rank in ranks);
-  return [`On host ${hosts[rank]}.`, ...ends.map(([attempt, ranks]) => `Attempt ${attempt}: ${ranks[rank]}.`)].join(" ");
+  return [
+    `On host ${hosts[rank]}.`,
+    ...ends.map(([attempt, ranks]) => `Attempt ${attempt}: ${ranks[rank]}.`),
+  ].join(" ");
 }
 
 // The picked rank's measures, those farthest from the other ranks' median first.
 function drawComparison(parent, rank) {
   parent.replaceChildren();
-  const rows = data.measures.filter((measure) => valuesOf(measure).has(rank) && measure.values.length > 1).map((measure) => {
-    const others = [...valuesOf(measure)].filter(([other]) => other !== rank).map(([, value]) => value).sort((a, b) => a - b);
-    const [own, usual] = [valuesOf(measure).get(rank), median(others)];
-    const distance = Math.abs(own - usual) / (others.at(-1) - others[0] + Math.abs(usual) / 10 || 1e-9);
-    return { measure, distance, numbers: [own, usual, others[0], others.at(-1)] };
-  }).sort((a, b) => b.distance - a.distance);
+  const rows = data.measures
+    .filter((measure) => valuesOf(measure).has(rank) && measure.values.length > 1)
+    .map((measure) => {
+      const others = [...valuesOf(measure)]
+        .filter(([other]) => other !== rank)
+        .map(([, value]) => value)
+        .sort((a, b) => a - b);
+      const [own, usual] = [valuesOf(measure).get(rank), median(others)];
+      const distance =
+        Math.abs(own - usual) / (others.at(-1) - others[0] + Math.abs(usual) / 10 || 1e-9);
+      return { measure, distance, numbers: [own, usual, others[0], others.at(-1)] };
+    })
+    .sort((a, b) => b.distance - a.distance);
   if (!rows.length) return;
   add(parent, "h3", `Where rank ${rank} differs most`);
   const columns = ["measure", `rank ${rank}`, "others' median", "lowest", "highest"];
@@ -74,8 +108,11 @@ function drawComparison(parent, rank) {
   const body = add(table, "tbody");
   for (const { measure, numbers } of rows.slice(0, MAX_COMPARED)) {
     const row = add(body, "tr", "", "first");
-    add(add(row, "td"), "a", measure.title).href = `#${new URLSearchParams({ show: "ranks", rank, measure: measure.key })}`;
-    numbers.forEach((value, i) => { add(row, "td", quantity(value, measure.unit), "n").dataset.label = columns[i + 1]; });
+    add(add(row, "td"), "a", measure.title).href =
+      `#${new URLSearchParams({ show: "ranks", rank, measure: measure.key })}`;
+    numbers.forEach((value, i) => {
+      add(row, "td", quantity(value, measure.unit), "n").dataset.label = columns[i + 1];
+    });
   }
 }
 

@@ -1,5 +1,6 @@
 """The page's account of every rank: where it ran, how it ended, and one number for each measure."""
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -7,7 +8,9 @@ from statistics import median
 from typing import Any
 
 from rankscope._base import names
-from rankscope._report import tables
+from rankscope._base.records import Attributes
+from rankscope._base.values import shorten
+from rankscope._report import periods, tables
 from rankscope._report.attempts import AttemptSummary
 from rankscope._report.measurements import STEP
 from rankscope._report.report import Report
@@ -27,6 +30,7 @@ _TITLES = {
     names.LOSS: "loss, as given to backward",
 }
 _MAX_ATTEMPTS = 5
+_MAX_LABEL = 160
 _MAX_NUMBERS = 300_000
 # To be shown unasked, a rank must lie this many times farther out than the others are apart.
 _UNUSUAL = 3
@@ -72,6 +76,14 @@ def phase_curve(name: str) -> str:
     return tables.series_label(names.PHASE_DURATION, {names.PHASE: name})
 
 
+def label_of(name: str, attributes: Attributes) -> str:
+    """A long one is cut, and a checksum keeps it distinct."""
+    label = tables.series_label(name, attributes)
+    if len(label) <= _MAX_LABEL:
+        return label
+    return f"{shorten(label, _MAX_LABEL)} #{zlib.crc32(label.encode()):08x}"
+
+
 def title_of(label: str) -> str:
     phases = {phase_curve(phase): f"{phase} phase, a step" for phase in names.PHASES}
     return (_TITLES | phases).get(label, label)
@@ -90,6 +102,21 @@ def main_attempts(report: Report) -> list[AttemptSummary]:
     return failed[1 - _MAX_ATTEMPTS :] + report.attempts[-1:]
 
 
+def _waits(report: Report, attempt: AttemptSummary) -> dict[int, float]:
+    """As measured at the attempt's end. Without that, from the attempt's last stall."""
+    found = {w.rank: w.waited_s for w in attempt.workers if w.waited_s is not None}
+    stalls = [
+        f for f in report.findings if f["attempt"] == attempt.attempt and "idle_s" in f["evidence"]
+    ]
+    if stalls and not found:
+        stall = max(stalls, key=lambda finding: finding["at"])
+        rows, length = stall["evidence"].get("waits", ()), periods.period_of(stall, report).length
+        found = dict.fromkeys(stall["ranks"], 0.0)
+        found |= {rank: length for row in rows for rank in tables.ranks_in(row["ranks"])}
+    # Where all wait, as in a mismatch, their times differ only by when each was asked.
+    return found if 0.0 in found.values() and any(found.values()) else {}
+
+
 def _numbers(report: Report) -> Iterator[tuple[str, str, str, int | None, float | None]]:
     """The key, title and unit of a measure, with a rank and its value."""
     for each in report.phases:
@@ -97,26 +124,22 @@ def _numbers(report: Report) -> Iterator[tuple[str, str, str, int | None, float 
         for phase in (*names.PHASES, "waiting"):
             yield phase_key(phase), f"{phase}, a step", "s", each.rank, getattr(each, f"{phase}_s")
     for attempt in main_attempts(report):
-        if attempt.status not in ("failed", "cancelled") or not attempt.workers:
-            continue
-        number, first = str(attempt.attempt), min(w.trouble_at for w in attempt.workers)
+        number = str(attempt.attempt)
         which = f", attempt {number}" * (len(report.attempts) > 1)
-        ended = (
-            TROUBLE.replace(ATTEMPT, number),
-            f"how much later than the first each rank stopped{which}",
-        )
         waited = WAITED.replace(ATTEMPT, number), f"how long each rank was left waiting{which}"
-        has_waits = any(worker.waited_s for worker in attempt.workers)
-        for worker in attempt.workers:
-            yield *ended, "s", worker.rank, worker.trouble_at - first
-            yield *waited, "s", worker.rank, worker.waited_s if has_waits else None
+        yield from ((*waited, "s", *each) for each in _waits(report, attempt).items())
+        if attempt.status in ("failed", "cancelled") and attempt.workers:
+            key, first = (
+                TROUBLE.replace(ATTEMPT, number),
+                min(w.trouble_at for w in attempt.workers),
+            )
+            title = f"how much later than the first each rank stopped{which}"
+            yield from ((key, title, "s", w.rank, w.trouble_at - first) for w in attempt.workers)
     for timing in report.functions:
         name = "step time" if timing.function == STEP else timing.function
         mean = timing.total_s / max(timing.calls, 1)
         yield function_key(timing.function), f"{name}, mean", "s", timing.rank, mean
-    for label, values in groupby(
-        report.metrics, lambda v: tables.series_label(v.name, v.attributes)
-    ):
+    for label, values in groupby(report.metrics, lambda v: label_of(v.name, v.attributes)):
         title = f"{title_of(label)}, last value"
         yield from ((label, title, each.unit, each.rank, each.value) for each in values)
 

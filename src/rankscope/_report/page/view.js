@@ -4,6 +4,7 @@
 let data;
 const byId = (id) => document.getElementById(id);
 const all = (selector) => [...document.querySelectorAll(selector)];
+const rankCount = () => Object.keys(data.ranks.hosts).length;
 const plural = (count, noun) => `${count.toLocaleString("en-US")} ${noun}${count === 1 ? "" : "s"}`;
 
 // The job's text only ever reaches the page through `textContent`.
@@ -43,13 +44,19 @@ const view = {
 
 // One offset serves the whole page: the reader's at the job's start, or none.
 const clock = {
-  get local() { return -new Date(data.start * 1000).getTimezoneOffset(); },
-  get offset() { return view.text("zone") === "utc" ? 0 : clock.local; },
+  get local() {
+    return -new Date(data.start * 1000).getTimezoneOffset();
+  },
+  get offset() {
+    return view.text("zone") === "utc" ? 0 : clock.local;
+  },
   nameOf(minutes) {
     const length = new Date(Math.abs(minutes) * 60000).toISOString().slice(11, 16);
     return minutes ? `UTC${minutes < 0 ? "-" : "+"}${length}` : "UTC";
   },
-  get zone() { return clock.nameOf(clock.offset); },
+  get zone() {
+    return clock.nameOf(clock.offset);
+  },
   // Milliseconds that read as the zone's own time when they are taken for UTC.
   shifted: (at) => (at + clock.offset * 60) * 1000,
   stamp: (at) => new Date(clock.shifted(at)).toISOString().slice(0, 23).replace("T", " "),
@@ -59,17 +66,31 @@ const clock = {
 // The unit in which values up to `largest` read best, and its size.
 function scaleFor(unit, largest) {
   const steps = {
-    s: [["h", 3600, 7200], ["min", 60, 600], ["s", 1, 1], ["ms", 1e-3, 1e-3], ["µs", 1e-6, 1e-9], ["s", 1, 0]],
-    By: [["GiB", 2 ** 30, 2 ** 33], ["MiB", 2 ** 20, 2 ** 20], ["B", 1, 0]],
+    s: [
+      ["h", 3600, 7200],
+      ["min", 60, 600],
+      ["s", 1, 1],
+      ["ms", 1e-3, 1e-3],
+      ["µs", 1e-6, 1e-9],
+      ["s", 1, 0],
+    ],
+    By: [
+      ["GiB", 2 ** 30, 2 ** 33],
+      ["MiB", 2 ** 20, 2 ** 20],
+      ["B", 1, 0],
+    ],
   };
-  if (Object.hasOwn(steps, unit)) return steps[unit].find(([, , least]) => Math.abs(largest) >= least);
+  if (Object.hasOwn(steps, unit))
+    return steps[unit].find(([, , least]) => Math.abs(largest) >= least);
   return [unit === "1" || unit.startsWith("{") ? "" : unit, 1];
 }
 
 function quantity(value, unit) {
   const [name, size] = scaleFor(unit, value);
-  const shown = Number.isInteger(value / size) && value < 1e15
-    ? (value / size).toLocaleString("en-US") : Number((value / size).toPrecision(unit === "s" ? 3 : 4));
+  const shown =
+    Number.isInteger(value / size) && value < 1e15
+      ? (value / size).toLocaleString("en-US")
+      : Number((value / size).toPrecision(unit === "s" ? 3 : 4));
   return `${shown} ${name}`.trim();
 }
 
