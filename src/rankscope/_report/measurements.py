@@ -1,7 +1,7 @@
 """A job's metrics, from each process's last snapshot: `@prof` timings and last values."""
 
 import random
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -157,11 +157,13 @@ def final_readings(process: Process, in_full: bool = True) -> list[Reading]:
     return found
 
 
-def _of_supervisor(process: Process, is_delta: bool) -> list[Reading]:
+def _of_supervisor(process: Process, is_delta: bool, in_full: bool) -> list[Reading]:
     """Its gauges of the ranks. It may have no counter to show its temporality, so it is told."""
     found = _combine(
         process.last_snapshot(),
-        lambda name: name in (*_OF_A_RANK, names.DROPPED) or name.startswith(_OF_A_GPU),
+        lambda name: (
+            name in (*_OF_A_RANK, names.DROPPED) or (in_full and name.startswith(_OF_A_GPU))
+        ),
     )
     gauges = [reading for reading in found if reading.kind == "gauge"]
     if not is_delta:
@@ -173,7 +175,7 @@ def _of_supervisor(process: Process, is_delta: bool) -> list[Reading]:
 
 
 class Measurements:
-    def __init__(self, in_full: Container[int | None] | None = None) -> None:
+    def __init__(self, in_full: set[int | None] | None = None) -> None:
         self._in_full, self._is_delta = in_full, False
         self._durations: dict[tuple[str, int | None], Distribution] = {}
         self._failures: dict[tuple[str, int | None], int] = {}
@@ -187,9 +189,9 @@ class Measurements:
         """Supervisors come last."""
         attempt, rank = process.resource.get(names.ATTEMPT, 0), process.rank
         is_worker = process.resource.get(names.PROCESS_KIND) == "worker"
-        is_full = self._in_full is None or rank is None or rank in self._in_full
+        is_full = self._in_full is None or not self._in_full.isdisjoint(process.ranks())
         if process.is_agent:
-            found = _of_supervisor(process, self._is_delta)
+            found = _of_supervisor(process, self._is_delta, is_full)
         else:
             found = final_readings(process, is_full)
             self._is_delta |= any(reading.is_delta for reading in found)

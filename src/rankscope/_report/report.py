@@ -70,7 +70,7 @@ class Report:
     incomplete: bool = False
     """Some process had records that it could not write."""
     sampled_ranks: list[int] | None = None
-    """Set if only these ranks' functions and own metrics were read, as there are so many."""
+    """Set if only these ranks' functions, GPUs and own metrics were read, as there are so many."""
 
 
 def _hangs(records: Sequence[Record]) -> list[Hang]:
@@ -166,7 +166,7 @@ def _sampled(processes: Sequence[Process], findings: Sequence[Finding]) -> list[
 
 
 def _measure(report: Report, processes: Sequence[Process]) -> Measurements:
-    measured = Measurements(set(report.sampled_ranks) if report.sampled_ranks else None)
+    measured = Measurements({None, *report.sampled_ranks} if report.sampled_ranks else None)
     for process in sorted(processes, key=lambda process: process.is_agent):
         measured.add(process)
     report.functions, report.metrics = measured.timings(), measured.values()

@@ -269,8 +269,8 @@ def omissions(report: Report) -> list[str]:
     found = [f"telemetry dropped: {count:,} {what}" for what, count in report.dropped.items()]
     if report.sampled_ranks:
         found.append(
-            f"functions and your own metrics were read of {len(report.sampled_ranks)} ranks, the "
-            "blamed ones among them; findings, steps and phases cover all"
+            f"functions, GPUs and your own metrics were read of {len(report.sampled_ranks)} ranks, "
+            "the blamed ones among them; findings, steps and phases cover all"
         )
     return found
 
