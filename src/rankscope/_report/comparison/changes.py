@@ -57,7 +57,7 @@ class Change:
 
     @property
     def percent(self) -> str:
-        return "" if self.change is None else f"{self.change:+,.0%}"
+        return "" if self.change is None else f"{round(self.change * 100):+,}%"
 
     @property
     def headline(self) -> str:
@@ -66,6 +66,20 @@ class Change:
         text = f"{label} {'rose' if self.b > self.a else 'fell'}"
         text += f" from {self.shown(self.a)} to {self.shown(self.b)}"
         return f"{text} ({self.percent})" if self.percent else text
+
+
+def _disturbance(a: Estimate, b: Estimate) -> float:
+    """A busy host or network slows most calls and spares the fastest; a slower program spares none.
+
+    So unless the fastest calls moved too, the time that disturbances cost may just have doubled.
+    """
+    if a.fastest is None or b.fastest is None:
+        return 0.0
+    difference = b.value - a.value
+    moved = (b.fastest - a.fastest) * math.copysign(1, difference)
+    if moved > max(abs(difference) / 2, 2 * _OF_VALUE * a.value):
+        return 0.0
+    return min(a.value - a.fastest, b.value - b.fastest)
 
 
 def _judge(
@@ -77,7 +91,8 @@ def _judge(
     difference = b.value - a.value
     found.change = difference / abs(a.value) if a.value else None
     found.impact = abs(difference) / (max(abs(a.value), abs(b.value)) or 1)
-    noise = max(_STANDARD_ERRORS * math.hypot(a.error, b.error), _OF_VALUE * abs(a.value), least)
+    chance = _STANDARD_ERRORS * math.hypot(a.error, b.error)
+    noise = max(chance, _disturbance(a, b), _OF_VALUE * abs(a.value), least)
     if math.isfinite(noise):
         is_worse = (difference > 0) != (kind == "goodput")
         found.noise = noise
@@ -119,9 +134,10 @@ def _goodput(a: Profile, b: Profile) -> Change:
     if not (first and second and a.report.time and b.report.time):
         return _judge("goodput", "goodput", "", first, second)
     # It also moves with the length of the training, and with start-up, which is never the same.
-    spent, training = a.report.time["spent_s"], b.report.time["spent_s"]["training"]
-    lost = a.report.time["wall_s"] - spent["training"]
-    varies = max(_START_UP_VARIES * (spent["startup"] + spent["other"]), _LEAST_START_UP_S)
+    spent = (a.report.time["spent_s"], b.report.time["spent_s"])
+    lost, training = a.report.time["wall_s"] - spent[0]["training"], spent[1]["training"]
+    start_up = max(each["startup"] + each["other"] for each in spent)
+    varies = max(_START_UP_VARIES * start_up, _LEAST_START_UP_S)
     bound = lost + varies if second.value < first.value else max(lost - varies, 0.0)
     explained = training / ((training + bound) or 1) - first.value
     noise = max(explained if second.value > first.value else -explained, _LEAST_GOODPUT)

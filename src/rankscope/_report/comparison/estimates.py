@@ -6,11 +6,13 @@ from itertools import pairwise
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from rankscope._base.histogram import quantile
 from rankscope._base.records import Distribution
 
 # A process's slowest few calls are left out: they compile, or fill caches.
 _WARM_UP_CALLS = 3
 _LEAST_CALLS = 5
+_FASTEST_SHARE = 0.05
 # Neighbouring steps are alike, so a long run says no more than this many separate stretches.
 _STRETCHES, _LEAST_STRETCHES = 8, 3
 
@@ -19,6 +21,8 @@ class Estimate(NamedTuple):
     value: float
     error: float
     """The standard error. Infinite if there are too few values to tell."""
+    fastest: float | None = None
+    """Of a timing: what a call takes when nothing disturbs it."""
 
 
 def _buckets(calls: Distribution) -> list[tuple[float, int]]:
@@ -35,17 +39,19 @@ def _buckets(calls: Distribution) -> list[tuple[float, int]]:
 
 def _without_warm_up(calls: Distribution) -> tuple[int, float, float]:
     """The count, mean and variance of one process's calls."""
-    left, kept, cut = min(_WARM_UP_CALLS, calls.total // _LEAST_CALLS), [], 0.0
+    left, kept = min(_WARM_UP_CALLS, calls.total // _LEAST_CALLS), []
+    cut: list[float] = []
     for middle, count in reversed(_buckets(calls)):
         taken = min(left, count)
-        left, cut = left - taken, cut + taken * middle
+        left, cut = left - taken, cut + [middle] * taken
         kept.append((middle, count - taken))
     number = sum(count for _, count in kept)
     if not number:
         return 0, 0.0, 0.0
     rough = sum(middle * count for middle, count in kept)
     # A bucket's middle is up to 2% off, so the buckets stand in only for the smaller part.
-    mean = (calls.sum - cut if cut < rough else rough) / number
+    others = sum(cut[1:])
+    mean = (calls.sum - others - calls.max * bool(cut) if others < rough else rough) / number
     return number, mean, sum(n * (middle - rough / number) ** 2 for middle, n in kept) / number
 
 
@@ -74,7 +80,8 @@ def of_timing(
     if max(calls.total for calls in processes) < _LEAST_CALLS:
         return Estimate(mean, math.inf)
     drift = fmean(map(_wandering, courses)) if courses else 0.0
-    return Estimate(mean, max(math.sqrt(variance / most), drift))
+    fastest = fmean(quantile(calls, _FASTEST_SHARE) for calls in processes)
+    return Estimate(mean, max(math.sqrt(variance / most), drift), fastest)
 
 
 def of_samples(values: Sequence[float]) -> Estimate:
