@@ -108,6 +108,7 @@ def parser() -> ArgumentParser:
     report.add_argument("--html", metavar="FILE", help="also write a self-contained page")
     top = reading("top", "watch a job: its state, its findings, and its ranks, the worst first")
     _flag(top, "--once", "print the view once, as in a pipe")
+    reading("stacks", "ask a running job where each of its ranks on this host is now")
     _logs(reading("logs", "print a job's lines and events, in order of time"))
     _compare(command("compare", "say what changed between two runs, and what is only noise"))
     _runs(command("runs", "list the runs, or prune the old ones"))

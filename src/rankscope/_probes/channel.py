@@ -12,6 +12,7 @@ from typing import Any
 
 from rankscope._base import status
 from rankscope._base.descriptors import inode, move_aside
+from rankscope._probes.stack import current_frames
 
 _FLAGS = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
 _SECRETS_AT_ONCE = 16
@@ -88,11 +89,14 @@ class Channel:
             return False
 
     def receive(self) -> list[dict[str, Any]]:
-        """What the supervisor has said since the last call."""
+        """What the supervisor has said since the last call. A call for the stack is answered."""
         messages = []
         with suppress(OSError):
             while self._line and (data := self._line.recv(2**16, socket.MSG_DONTWAIT)):
-                messages.append(json.loads(data))
+                if "frames" in (message := json.loads(data)):
+                    self._line.send(json.dumps({"frames": current_frames()}).encode(), _FLAGS)
+                else:
+                    messages.append(message)
         return messages
 
     def release(self) -> None:

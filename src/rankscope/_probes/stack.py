@@ -1,4 +1,4 @@
-"""Where the main thread is, once the worker has stopped making progress."""
+"""Where the main thread is, once the worker has stopped making progress, or when asked."""
 
 import linecache
 import os
@@ -47,6 +47,24 @@ def _cpu_time() -> float:
         return 0.0
 
 
+def _main_frames() -> list[stacks.StackFrame]:
+    frames = stacks.frames_from(stacks.main_frame(), None)
+    while frames and stacks.is_ours(frames[-1][0]):  # As in our handler of SIGTERM.
+        frames.pop()
+    return frames
+
+
+def _render(frames: list[stacks.StackFrame]) -> list[str]:
+    """Deep inside a library, the user's own frames must still show."""
+    inner = len(frames) - stacks.MAX_FRAMES
+    outer = [frame for frame in frames[: max(inner, 0)] if stacks.is_users(frame[0])][-6:]
+    return stacks.render([*outer, *frames[-stacks.MAX_FRAMES :]])
+
+
+def current_frames() -> list[str]:
+    return _render(_main_frames())
+
+
 class MainStack(Probe):
     name = "stack"
 
@@ -58,18 +76,12 @@ class MainStack(Probe):
             self._cpu_at_stall = None
         if not (moment.idle_s or moment.in_detail):
             return None
-        frames = stacks.frames_from(stacks.main_frame(), None)
-        while frames and stacks.is_ours(frames[-1][0]):  # As in our handler of SIGTERM.
-            frames.pop()
-        if not frames:
+        if not (frames := _main_frames()):
             return None
         cpu, now = _cpu_time(), time.monotonic()
         first_cpu, since = self._cpu_at_stall = self._cpu_at_stall or (cpu, now)
-        # Deep inside a library, the user's own frames must still show.
-        inner = len(frames) - stacks.MAX_FRAMES
-        outer = [frame for frame in frames[: max(inner, 0)] if stacks.is_users(frame[0])][-6:]
         return {
-            "frames": stacks.render([*outer, *frames[-stacks.MAX_FRAMES :]]),
+            "frames": _render(frames),
             "place": stacks.describe_place(frames),
             "waits_in": _waits_in(frames),
             "cpu_share": round((cpu - first_cpu) / max(now - since, 0.001), 6),

@@ -20,6 +20,7 @@ from rankscope._supervisor.exchange import Exchange
 from rankscope._supervisor.pipes import CONSOLES, Pipe
 from rankscope._supervisor.processes import Processes
 from rankscope._supervisor.reporter import AttemptReporter
+from rankscope._supervisor.stack_server import StackServer, address
 from rankscope._supervisor.status_server import StatusServer
 from rankscope._supervisor.streams import Exporter, Streams
 from rankscope._supervisor.supervisor import Policy, Supervisor
@@ -136,12 +137,27 @@ class Attempt:
         start_thread("supervisor", lambda: self._supervise(supervisor))
         self.supervisor = supervisor
 
+    def _serve_stacks(self, supervisor: Supervisor) -> StackServer | None:
+        with Guard("listening for `rankscope stacks`"):
+            if self._node.journal:
+                return StackServer(
+                    address(self._node.journal, self.place.attempt),
+                    lambda: list(self.workers.values()),
+                    supervisor.looking,
+                    self._server.poll,
+                    self.reporter.mask,
+                )
+        return None
+
     def _supervise(self, supervisor: Supervisor) -> None:
+        stacks = self._serve_stacks(supervisor)
         while not self._released:
             pause = supervisor.step()
             if supervisor.done:
                 break
             self._wakeup.wait(pause)
+        if stacks:
+            stacks.close()
         self._exchange.close()
         supervisor.gpus.close()
         if supervisor.done and not self._is_shared:

@@ -1,5 +1,6 @@
 """What the kernel knows of a worker's processes, and the little that is ever done to them."""
 
+import json
 import mmap
 import os
 import resource
@@ -9,6 +10,8 @@ import subprocess
 from contextlib import suppress
 
 import psutil
+
+from rankscope._base.stacks import StackFrame
 
 _PY_SPY_PATIENCE_S = 10
 
@@ -24,6 +27,27 @@ def _read(path: str) -> bytes:
 def _pages(pid: int) -> list[int]:
     """The address space, what is resident, and how much of that is files, in bytes."""
     return [int(pages) * mmap.PAGESIZE for pages in _read(f"/proc/{pid}/statm").split()[:3]]
+
+
+def _py_spy(pid: int, *options: str) -> str:
+    if (program := shutil.which("py-spy")) is None:
+        return ""
+    try:
+        command = [program, "dump", *options, "--pid", str(pid)]
+        return subprocess.run(
+            command, capture_output=True, timeout=_PY_SPY_PATIENCE_S, stdin=subprocess.DEVNULL
+        ).stdout.decode(errors="replace")
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def stack_from_outside(pid: int) -> list[StackFrame]:
+    """The main thread's, where py-spy can get it. It only reads the process's memory."""
+    with suppress(ValueError, LookupError, TypeError):
+        threads = json.loads(_py_spy(pid, "--nonblocking", "--json"))
+        main = next((each for each in threads if each["thread_name"] == "MainThread"), threads[-1])
+        return [(f["filename"], f["line"], f["name"]) for f in reversed(main["frames"])]
+    return []
 
 
 class Processes:
@@ -109,15 +133,7 @@ class Processes:
 
     def native_stack(self, pid: int) -> list[str]:
         """The main thread's C frames inside its last Python call, where py-spy can get them."""
-        if (program := shutil.which("py-spy")) is None:
-            return []
-        try:
-            command = [program, "dump", "--native", "--pid", str(pid)]
-            shown = subprocess.run(
-                command, capture_output=True, timeout=_PY_SPY_PATIENCE_S, stdin=subprocess.DEVNULL
-            ).stdout.decode(errors="replace")
-        except (OSError, subprocess.TimeoutExpired):
-            return []
+        shown = _py_spy(pid, "--native")
         frames = []
         for line in shown.partition(f"Thread {pid} ")[2].split("\n")[1:]:
             if not line.startswith(" ") or ".py:" in line:

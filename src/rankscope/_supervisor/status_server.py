@@ -24,6 +24,13 @@ from rankscope._supervisor.output import Source
 _CREDENTIALS = struct.Struct("3i")  # Process, user and group.
 
 
+def peer_of(line: socket.socket) -> tuple[int, int]:
+    """The process and the user at its other end. An abstract socket has no permissions."""
+    given = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, user, _ = _CREDENTIALS.unpack(given)
+    return pid, user
+
+
 def answer(line: socket.socket, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
     with suppress(OSError):
         flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
@@ -52,10 +59,16 @@ class Inbox:
     line: socket.socket | None = None
     closed_at: float = 0.0
     latest: status.Status | None = None
+    frames: list[str] | None = None
+    """Its answer to `request_frames`."""
     output: Source = field(default_factory=Source)
 
     def request_detail(self) -> None:
         self.tell({"detail": True})
+
+    def request_frames(self) -> None:
+        self.frames = None
+        self.tell({"frames": True})
 
     def tell(self, message: dict[str, Any]) -> None:
         if self.line:
@@ -129,9 +142,8 @@ class StatusServer:
 
     def _accept(self) -> None:
         line, name = self.listener.accept()
-        given = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        pid, user, _ = _CREDENTIALS.unpack(given)
-        if os.geteuid() not in (user, 0):  # An abstract socket has no permissions of its own.
+        pid, user = peer_of(line)
+        if os.geteuid() not in (user, 0):
             line.close()
             return
         local_rank = os.fsdecode(name or "").rpartition("/")[2]
@@ -165,6 +177,8 @@ class StatusServer:
         elif message.get("version") == status.VERSION:
             inbox.statuses.append(message)
             inbox.latest = message
+        elif "frames" in message:
+            inbox.frames = message["frames"]
         elif "notice" in message:
             self._poller.unregister(descriptor)
             del self._lines[descriptor]

@@ -188,19 +188,52 @@ class WatchedWorker:
         if pid is None or processes is None:
             return
         condition = self._condition(now)
-        if condition == "unresponsive" and status.STACK_SIGNAL and "stack" not in fetched:
-            dump = self._inbox.read_stack()
-            if not self._stack_requested:
-                self._stack_requested = processes.signal_if_caught(pid, status.STACK_SIGNAL)
-            elif frames := stacks.frames_in_dump(dump):
-                place = stacks.describe_place(frames)
-                fetched["stack"] = {"frames": stacks.render(frames), "place": place, "waits_in": ""}
+        if condition == "unresponsive":
+            self._fetch_stack()
         pending = self._parts.get("collectives", {}).get("oldest")
         is_waiting = pending or self._parts.get("stack", {}).get("waits_in")
         is_stuck = condition == "unresponsive" or (condition == "running" and not is_waiting)
         if is_stuck and "native_stack" not in fetched:
             fetched["native_stack"] = []
             start_thread("py-spy", lambda: fetched.update(native_stack=processes.native_stack(pid)))
+
+    def _fetch_stack(self) -> None:
+        """One call sends the signal, and a later one reads what it made the worker write."""
+        pid, processes = self._inbox.pid, self.processes
+        if not (pid and processes and status.STACK_SIGNAL) or "stack" in self._fetched:
+            return
+        dump = self._inbox.read_stack()
+        if not self._stack_requested:
+            self._stack_requested = processes.signal_if_caught(pid, status.STACK_SIGNAL)
+        elif frames := stacks.frames_in_dump(dump):
+            shown, place = stacks.render(frames), stacks.describe_place(frames)
+            self._fetched["stack"] = {"frames": shown, "place": place, "waits_in": ""}
+
+    def ask_for_stack(self) -> None:
+        self._inbox.request_frames()
+
+    def stack(self, now: float, is_last_call: bool) -> dict[str, Any] | None:
+        """The answer to `ask_for_stack`, or None while it is worth waiting for.
+
+        A signal can cut a system call short, so only a worker that cannot answer is sent one.
+        """
+        frames, is_connected = self._inbox.frames, self._inbox.pid is not None
+        condition: str = "running" if frames is not None else self._condition(now)
+        if condition == "unresponsive":
+            self._fetch_stack()
+            frames = self._fetched.get("stack", {}).get("frames")
+        if frames is None and is_connected and condition not in ("stopped", "exited"):
+            if not is_last_call:
+                return None
+            condition = condition if condition == "unresponsive" else "unanswered"
+        return {
+            "rank": self.rank,
+            "pid": self._inbox.pid,
+            "condition": condition,
+            "frames": frames or [],
+            "steps": self._parts.get("steps", 0),
+            "idle_s": self.idle_s(now) if self._status and self._status["has_begun"] else 0,
+        }
 
     def kill(self) -> None:
         if self.processes and self.running and not self.killed_by_us:
