@@ -1,11 +1,14 @@
-"""Installed as a user would, outside the checkout and with no torch."""
+"""Installed as a user would, outside the checkout."""
 
 import shutil
 import sys
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
-from support import ROOT, run, source
+from support import ROOT, free_address, run, source
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +24,34 @@ def sources(tmp_path_factory):
     return folder
 
 
-def test_a_wheel_and_a_git_url_both_export_without_torch(sources, collector, tmp_path):
+@contextmanager
+def with_our_torch(venv):
+    """It comes last on the path, so all else is still what pip installed."""
+    link = next(venv.glob("lib/*/site-packages")) / "torch.pth"
+    link.write_text(str(Path(find_spec("torch").origin).parents[1]))
+    yield
+    link.unlink()
+
+
+def try_the_commands(venv, folder):
+    def rankscope(*arguments):
+        return run([venv / "bin/rankscope", *arguments], cwd=folder).stdout
+
+    folder.mkdir()
+    (folder / "job.py").write_text("import rankscope; print(rankscope.__file__)")
+    assert rankscope("exec", venv / "bin/python", "job.py").startswith(str(venv))
+    host, port = free_address().split(":")
+    with with_our_torch(venv):
+        place = (f"--master-addr={host}", f"--master-port={port}")
+        assert rankscope("run", *place, "job.py").startswith(str(venv))
+    assert "ranks: 1 finished" in rankscope("top", "--once")
+    rankscope("report", "--html", "page.html")
+    assert "job.py" in (folder / "page.html").read_text()
+
+
+def test_a_wheel_and_a_git_url_both_export_without_torch_and_run_with_it(
+    sources, collector, tmp_path
+):
     run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, sources])
     run([sys.executable, "-m", "venv", tmp_path / "venv"])
     programs = tmp_path / "venv/bin"
@@ -37,11 +67,7 @@ def test_a_wheel_and_a_git_url_both_export_without_torch(sources, collector, tmp
         run([*pip, "install", "--no-compile", origin])
         run([programs / "python", "-c", script], cwd=tmp_path, **collector.env)
         assert collector.calls("work") == count
+        try_the_commands(tmp_path / "venv", tmp_path / f"work{count}")
 
     refused = run([programs / "rankscope", "run", "train.py"], check=False, cwd=tmp_path)
     assert refused.returncode == 2 and "pip install torch" in refused.stderr
-    page = tmp_path / "report.html"
-    report = run(
-        [programs / "rankscope", "report", ROOT / "tests/journals/format-1", "--html", page]
-    )
-    assert "raised ValueError" in report.stdout and "raised ValueError" in page.read_text()

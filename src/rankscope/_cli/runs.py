@@ -34,7 +34,7 @@ def _describe(run: Run) -> dict[str, Any]:
         "job_id": run.job_id,
         "status": status,
         "started_at": started_at,
-        "duration_s": (report and report.duration_s) or max(used.last_write - started_at, 0.0),
+        "duration_s": (report and report.duration_s) or max(run.last_record_at() - started_at, 0),
         "world_size": attempts[-1].world_size if attempts else None,
         "size_bytes": used.size,
         "headline": screen.headline(report) if report else "",

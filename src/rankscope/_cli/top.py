@@ -23,7 +23,7 @@ _PERIOD_S = 1.0
 # A login node is shared, so a large job is read less often.
 _MAX_LOAD = 0.25
 _ONCE_LINES = 48
-_KEYS = "q quits, arrows and space scroll"
+_KEYS = "arrows scroll, q quits"
 # In rows, and in pages.
 _MOVES = {
     **dict.fromkeys((b"j", b"\x1b[B"), (1, 0)),

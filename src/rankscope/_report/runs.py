@@ -75,6 +75,11 @@ class Run:
     def segments(self) -> Iterator[Segment]:
         return (s for folder in self.folders for found in folder.streams.values() for s in found)
 
+    def last_record_at(self) -> float:
+        streams = (segments for folder in self.folders for segments in folder.streams.values())
+        last = (next(reader.newest_first(segments), None) for segments in streams)
+        return max((frame.time_ns / 1e9 for _, frame in filter(None, last)), default=0.0)
+
     def is_alive(self) -> bool:
         return any(
             layout.writer_alive(folder.path, writer)
@@ -106,8 +111,11 @@ def _runs_in(path: str, streams: Streams) -> list[Run]:
     writers = {writer for writer, _ in streams}
     resources = {writer: told.get(writer) or resource_of(streams, writer) for writer in writers}
     shares: dict[str | None, Streams] = {}
+    named = {resource.get(names.JOB_ID) for resource in resources.values()} - {None}
+    only = named.pop() if len(named) == 1 else None  # It also gets what cannot be read.
     for stream, segments in streams.items():
-        shares.setdefault(resources[stream[0]].get(names.JOB_ID), {})[stream] = segments
+        resource = resources[stream[0]]
+        shares.setdefault(resource.get(names.JOB_ID) if resource else only, {})[stream] = segments
     found = []
     for job_id, share in shares.items():
         own = {writer for writer, _ in share}

@@ -180,9 +180,9 @@ class View:
         foot = [keys] if keys else []
         foot += ["`rankscope stacks` shows where they are"] * any(row.idle_s for row in shown)
         if len(shown) < len(rows):
-            foot.insert(0, f"rows {self.first + 1:,}-{self.first + len(shown):,}, the worst first")
+            foot.insert(0, f"rows {self.first + 1:,}-{self.first + len(shown):,}, worst first")
         if 0 < (read := sum(bool(row.steps) for row in rows)) < len(rows) and medians:
-            foot.append(f"the median step is that of {plural(read, 'rank')}")
+            foot.append(f"{read:,} ranks' steps are read")
         last = line("; ".join(foot), "dim")
         last.truncate(self._console.width, overflow="ellipsis")
         return Text("\n").join([*head, Text(), *census, *table, *([last] if foot else [])])
