@@ -3,6 +3,7 @@
 Under rankscope it also prints how many steps were counted.
 """
 
+import gc
 import hashlib
 import json
 import os
@@ -141,7 +142,7 @@ def subclass(model):
 
 
 def closure(model):
-    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.01, max_iter=3)
     for _ in range(STEPS):
         optimizer.step(lambda: (loss := loss_of(model), loss.backward())[0])
 
@@ -185,8 +186,6 @@ CASES = [
 ]
 
 if __name__ == "__main__":
-    import gc
-
     dist.init_process_group("gloo")
     for case in CASES:
         torch.manual_seed(0), torch._dynamo.reset(), counters.clear(), gc.collect()

@@ -79,6 +79,8 @@ class Stretch(TypedDict):
     cpu_wait_s: float
     loader_s: float | None
     """The shortest step with which its prefetching loader could keep up."""
+    loader_error_s: float
+    """Two standard errors, as that comes from samples."""
     functions: dict[str, float]
     """Its costliest `@prof` functions."""
 

@@ -7,13 +7,13 @@ so it does not matter how far apart the hosts' clocks are.
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from statistics import fmean, median, median_low
+from statistics import fmean, median, median_low, stdev
 from typing import NamedTuple
 
 from rankscope._base.status import Stretch, Timing
 from rankscope._diagnosis.evidence import Evidence, Rank
 
-MIN_WINDOWS = 6
+MIN_WINDOWS, _ALL_WINDOWS = 6, 12
 MIN_SHARE, MIN_LAG_S = 0.08, 0.002
 # Standard errors. So many that a job of weeks gives no alarm by chance.
 _SIGNIFICANCE = 5
@@ -40,6 +40,10 @@ class Pace(NamedTuple):
     def floor_s(self, windows: int = 0) -> float:
         """What it would need for a step if nobody held it up, and its loader had no rest."""
         return max(self.own_s(windows), self.stretch["loader_s"] or 0.0)
+
+    def highest_floor_s(self, windows: int) -> float:
+        loader_s = (self.stretch["loader_s"] or 0.0) + self.stretch["loader_error_s"]
+        return max(self.own_s(windows), loader_s)
 
 
 class Late(NamedTuple):
@@ -100,7 +104,7 @@ def late_ranks(evidence: Evidence) -> list[Late]:
 def _late(group: Sequence[Pace], scale: int, windows: int) -> Iterator[Late]:
     """The slowest ranks, up to half of all, if a gap parts them from every other."""
     ordered = sorted(group, key=lambda pace: -pace.own_s(windows))
-    floors = list(accumulate((pace.floor_s(windows) for pace in reversed(ordered)), max))[::-1]
+    floors = list(accumulate((p.highest_floor_s(windows) for p in reversed(ordered)), max))[::-1]
     for count in range(len(ordered) // 2, 0, -1):
         last = ordered[count - 1]
         if last.own_s(windows) - floors[count] >= last.least_lag_s:
@@ -108,6 +112,7 @@ def _late(group: Sequence[Pace], scale: int, windows: int) -> Iterator[Late]:
     else:
         return
     peers = ordered[count:]
+    floor = max(pace.floor_s(windows) for pace in peers)
     usual = median(pace.own_s() for pace in peers)
     waited = median(pace.stretch["waiting_s"] for pace in peers)
     noise = median(pace.stretch["noise_s"] for pace in peers)
@@ -118,14 +123,17 @@ def _late(group: Sequence[Pace], scale: int, windows: int) -> Iterator[Late]:
         # Its peers' loaders may be just as slow, and only have more time.
         may_be_input = pace.timing["has_queue"] and pace.stretch["phases_s"][0] >= excess / 2
         if is_waited_for and (knows_loaders or not may_be_input):
-            lags = [own - floors[count] for own in pace.stretch["own_s"][-windows:]]
+            lags = [own - floor for own in pace.stretch["own_s"][-windows:]]
             yield Late(pace, peers, scale, fmean(lags), count, _is_steady(lags, noise, pace))
 
 
-def _is_steady(lags: Sequence[float], noise_s: float, pace: Pace) -> bool:
+def _is_steady(lags: Sequence[float], peers_noise_s: float, pace: Pace) -> bool:
     """Late in each third of the time, which bursts can be and one mishap cannot."""
-    third = len(lags) // 3
+    third, mean = len(lags) // 3, fmean(lags)
     thirds = (lags[:third], lags[third:-third], lags[-third:])
-    is_significant = fmean(lags) >= _SIGNIFICANCE * noise_s * math.sqrt(2 / len(lags))
-    least = max(pace.least_lag_s / 2, fmean(lags) / 3)
+    noise_s = math.hypot(max(stdev(lags), pace.stretch["noise_s"]), peers_noise_s)
+    # The fewer the windows, the less is known of the noise.
+    needed = _SIGNIFICANCE * _ALL_WINDOWS / len(pace.stretch["own_s"])
+    least = max(pace.least_lag_s / 2, mean / 3)
+    is_significant = mean >= needed * noise_s / math.sqrt(len(lags))
     return is_significant and all(fmean(each) >= least for each in thirds)

@@ -44,6 +44,7 @@ class FlightRecorder(Probe):
     def __init__(self, is_capturing: Callable[[], bool]) -> None:
         self._is_capturing = is_capturing
         self._native: Any = None
+        self._world: Any = None
         self._settled = self._moves = 0
         self._counters: dict[str, tuple[bytes, int, Counters]] = {}
         self._detail: tuple[int, Collectives] | None = None
@@ -70,16 +71,17 @@ class FlightRecorder(Probe):
 
     def note_step(self) -> None:
         """gloo's counter goes back if collectives end out of order. After a step, all are done."""
-        if "gloo" in self._counters and (module := _c10d()):
+        if "gloo" in self._counters:
             try:
-                self._settled = module.GroupMember.WORLD._get_sequence_number_for_group()
+                self._settled = self._world._default_pg._get_sequence_number_for_group()
             except (AttributeError, RuntimeError):
                 self._settled = 0
 
     def progress(self) -> int:
         if module := _c10d():
             self._native = self._native or sys.modules["torch"]._C._distributed_c10d
-            self._note_groups(module._world)
+            self._world = module._world
+            self._note_groups(self._world)
         for backend, name in _DUMPS.items() if self._native else ():
             # gloo has no recorder before torch 2.8, and NCCL's is only in CUDA builds.
             stuck = backend == "nccl" and self._nccl_dump and not self._nccl_dump[1].done

@@ -1,5 +1,6 @@
 """The worker's own thread: it runs the probes, and keeps the supervisor informed."""
 
+import math
 import os
 import random
 import time
@@ -12,7 +13,6 @@ from rankscope._base.threads import start_thread
 from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import termination
 
-_DENSE_INTERVAL_S, _INTERVAL_S = 0.01, 0.25
 _DETAIL_AFTER_S = 2.0
 
 
@@ -23,13 +23,13 @@ class Monitor:
         send: Callable[[status.Status], None],
         hang_timeout: float,
         is_waiting: Callable[[], bool] = bool,
-        wants_samples: Callable[[], bool] = bool,
+        sample_interval: Callable[[], float] = lambda: math.inf,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.moves = 0
         """How many times training has been seen to advance."""
         self._probes, self._send = probes, send
-        self._is_waiting, self._wants_samples, self._clock = is_waiting, wants_samples, clock
+        self._is_waiting, self._interval, self._clock = is_waiting, sample_interval, clock
         self._detail_after = min(_DETAIL_AFTER_S, hang_timeout / 2) or None
         self._seen = {probe.name: 0 for probe in probes}
         self._progress = 0
@@ -50,12 +50,13 @@ class Monitor:
 
     def _run(self) -> None:
         jitter = random.Random()  # A fixed interval could fall into step with the training loop.
-        next_report = self._clock() + _INTERVAL_S
+        samplers = [probe for probe in self._probes if type(probe).sample is not Probe.sample]
+        next_report = self._clock() + status.INTERVAL_S / 5
         while not self._stopped:
-            nap = _DENSE_INTERVAL_S if self._wants_samples() else _INTERVAL_S
-            time.sleep(min(nap * jitter.uniform(0.5, 2), max(next_report - self._clock(), 0)))
+            nap = self._interval() * jitter.uniform(0.5, 1.5)
+            time.sleep(min(nap, max(next_report - self._clock(), 0)))
             with Guard("watching this worker's progress"):
-                for probe in self._probes:
+                for probe in samplers:
                     self._ask(probe, probe.sample)
                 if (now := self._clock()) >= next_report:
                     next_report = now + status.INTERVAL_S * jitter.uniform(0.9, 1.1)

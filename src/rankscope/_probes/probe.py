@@ -26,7 +26,7 @@ class Probe:
         return 0
 
     def sample(self) -> None:
-        """Called at random moments, 4 to 100 times a second."""
+        """Called at random moments, 2 to 100 times a second."""
 
     def read(self, moment: Moment) -> Any:
         """Its part, as plain JSON data, or None. Called twice a second."""

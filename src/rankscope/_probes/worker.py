@@ -104,8 +104,8 @@ class Worker:
         if self._records:
             self._records.channel = channel
         self._phases.attach()
-        is_waiting, wants_samples = self._recorder.is_waiting, self._phases.wants_samples
-        self._monitor = Monitor(self._probes, self._send, hang_timeout(), is_waiting, wants_samples)
+        is_waiting, interval = self._recorder.is_waiting, self._phases.sample_interval
+        self._monitor = Monitor(self._probes, self._send, hang_timeout(), is_waiting, interval)
         self._monitor.start()
         process.on_exit.append(self._on_exit)
         if status.STACK_SIGNAL and process.training_thread is None:  # It dumps the main thread.

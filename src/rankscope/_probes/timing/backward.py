@@ -45,7 +45,7 @@ class Backward:
                 self._depth -= 1
                 if outer is not None:
                     current.leave(outer)
-                if hook is not None:
+                if hook is not None and (len(args) < 2 or args[1]):  # The graph is retained.
                     hook.remove()
 
         autograd._engine_run_backward = _engine_run_backward  # type: ignore[attr-defined]
@@ -66,7 +66,7 @@ class Backward:
 def _may_wait() -> bool:
     """Compiled autograd would trace our hook."""
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    if not (c10d and c10d._world.default_pg):
+    if not (c10d and c10d._world._default_pg):
         return False
     compiled = sys.modules.get("torch._dynamo.compiled_autograd")
     return not getattr(compiled, "compiled_autograd_enabled", False)

@@ -1,7 +1,7 @@
 """The same marks on a GPU's clock. The host only queues work, so its own say little there."""
 
 from collections import deque
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 from rankscope._base import dynamo
@@ -12,8 +12,8 @@ from rankscope._probes.timing.marks import SKIPPED, STEP, Mark
 _MAX_EVENTS = 8192
 _READS_PER_STEP = 256
 # Steps are skipped so that events take at most this share of the job's thread.
-_MAX_LOAD = 0.001
-_ALLOWANCE_S = 0.01
+_MAX_LOAD = 0.002
+_ALLOWANCE_S = 0.05  # So that a young job is timed in full.
 
 
 class DeviceMarks:
@@ -36,11 +36,11 @@ class DeviceMarks:
         marks.current.queue.extend(mark)
         now, code = mark
         if self._stream is not None or code >= STEP:
-            has_work = self._stream is not None or bool(self._recorded)
+            has_work, began = self._stream is not None or bool(self._recorded), thread_time()
             dynamo.eagerly(self._end_step if code >= STEP else self._record, code)
             if has_work:
                 since = max(self._paid_until, now - _ALLOWANCE_S / _MAX_LOAD)
-                self._paid_until = since + (perf_counter() - now) / _MAX_LOAD
+                self._paid_until = since + (thread_time() - began) / _MAX_LOAD
 
     def _record(self, code: int) -> None:
         if cuda.in_use().current_stream(self._device) != self._stream:

@@ -89,6 +89,7 @@ class _Scale:
         costliest = sorted(spent, key=spent.__getitem__, reverse=True)[:_MAX_FUNCTIONS]
         samples = last.loader_samples - first.loader_samples
         busy = (last.loader_busy - first.loader_busy) / samples if samples else None
+        doubt = math.sqrt(max(busy * (1 - busy), 0) / samples + samples**-2) if busy else 0.0
         return {
             "own_s": [round(window.own_s, 6) for window in self._windows],
             "noise_s": round(math.sqrt(self._variance), 6),
@@ -99,6 +100,7 @@ class _Scale:
             "collecting_s": round((last.collecting_s - first.collecting_s) * per_step, 6),
             "cpu_wait_s": round((last.cpu_wait_s - first.cpu_wait_s) * per_step, 6),
             "loader_s": None if busy is None else round(busy * period, 6),
+            "loader_error_s": round(2 * doubt * period, 6),
             "functions": {name: round(spent[name] * per_step, 6) for name in costliest},
         }
 
@@ -168,6 +170,10 @@ class Pace:
             scale.add(window, self._read)
         if self._windows == _YOUNG:
             del self._scales[1]
+
+    @property
+    def is_young(self) -> bool:
+        return self._windows < _YOUNG
 
     def stretches(self) -> dict[str, Stretch]:
         return {str(size): scale.stretch for size, scale in self._scales.items() if scale.stretch}

@@ -1,5 +1,6 @@
 """The probe that reads the marks: it exports each step, and tells the supervisor of the pace."""
 
+import math
 import re
 import sys
 import threading
@@ -26,6 +27,7 @@ from rankscope._telemetry.pipeline import Pipeline
 
 # Samples in quick succession: until the first step, and then after it and after each find.
 _FIRST_SAMPLES, _MORE_SAMPLES = 400, 30
+_DENSE_S, _YOUNG_LOADER_S, _LOADER_S = 0.01, 0.025, 0.1
 _AT_ONCE = 4096
 _WARM_UP_STEPS = 3
 _SAVES = re.compile(r"(^|\.)(_?(save|write)\w*(checkpoint|ckpt|state|model)\w*|save|checkpoint)$")
@@ -107,8 +109,14 @@ class Phases(Probe):
         if tensors[0].is_cuda and marks.current.thread:
             self._device = _Clock(DeviceMarks(tensors[0].get_device()).queue, self._counters)
 
-    def wants_samples(self) -> bool:
-        return self._dense > 0 and self._may_train()
+    def sample_interval(self) -> float:
+        if not self._may_train():
+            return math.inf
+        if self._dense > 0:
+            return _DENSE_S
+        if self._loaders.samples:
+            return _YOUNG_LOADER_S if (self._device or self._host).pace.is_young else _LOADER_S
+        return math.inf
 
     def _may_train(self) -> bool:
         """Making an optimizer imports the compiler."""
@@ -151,7 +159,14 @@ class Phases(Probe):
             }
 
     def _join(self, pipeline: Pipeline) -> None:
-        pipeline.before_collect.append(lambda pace: self._advance())
+        pipeline.before_collect.append(lambda pace: self._export_totals(pipeline))
+
+    def _export_totals(self, pipeline: Pipeline) -> None:
+        if (count := self._steps.progress()) and marks.current.thread:
+            with self._lock:
+                first_at = self._steps.first_at or time.time()
+                totals = count, self._host.training_s, self._checkpoint_s()
+                pipeline.attachment(StepExport).totals(first_at, *totals)
 
     def _counters(self) -> Counters:
         if not self._is_enabled:
@@ -174,7 +189,7 @@ class Phases(Probe):
         if not marks.current.thread:
             return
         with self._lock:
-            count, pipeline = self._steps.progress(), runtime.started()
+            pipeline = runtime.started()
             export = pipeline.attachment(StepExport) if pipeline else None
             for name, clock in (("host", self._host), ("device", self._device)):
                 if clock and self._is_enabled and self._models.in_compiled_function:
@@ -182,9 +197,6 @@ class Phases(Probe):
                 for run in clock.advance() if clock else ():
                     if export:
                         self._export_run(export, run, name)
-            if export and count:
-                training_s, first_at = self._host.training_s, self._steps.first_at or time.time()
-                export.totals(first_at, count, training_s, self._checkpoint_s())
 
     def _export_run(self, export: StepExport, run: Run, clock: str) -> None:
         if self._is_enabled:

@@ -67,7 +67,7 @@ class Steps(Probe):
     def _hook_optimizers(self, module: ModuleType) -> None:
         if register := patching.find(module, "register_optimizer_step_post_hook", _FEATURE):
             register(self._after_hook)
-            module.register_optimizer_step_pre_hook(self._before_hook)
+            module.register_optimizer_step_pre_hook(self._before_update)
 
     def _hook_scaler(self, module: ModuleType) -> None:
         """A step that it skips, after an overflow, took its time like any other."""
@@ -85,9 +85,17 @@ class Steps(Probe):
         patching.observe(module.GradScaler, "_maybe_opt_step", before, after)
 
     @dynamo.never_compiled
-    def _before_hook(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not prof.compiling():
-            dynamo.eagerly(self._before_update)
+    def _before_update(self, *_: Any) -> None:
+        if prof.compiling():
+            return
+        current, self._is_updating = marks.current, True
+        if current.stepped_in_graph:
+            dynamo.eagerly(self._settle)
+        if current.state != OPTIMIZER and (
+            current.thread == get_ident() or current.is_autograd_thread()
+        ):
+            self._outer, current.state = current.state, OPTIMIZER
+            current.note((perf_counter(), OPTIMIZER))
 
     @dynamo.never_compiled
     def _after_hook(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -96,28 +104,16 @@ class Steps(Probe):
         else:
             dynamo.eagerly(self._after_update, optimizer)
 
-    def _is_timed(self) -> bool:
-        current = marks.current
-        return current.thread == get_ident() or current.is_autograd_thread()
-
-    def _before_update(self) -> None:
-        current, self._is_updating = marks.current, True
-        if current.stepped_in_graph:
-            self._settle()
-        if current.state != OPTIMIZER and self._is_timed():
-            self._outer, current.state = current.state, OPTIMIZER
-            current.note((perf_counter(), OPTIMIZER))
-
     def _after_update(self, optimizer: Any) -> None:
         # A subclass that calls its parent's `step` returns twice.
         was_updating, self._is_updating = self._is_updating, False
         current = marks.current
         self._updates += 1
-        if current.state == OPTIMIZER and self._is_timed():
-            current.state = self._outer
+        if is_timed := current.thread == get_ident() or current.is_autograd_thread():
+            current.state = self._outer if current.state == OPTIMIZER else current.state
         if was_updating and self._leads(optimizer) and not self._graphs.takes_step():
-            self._end_step()
-        elif self._is_timed():
+            self._end_step(UPDATED)
+        elif is_timed:
             current.note((perf_counter(), current.state | UPDATED))
 
     def _leads(self, optimizer: Any) -> bool:
@@ -130,27 +126,28 @@ class Steps(Probe):
                 return False
             self.count += self._others[key] - 1
             self._take_lead(optimizer, parameter)
-        self._others.clear()
+        if self._others:
+            self._others.clear()
         return True
 
     def _take_lead(self, optimizer: Any, parameter: Any) -> None:
         self._lead, self._lead_id = weakref.ref(optimizer), id(parameter)
         self.callers = {frame.f_code: frame.f_lasti for frame in stacks.walk(sys._getframe())}
         current = marks.current
-        if current.thread and not self._is_timed():
+        if current.thread not in (None, get_ident()) and not current.is_autograd_thread():
             current.thread, current.state = get_ident(), OTHER
         for tell in self.on_lead:
             tell(parameter)
 
     def _settle(self) -> None:
         marks.current.stepped_in_graph = False
-        self._end_step()
+        self._end_step(UPDATED)
 
-    def _end_step(self, flags: int = UPDATED) -> None:
+    def _end_step(self, flags: int) -> None:
         current = marks.current
         self.count += 1
         self.first_at = self.first_at or time()
-        if self._is_timed():
+        if current.thread == get_ident() or current.is_autograd_thread():
             current.note((perf_counter(), current.state & ~WAITING | flags | STEP))
         for tell in self.on_step:
             tell()

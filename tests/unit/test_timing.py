@@ -1,0 +1,283 @@
+"""From marks to findings, for simulated ranks whose true times are known."""
+
+import gc
+import json
+import random
+import sys
+import time
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rankscope._base import names
+from rankscope._diagnosis import goodput
+from rankscope._diagnosis.evidence import Evidence, Rank
+from rankscope._diagnosis.verdict import diagnose
+from rankscope._probes.timing import marks, probe
+from rankscope._probes.timing.marks import (
+    BACKWARD,
+    CHECKPOINT,
+    DATA,
+    FORWARD,
+    NO_GRAD,
+    OPTIMIZER,
+    OTHER,
+    STEP,
+    UPDATED,
+    WAITING,
+)
+from rankscope._probes.timing.pace import Counters
+from rankscope._probes.timing.split import Splitter
+
+END = OTHER | UPDATED | STEP
+USUAL = {"data": 0.01, "forward": 0.02, "backward": 0.03, "optimizer": 0.005, "other": 0.005}
+
+
+def marked(*stays):
+    """From (code, seconds) pairs, as a queue holds them."""
+    queue, now = [], 100.0
+    for code, seconds in stays:
+        queue += [now, code]
+        now += seconds
+    return queue
+
+
+def phases_of(*stays, before=()):
+    splitter = Splitter()
+    splitter.guesses = 0
+    run = splitter.split(marked(*before, (END, 0), *stays, (END, 0)))[-1]
+    found = {name: round(each[-1], 6) for name, each in zip(names.PHASES, run.phases, strict=True)}
+    found |= {"waiting": round(run.waiting[-1], 6), "pause": round(run.pause_s, 6)}
+    return {name: seconds for name, seconds in found.items() if seconds}
+
+
+def test_the_loss_is_part_of_the_forward_pass_and_a_wait_is_part_of_its_phase():
+    assert phases_of(
+        *((DATA, 1), (OTHER, 2), (FORWARD, 3), (FORWARD | WAITING, 4), (OTHER, 5)),
+        *((BACKWARD, 6), (BACKWARD | WAITING, 7), (OTHER, 8), (OPTIMIZER, 9)),
+    ) == {"data": 1, "forward": 12, "backward": 13, "optimizer": 9, "other": 10, "waiting": 11}
+
+
+def test_a_closure_is_not_the_optimizers_time():
+    closure = ((OPTIMIZER, 1), (FORWARD, 2), (OPTIMIZER, 3), (BACKWARD, 4), (OPTIMIZER, 5))
+    assert phases_of(*closure) == {"forward": 5, "backward": 4, "optimizer": 5, "other": 1}
+
+
+def test_a_forward_pass_that_was_not_seen_is_assumed_only_after_a_batch():
+    assert phases_of((DATA, 1), (OTHER, 2), (BACKWARD, 3))["forward"] == 2
+    assert phases_of((OTHER, 2), (BACKWARD, 3)) == {"other": 2, "backward": 3}
+
+
+@pytest.mark.parametrize("batches", [3, 3_000], ids=["short", "with too many marks to keep"])
+def test_an_evaluation_is_a_pause_and_a_frozen_model_is_not(batches):
+    training = [(NO_GRAD, 4), (FORWARD, 1), (BACKWARD, 1)]
+    before = [(END, 0), *training] * 2
+    assert phases_of(*training, before=before) == {"forward": 5, "backward": 1}
+    splitter, evaluation = Splitter(), [(NO_GRAD, 9), (DATA, 1)] * batches
+    queue = marked(*before, (END, 0), *evaluation, *training, (END, 0))
+    *_, run = (r for at in range(0, len(queue), 1000) for r in splitter.split(queue[at:][:1000]))
+    assert run.pause_s == pytest.approx(10 * batches + 4, abs=10 * (batches > 3))
+    assert run.phases[BACKWARD] == [1] and len(splitter._codes) == 1
+
+
+def test_a_checkpoint_counts_though_no_step_follows_it():
+    splitter = Splitter()
+    splitter.split(
+        marked((END, 1), (CHECKPOINT, 2), (OTHER, 1), (END, 1), (CHECKPOINT, 4), (OTHER, 0))
+    )
+    assert splitter.checkpoint_s == 6
+
+
+STATES = st.sampled_from([*range(7), *range(WAITING, WAITING + 7), OTHER | UPDATED, END, END])
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.lists(st.tuples(STATES, st.integers(0, 300)), max_size=60), st.integers(1, 9))
+def test_phases_add_up_to_each_step_however_the_marks_arrive(stays, at_once):
+    queue = marked((END, 0.125), *((code, n / 1024) for code, n in stays), (END, 0))
+    splitter, size = Splitter(), 2 * at_once
+    runs = [r for at in range(0, len(queue), size) for r in splitter.split(queue[at : at + size])]
+    ends = [at for at, code in zip(queue[::2], queue[1::2], strict=True) if code == END]
+    seconds = [each for run in runs for each in run.seconds]
+    assert seconds == [b - a for a, b in pairwise(ends)]
+    assert [sum(step) for run in runs for step in zip(*run.phases, strict=True)] == seconds
+    assert sum(sum(run.own_s) + sum(run.waiting) for run in runs) == sum(seconds)
+
+
+class SimulatedRank:
+    def __init__(self, number, job):
+        self.number, self.queue, self.counters = number, [job.now, END], Counter()
+        self.clock = probe._Clock(self.queue, lambda: self.read(job.now))
+        self.clock._give_way, self.parts = bool, {}
+
+    def read(self, now):
+        totals = self.counters
+        functions = {"load": totals["load"]}
+        return Counters(
+            now, totals["gc"], totals["cpu"], totals["samples"], totals["busy"], functions
+        )
+
+    def evidence(self):
+        list(self.clock.advance())
+        pace = self.clock.pace
+        timing = {"steps": pace.steps, "own_s": pace.own_s, "stretches": pace.stretches()}
+        timing |= {"slowdown": pace.trend.slowdown(), "has_queue": False, "first_step_at": 1.0}
+        timing |= {"training_s": self.clock.training_s, "checkpoint_s": 0.0}
+        parts = {"phases": json.loads(json.dumps(timing))} | self.parts
+        return Rank(self.number, "a", parts=parts)
+
+
+class Job:
+    """Ranks meet at the end of each backward pass. `extra(rank, step)` gives added seconds."""
+
+    def __init__(self, size=3, jitter=0.0, seed=0):
+        self.now, self.steps, self.open, self.seen = 1.0, 0, [], []
+        self.ranks = [SimulatedRank(number, self) for number in range(size)]
+        self._jitter, self._draw, self._read_at = jitter, random.Random(seed), self.now
+
+    def run(self, seconds, extra=lambda rank, step: {}):
+        until = self.now + seconds
+        while self.now < until:
+            self._step([extra(rank.number, self.steps) for rank in self.ranks])
+            if self.now - self._read_at >= 0.5:
+                self._read_at, ranks = self.now, [rank.evidence() for rank in self.ranks]
+                self.open = diagnose(Evidence(ranks, len(ranks), open_findings=self.open))
+                self.seen += [(f.kind, *f.ranks) for f in self.open]
+        return self
+
+    def _step(self, extras):
+        noise = [1 + self._draw.uniform(-self._jitter, self._jitter) for _ in extras]
+        spent = [
+            {name: usual * factor + extra.get(name, 0) for name, usual in USUAL.items()}
+            for extra, factor in zip(extras, noise, strict=True)
+        ]
+        met_at = self.now + max(sum(each.values()) - each["optimizer"] for each in spent)
+        for rank, each, extra in zip(self.ranks, spent, extras, strict=True):
+            rank.counters.update(extra)
+            at = self.now + each["other"]
+            for name, code in (("data", DATA), ("forward", FORWARD), ("backward", BACKWARD)):
+                rank.queue += [at, code]
+                at += each[name]
+            done_at = met_at + USUAL["optimizer"]
+            rank.queue += [at, BACKWARD | WAITING, met_at, OPTIMIZER, done_at, END]
+        self.now, self.steps = done_at, self.steps + 1
+
+    @property
+    def kinds(self):
+        return sorted(set(self.seen))
+
+
+def on(ranks, every=1, **seconds):
+    return lambda rank, step: seconds if rank in ranks and step % every == 0 else {}
+
+
+@pytest.mark.parametrize("phase", ["data", "forward", "backward", "other"])
+@pytest.mark.parametrize("every", [1, 7], ids=["steadily", "in bursts"])
+@pytest.mark.parametrize("healthy_s", [0, 60], ids=["from the start", "later"])
+def test_a_rank_15_percent_slower_is_named_with_its_phase_and_cost(phase, every, healthy_s):
+    job = Job().run(healthy_s)
+    before = job.steps
+    [found] = job.run(40, on([1], every, **{phase: 0.0105 * every})).open
+    assert job.kinds == [("straggler", 1)] and found.evidence["phase"] == phase
+    assert found.evidence["cost_s"] == pytest.approx((job.steps - before) * 0.0105, rel=0.1)
+    assert found.evidence["lag_s"] == pytest.approx(0.0105, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause", "words"),
+    [
+        ({"other": 0.03, "gc": 0.03, "load": 0.03}, "garbage_collection", "garbage collection"),
+        ({"data": 0.01, "forward": 0.01, "backward": 0.01, "cpu": 0.03}, "cpu", "for a CPU"),
+        ({"data": 0.03, "load": 0.03}, "function", "the time in load"),
+        ({"data": 0.01, "forward": 0.01, "backward": 0.01}, "unknown", "step). It has cost"),
+    ],
+)
+def test_the_deepest_cause_is_given_or_none(extra, cause, words):
+    [found] = Job().run(8, on([2], **extra)).open
+    assert found.evidence["cause"] == cause and words in found.summary
+
+
+@pytest.mark.parametrize(("clock_hz", "cause"), [(1.1e9, "gpu_throttled"), (1.9e9, "phase")])
+def test_a_power_cap_is_the_cause_only_of_a_slower_clock(clock_hz, cause):
+    job = Job()
+    for rank, hertz in zip(job.ranks, (1.9e9, clock_hz, 1.9e9), strict=True):
+        rank.parts = {"gpu": {"throttled": ["power cap"], "clock_hz": hertz}}
+    assert job.run(8, on([1], backward=0.03)).open[0].evidence["cause"] == cause
+
+
+def test_a_slow_node_is_named_whole_and_recovers():
+    job = Job(size=8).run(10, on([4, 5], forward=0.03))
+    assert job.kinds == [("straggler", 4), ("straggler", 5)]
+    assert "With 1 other late rank" in job.open[0].summary
+    assert job.run(20).open == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_uneven_batches_accuse_nobody(seed):
+    assert Job(size=2, jitter=0.5, seed=seed).run(600).kinds == []
+
+
+def test_one_mishap_and_rank_zeros_pauses_accuse_nobody():
+    assert Job().run(30).run(4, on([1], data=0.05)).run(30).kinds == []
+    job = Job().run(120, on([0], every=40, other=1.0))
+    assert job.kinds == []
+    training = goodput.Training.of(
+        [goodput.RankTime(1.0, job.steps, rank.clock.training_s, 0) for rank in job.ranks]
+    )
+    assert training.training_s == pytest.approx(job.steps * 0.07, rel=0.03)
+
+
+@pytest.mark.parametrize(("chance", "stall_s"), [(0.01, 0.4), (0.05, 0.1)])
+def test_stalls_that_strike_any_rank_by_chance_accuse_nobody(chance, stall_s):
+    draw = random.Random(0)
+
+    def extra(rank, step):
+        return {"data": stall_s} if draw.random() < chance else {}
+
+    assert [job.kinds for job in (Job(size=2).run(40, extra) for _ in range(20)) if job.kinds] == []
+
+
+@pytest.mark.parametrize(("busy", "kinds"), [(0.98, [("slow_input",)]), (0.5, [("straggler", 1)])])
+def test_a_loader_is_to_blame_only_if_the_others_have_time_to_spare(busy, kinds):
+    def extra(rank, step):
+        return {"samples": 5, "busy": 5 * (1 if rank == 1 else busy), "data": 0.1 * (rank == 1)}
+
+    assert Job().run(20, extra).kinds == kinds
+
+
+def test_a_job_that_slows_down_says_since_when_and_where(monkeypatch):
+    job = Job()
+    monkeypatch.setattr("rankscope._probes.timing.pace.time.time", lambda: job.now)
+    assert job.run(30).run(5, on([0, 1, 2], forward=0.04)).run(5).kinds == []
+    [found] = job.run(15, on([0, 1, 2], forward=0.04)).open
+    assert (found.kind, found.evidence["phase"]) == ("slowdown", "forward")
+    assert found.evidence["since"] == pytest.approx(41, abs=1)
+    assert "110 ms where it took 70 ms" in found.summary
+    assert job.run(3).open == []
+
+
+def test_ranks_that_do_not_wait_for_each_other_are_not_compared():
+    quick, slow = Job(size=2).run(8), Job(size=2).run(8, on([0, 1], forward=0.02))
+    ranks = [r.evidence()._replace(rank=n) for n, r in enumerate([*quick.ranks, *slow.ranks])]
+    assert diagnose(Evidence(ranks, 4)) == []
+
+
+def test_garbage_collections_are_timed_by_a_callback_that_runs_no_python(monkeypatch):
+    monkeypatch.setattr(marks.gc, "callbacks", added := [])
+    (own := marks.Marks()).time_collections()
+    monkeypatch.undo()
+    frames = []
+    gc.callbacks.extend(added)
+    try:
+        began = time.perf_counter()
+        sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code))
+        gc.collect()
+    finally:
+        sys.setprofile(None)
+        took = time.perf_counter() - began
+        gc.callbacks.remove(*added)
+    assert 0 < own.collected_s() <= took
+    assert not [code for code in frames if "rankscope" in code.co_filename]
