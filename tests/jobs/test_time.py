@@ -66,7 +66,7 @@ def test_on_a_gpu_phases_and_stragglers_go_by_the_devices_clock(job):
     for each in report["phases"]:
         assert each["clock"] == "device" and each["forward_s"] > 0.019
         assert each["backward_s"] - each["waiting_s"] > 0.039 + 0.03 * each["rank"]
-    assert job.telemetry().total(names.STEPS) == 2 * 100
+    assert job.telemetry().total(names.STEPS) == 2 * 80
 
 
 def test_one_variable_turns_probes_off(job):

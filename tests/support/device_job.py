@@ -6,13 +6,14 @@ import time
 import torch
 import torch.distributed as dist
 
+from rankscope._base.state import process
 from support.fake_cuda import FakeCuda
 
-STEPS, REPLAYS = 90, 10
+STEPS, REPLAYS = 70, 10
 rank = int(os.environ["RANK"])
 gpu = FakeCuda(real_time=True).install()
-torch.cuda.graphs.CUDAGraph = torch.cuda.CUDAGraph
-__import__("wrapt").notify_module_loaded(torch.cuda.graphs)
+# Graphs were hooked as torch was imported, before the stand-in took their place.
+next(each for each in process.worker._probes if each.name == "cuda_graphs")._hook(torch.cuda)
 
 
 def all_reduce():

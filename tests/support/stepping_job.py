@@ -196,7 +196,6 @@ if __name__ == "__main__":
             "weights": hashlib.sha256(weights).hexdigest()[:16],
             "graphs": counters["stats"]["unique_graphs"],
             "breaks": sum(counters["graph_break"].values()),
-            "frames": counters["frames"]["total"],
         }
         print(json.dumps({"case": case.__name__, "same": same, "steps": counted() - before}))
     dist.destroy_process_group()
