@@ -272,8 +272,10 @@ def test_pruning_removes_only_old_journals(capsys, root):
     assert "removed 0 of 3" in command(capsys, "runs", "--prune", "--older-than=1").out
     for path in root.glob("[za]/*"):
         os.utime(path, (time.time() - 2 * 86_400,) * 2)
+    os.renames(root / "z", root / "outer/z")  # As where `exec` has started torchrun.
+    (root / "outer/.checked").touch()
     command(capsys, "runs", "--prune", "--older-than=1")
-    assert listed(capsys) == ["middle", "new"] and not (root / "z").exists()
+    assert listed(capsys) == ["middle", "new"] and not (root / "outer").exists()
     command(capsys, "runs", "--prune", "--keep=1")
     assert listed(capsys) == ["new"] and list((root / "m").iterdir()) == [notes]
 

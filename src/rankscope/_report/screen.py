@@ -53,7 +53,8 @@ def headline(report: Report) -> str:
     last = report.attempts[-1] if report.attempts else None
     if last and last.status != "succeeded" and last.summary != "running":
         return last.summary
-    return next(iter(report.headlines), "") if report.attempts or report.findings else ""
+    has_verdict = report.attempts or report.findings or report.command
+    return next(iter(report.headlines), "") if has_verdict else ""
 
 
 def grid(

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from rankscope._export.journal import frames, layout, reader
 from rankscope._export.journal.layout import Category, Segment
@@ -36,9 +37,13 @@ def remove_writers(directory: str, found: layout.Streams) -> None:
 
 
 def remove_empty(directories: Iterable[str], roots: Iterable[str]) -> None:
-    """Those that hold nothing but our stamp. Any other file is the user's, as are the roots."""
-    for directory in sorted(set(directories) - set(map(os.path.realpath, roots)), reverse=True):
+    """Those that hold only our stamp, then those above them. The roots are the user's."""
+    kept = [Path(root).resolve() for root in roots]
+    for directory in map(Path, directories):
         with contextlib.suppress(OSError):
-            if os.listdir(directory) == [STAMP]:
-                os.unlink(os.path.join(directory, STAMP))
-            os.rmdir(directory)
+            for each in (directory, *directory.parents):
+                if each in kept or not any(map(each.is_relative_to, kept)):
+                    break
+                if os.listdir(each) == [STAMP]:
+                    os.unlink(each / STAMP)
+                each.rmdir()
