@@ -32,6 +32,8 @@ class Options(NamedTuple):
     handle_signals: bool | None = None
     mask_secrets: bool | None = None
     secret_patterns: tuple[re.Pattern[str], ...] = ()
+    ships_later: bool = False
+    """Load the network's libraries a second from now, or at a flush: workers wait to be started."""
 
 
 class Target(NamedTuple):
@@ -67,6 +69,7 @@ class Settings(NamedTuple):
     handle_signals: bool = True
     mask_secrets: bool = True
     secret_patterns: tuple[re.Pattern[str], ...] = ()
+    ships_later: bool = False
 
     @property
     def active(self) -> bool:
@@ -209,6 +212,7 @@ def resolve(options: Options, known_destinations: Collection[str]) -> Settings:
         handle_signals=_switch(options.handle_signals, "RANKSCOPE_HANDLE_SIGNALS", "on"),
         mask_secrets=_switch(options.mask_secrets, "RANKSCOPE_MASK_SECRETS", "on"),
         secret_patterns=_secret_patterns(options),
+        ships_later=options.ships_later,
     )
 
 

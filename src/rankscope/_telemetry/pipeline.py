@@ -267,6 +267,11 @@ class Pipeline:
         self._lost_at_last_flush = self._lost
         return drained and intact and not any(target.stuck() for target in targets)
 
+    def send_now(self) -> None:
+        """Have the destinations deliver what they hold, without waiting for them."""
+        for target in self._default:
+            target.drain()
+
     def wind_down(self, deadline: Deadline, on_signal: bool = False) -> bool:
         """Flush as the process ends: files are read to their ends and open spans are closed."""
         for source in list(self._sources):

@@ -27,6 +27,7 @@ from rankscope._export.otlp.encoding import Encoder, no_pause
 from rankscope._export.otlp.stencils import Stencils
 
 if TYPE_CHECKING:
+    from rankscope._export.journal.shipper import ShipperThread
     from rankscope._export.otlp.destination import Otlp
 
 _MAX_UNWRITTEN_BYTES = 16 * 2**20
@@ -76,18 +77,27 @@ class Journal(Destination):
         # These hold the verdict, so they wait until exit, when there is a reserve to write into.
         self._lifecycle: deque[_Unwritten] = deque()
         self._retrying = threading.Lock()
-        self._shipper = None
+        self._shipper: ShipperThread | None = None
         try:
             writer.open(with_reserve=who.process_kind() == "agent")
         except OSError as error:
             self._note_failure(error)
-        if ships:
+        self._targets = otlp_targets(settings) if ships else None
+        if not (settings.ships_later and who.process_kind() == "agent"):
+            self._start_shipping()
+
+    def _start_shipping(self) -> None:
+        if self._targets is None or self._released:
+            return
+        with Guard("starting to ship the journal"), forks.importing:
             from rankscope._export.journal.shipper import Shipper, ShipperThread
 
-            # Exit waits for the shipper, so a short-lived fork does not even list the directory.
-            own = writer.streams if who.is_fork() else None
-            shipper = Shipper(directory, otlp_targets(settings), None, self._ships_for, own)
-            self._shipper = ShipperThread(shipper)
+            if self._targets is not None:
+                # Exit waits for it, so a short-lived fork does not even list the directory.
+                own = self._writer.streams if who.is_fork() else None
+                shipper = Shipper(self._writer.directory, self._targets, None, self._ships_for, own)
+                self._shipper = ShipperThread(shipper)
+                self._targets = None
 
     def _ships_for(self, writer: str) -> bool:
         if writer == self._writer.name or who.process_kind() == "agent":
@@ -223,6 +233,7 @@ class Journal(Destination):
         return self._shipper.shipper.acknowledged.get(path, 0) if self._shipper else 0
 
     def tick(self) -> None:
+        self._start_shipping()
         try:
             self._writer.maintain()
         except OSError as error:
@@ -241,6 +252,7 @@ class Journal(Destination):
         return self._direct is not None and self._direct.congested()
 
     def drain(self) -> Condition:
+        self._start_shipping()
         if self._failing:
             self._retry()
         waits = [part.drain() for part in (self._shipper, self._direct) if part]

@@ -76,9 +76,10 @@ def _attach(agent: Any, specs: Any, undo: ExitStack) -> ObservedAgent | None:
     given = process.run_directories.get(options.directory or "", options.directory)
     root, directory = _choose_directory(given)
     process.run_directories[directory] = given
-    pipeline = runtime.apply(options._replace(directory=directory))
+    pipeline = runtime.apply(options._replace(directory=directory, ships_later=True))
     if pipeline is None:
         return None
+    undo.callback(pipeline.send_now)  # At exit, some Pythons could no longer start its thread.
     known = {names.RUN_ID: spec.rdzv_handler.get_run_id(), names.ROLE: spec.role}
     if not (options.service_name or identity.service_named_in_environment()):
         known[names.SERVICE_NAME] = _service_name(spec)
