@@ -23,7 +23,10 @@ def test_steps_are_counted_and_neither_weights_nor_graphs_change(job):
 
     with fresh_job() as other:
         ours = job.node(STEPPING, workers=1)
-        plain, ours = cases(other.node(STEPPING, workers=1, launcher=[BIN / "torchrun"])), cases(ours)
+        plain, ours = (
+            cases(other.node(STEPPING, workers=1, launcher=[BIN / "torchrun"])),
+            cases(ours),
+        )
     assert len(ours) > 15 and [each["same"] for each in ours] == [each["same"] for each in plain]
     assert {each["case"] for each in ours if each["steps"] != 6} == set()
     assert "failed" not in job.agents[0].stderr
@@ -44,7 +47,9 @@ def test_each_phase_is_measured_and_a_late_rank_is_charged_for_its_delay(job):
 
     [found] = stragglers(report)
     assert (found["ranks"], found["evidence"]["phase"]) == ([1], "backward")
-    costs = [log.attributes["finding.evidence"]["cost_s"] for log in telemetry.events(names.FINDING)]
+    costs = [
+        log.attributes["finding.evidence"]["cost_s"] for log in telemetry.events(names.FINDING)
+    ]
     assert costs[0] < costs[-1] == pytest.approx(found["evidence"]["cost_s"])
 
     spent = report["time"]["spent_s"]

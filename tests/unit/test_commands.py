@@ -266,14 +266,15 @@ def test_the_newest_run_is_all_of_its_nodes(capsys, root, collector, monkeypatch
 
 
 def test_pruning_removes_only_old_journals(capsys, root):
-    (notes := root / "m/notes.txt").write_text("mine")
+    (notes := root / "m/uv.lock").write_text("mine")
     assert command(capsys, "runs", "--prune").status == 2
     assert "would remove 2 of 3" in command(capsys, "runs", "--prune", "--keep=1", "--dry-run").out
     assert "removed 0 of 3" in command(capsys, "runs", "--prune", "--older-than=1").out
     for path in root.glob("[za]/*"):
         os.utime(path, (time.time() - 2 * 86_400,) * 2)
     os.renames(root / "z", root / "outer/z")  # As where `exec` has started torchrun.
-    (root / "outer/.checked").touch()
+    for name in (".checked", f"{layout.unique_label()}.lock"):
+        (root / "outer" / name).touch()
     command(capsys, "runs", "--prune", "--older-than=1")
     assert listed(capsys) == ["middle", "new"] and not (root / "outer").exists()
     command(capsys, "runs", "--prune", "--keep=1")

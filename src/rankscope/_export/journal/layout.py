@@ -17,6 +17,7 @@ DEFAULT_ROOT = "rankscope-runs"
 SEGMENT_SUFFIX, CURSOR_SUFFIX, LOCK_SUFFIX = ".rsj", ".sent", ".lock"
 HEARTBEAT_S = 5.0
 _SEGMENT_NAME = re.compile(r"(.+)\.([a-z]+)\.([0-9]{6,18})\.rsj")
+LOCK_NAME = re.compile(r"[A-Za-z0-9-]*_[0-9]+_[0-9a-f]{8}\.lock")
 _CURSOR = struct.Struct("<QQ")
 
 

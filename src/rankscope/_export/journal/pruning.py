@@ -36,14 +36,23 @@ def remove_writers(directory: str, found: layout.Streams) -> None:
             os.unlink(layout.lock_path(directory, writer))
 
 
+def _is_left_over(path: Path) -> bool:
+    """Our stamp, or the lock of a writer that ended with nothing written."""
+    is_lock = layout.LOCK_NAME.fullmatch(path.name)
+    return path.name == STAMP or bool(
+        is_lock and not layout.writer_alive(str(path.parent), path.stem)
+    )
+
+
 def remove_empty(directories: Iterable[str], roots: Iterable[str]) -> None:
-    """Those that hold only our stamp, then those above them. The roots are the user's."""
+    """Those that hold only what is left over, then those above them. The roots are the user's."""
     kept = [Path(root).resolve() for root in roots]
     for directory in map(Path, directories):
         with contextlib.suppress(OSError):
             for each in (directory, *directory.parents):
                 if each in kept or not any(map(each.is_relative_to, kept)):
                     break
-                if os.listdir(each) == [STAMP]:
-                    os.unlink(each / STAMP)
+                left = list(each.iterdir())
+                for path in left if all(map(_is_left_over, left)) else ():
+                    path.unlink()
                 each.rmdir()
