@@ -1,92 +1,103 @@
-"""Slows one rank of real jobs, and scores the verdicts. Healthy jobs must raise no alarm."""
+"""Delays one rank of real jobs, and scores what is said of it. Healthy jobs must raise no alarm."""
 
 import argparse
+import json
 import random
+import re
 import statistics
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from support import run, until
-from support.jobs import FAULTY, Job, fresh_job
+from rankscope._base.names import PHASES
+from support import run
+from support.jobs import FAULTY, fresh_job
 
-HANG_TIMEOUT_S = 5
-STEP = ("--ddp", "--prof", "--load-s=0.02", "--compute-s=0.02")
-# Each is tried with the fault in data loading, and in compute. The last has skewed clocks.
-LAYOUTS = (
-    ((), 1),
-    (("--batch-norm",), 1),
-    (("--accumulate=4",), 1),
-    (("--batch-norm", "--accumulate=4"), 1),
-    (("--batch-norm",), 2),
-)
-STRAGGLER_PATIENCE_S = 40
+TIMED = FAULTY.with_name("timed_job.py")
+PARALLELISMS = ("ddp", "fsdp", "pipeline")
+LOADERS = ("plain", "workers", "thread")
 
 Scores = dict[str, object]
 
 
-def launch(job: Job, size: int, nodes: int, *arguments: str, **variables: object) -> None:
-    for node in range(nodes):
-        if node:
-            variables["LD_PRELOAD"] = library = job.folder / "skew.so"
-            run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("skew.c")])
-        workers = size // nodes + (node < size % nodes)
-        job.node(
-            FAULTY,
-            *arguments,
-            nodes=nodes,
-            workers=workers,
-            static=True,
-            **variables,
-        )
-
-
-def straggler(number: int, size: int, rank: int) -> Scores:
-    function, (options, nodes) = (
-        ("load", "compute")[number % 2],
-        LAYOUTS[number // 2 % len(LAYOUTS)],
-    )
+def launch(script: Path, size: int, nodes: int, *arguments: object) -> tuple[dict, dict]:
+    """The report, and the truth by rank. A second node's clock is skewed."""
     with fresh_job() as job:
-        arguments = (f"--fault=slow-{function}", f"--rank={rank}", "--steps=1000000")
-        launch(job, size, nodes, *arguments, *STEP, *options)
-        agent = job.agents[0]
-        agent.wait_for("is training")
-        began = time.monotonic()
-        until(
-            lambda: (
-                "late each step" in agent.stderr or time.monotonic() - began > STRAGGLER_PATIENCE_S
-            )
-        )
-        took = time.monotonic() - began
-        time.sleep(1)  # Time to accuse an innocent rank as well.
-        found = job.report()["stragglers"]
-        injected = 0.3 * 0.04 * (4 if "--accumulate=4" in options else 1)
-        return {
-            "case": " ".join((function, *options, f"nodes={nodes}")),
-            "rankscope": [each["rank"] for each in found] == [rank],
-            "function named": [each["function"] for each in found] == [function],
-            "seconds to the verdict": took,
-            "lag over the true lag": found[0]["lag_s"] / injected if found else 0.0,
-        }
+        for node in range(nodes):
+            variables = {"LD_PRELOAD": job.folder / "skew.so"} if node else {}
+            for library in variables.values():
+                run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("skew.c")])
+            workers = size // nodes + (node < size % nodes)
+            job.node(script, *arguments, nodes=nodes, workers=workers, static=True, **variables)
+        assert not any(agent.wait() for agent in job.agents), job.agents[0].stderr
+        lines = re.findall(r"truth (.*)", "".join(agent.stdout for agent in job.agents))
+        return job.report(), {truth["rank"]: truth for truth in map(json.loads, lines)}
 
 
-def healthy(number: int, size: int, rank: int) -> Scores:
-    options, nodes = LAYOUTS[number % len(LAYOUTS)]
-    steps = 70 if "--accumulate=4" in options else 250
-    pause = ((), ("--checkpoint-s=3", f"--checkpoint-every={steps // 2}"))[number % 2]
-    if number % 4 == 3:
-        pause = ("--checkpoint-s=1", f"--checkpoint-every={steps // 6}")
-    with fresh_job() as job:
-        arguments = (f"--steps={steps}", *STEP, *options, *pause)
-        launch(job, size, nodes, *arguments, RANKSCOPE_HANG_TIMEOUT=HANG_TIMEOUT_S)
-        statuses = [agent.wait() for agent in job.agents]
-        report = job.report()
-        return {
-            "case": " ".join((*options, *pause, f"nodes={nodes}")),
-            "no alarm": not (any(statuses) or report["findings"]),
-        }
+def accuracy(number: int, draw: random.Random) -> Scores:
+    """The true cost is how much longer the job takes than one without the delay."""
+    parallel, phase, steps = PARALLELISMS[number // 5 % 3], PHASES[number % 5], 24
+    rank, common = draw.randrange(2), (f"--parallel={parallel}", "--ms", 40, 120, 160, 40, 40)
+    _, healthy = launch(TIMED, 2, 1, *common, "--steps=12")
+    slow = (f"--slow={phase}", f"--rank={rank}", "--by-ms=200", f"--steps={steps}")
+    report, truths = launch(TIMED, 2, 1, *common, *slow)
+    measured, truth = report["phases"][rank], truths[rank]
+    if parallel == "pipeline":  # It waits between its passes.
+        measured["other_s"] -= measured["waiting_s"]
+    errors = [abs(measured[f"{each}_s"] / truth[each] - 1) for each in PHASES]
+    found = [each["evidence"] for each in report["findings"] if each["ranks"] == [rank]]
+    cost = (truth["step"] - healthy[rank]["step"]) * (steps - 1)
+    return {
+        "case": f"{parallel}, {phase} on rank {rank}",
+        "rank and phase named": [each["phase"] for each in found] == [phase],
+        "worst phase's error": max(errors),
+        "cost over the true cost": found[0]["cost_s"] / cost if found else 0.0,
+    }
 
 
-TRIALS = {"stragglers": straggler, "healthy": healthy}
+def straggler(number: int, draw: random.Random) -> Scores:
+    """15% of a rank's 80 ms. In a pipeline, work between the passes would cost less or nothing."""
+    parallel, size = PARALLELISMS[number % 3], draw.randint(2, 4)
+    phase = draw.choice(PHASES[1:3] if parallel == "pipeline" else PHASES)
+    rank, every, nodes = draw.randrange(size), (1, 1, 1, 5)[number % 4], 1 + (number % 5 == 4)
+    slow = (f"--slow={phase}", f"--rank={rank}", f"--by-ms={12 * every}", f"--every={every}")
+    steps = f"--steps={120 if every == 1 else 280}"
+    report, _ = launch(TIMED, size, nodes, f"--parallel={parallel}", steps, *slow)
+    found = report["findings"]
+    return {
+        "case": f"{parallel}, {phase} every {every}, rank {rank} of {size} on {nodes}",
+        "it alone is named": [(f["kind"], f["ranks"]) for f in found] == [("straggler", [rank])],
+        "phase named": [each["evidence"].get("phase") for each in found] == [phase],
+    }
+
+
+def healthy(number: int, draw: random.Random) -> Scores:
+    """Three in five prefetch, with loaders that take most of a step and only just keep up."""
+    size, script = draw.randint(2, 4), TIMED
+    if number % 5 == 4:
+        layout = draw.choice(("--batch-norm", "--accumulate=2", "--prof"))
+        script, arguments = FAULTY, ["--ddp", layout, "--load-s=0.02", "--compute-s=0.02"]
+        arguments += ["--steps=150", "--checkpoint-s=1", "--checkpoint-every=40"]
+    else:
+        loader = LOADERS[(0, 1, 2, 1)[number % 5]]
+        arguments = [f"--parallel={draw.choice(PARALLELISMS)}", f"--loader={loader}", "--steps=120"]
+        arguments += [f"--jitter={draw.choice((0, 0.2, 0.5))}"]
+        arguments += [
+            "--ms",
+            10 if loader == "plain" else draw.choice((50, 65, 75)),
+            20,
+            30,
+            10,
+            10,
+        ]
+    report, _ = launch(script, size, 1, *arguments)
+    return {
+        "case": f"{size} ranks: {' '.join(map(str, arguments))}",
+        "no alarm": not report["findings"],
+        "said": report["headlines"],
+    }
+
+
+TRIALS = {"accuracy": (accuracy, 15), "stragglers": (straggler, 20), "healthy": (healthy, 40)}
 
 
 def summarize(results: list[Scores]) -> str:
@@ -104,16 +115,18 @@ def summarize(results: list[Scores]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(TRIALS))
-    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--runs", type=int)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--at-once", type=int, default=1)
     options = parser.parse_args()
     for kind in options.kinds or TRIALS:
-        draw, results = random.Random(f"{kind} {options.seed}"), []
-        for number in range(options.runs):
-            size = draw.randint(2, 4)
-            rank = draw.randrange(size)
-            results.append(TRIALS[kind](number, size, rank))
-            print(f"  {kind} {number}: rank {rank} of {size}: {results[-1]}", flush=True)
+        trial, runs = TRIALS[kind]
+        draws = [random.Random(f"{kind} {options.seed} {n}") for n in range(options.runs or runs)]
+        results = []
+        with ThreadPoolExecutor(options.at_once) as pool:
+            for result in pool.map(trial, range(len(draws)), draws):
+                results.append(result)
+                print(f"  {kind}: {result}", flush=True)
         print(f"{kind}: {summarize(results)}", flush=True)
 
 

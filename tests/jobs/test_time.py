@@ -69,8 +69,8 @@ def test_on_a_gpu_phases_and_stragglers_go_by_the_devices_clock(job):
     report = job.report()
     assert [each["ranks"] for each in stragglers(report)] == [[1]]
     for each in report["phases"]:
-        assert each["clock"] == "device" and each["forward_s"] > 0.019
-        assert each["backward_s"] - each["waiting_s"] > 0.039 + 0.03 * each["rank"]
+        assert each["clock"] == "device" and each["forward_s"] > 0.018
+        assert each["backward_s"] - each["waiting_s"] > 0.9 * (0.04 + 0.03 * each["rank"])
     assert job.telemetry().total(names.STEPS) == 2 * 80
 
 

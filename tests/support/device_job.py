@@ -9,7 +9,7 @@ import torch.distributed as dist
 from rankscope._base.state import process
 from support.fake_cuda import FakeCuda
 
-STEPS, REPLAYS = 70, 10
+STEPS, REPLAYS = 77, 3
 rank = int(os.environ["RANK"])
 gpu = FakeCuda(real_time=True).install()
 # Graphs were hooked as torch was imported, before the stand-in took their place.

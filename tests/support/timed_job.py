@@ -128,6 +128,8 @@ for step, batch in enumerate(batches()):
     optimizer.step()
     if step == 0:
         spent.clear()
+        began_at = time.perf_counter()
+    spent["step"] = time.perf_counter() - began_at
     optimizer.zero_grad()
     delay("other")
     if is_slow("gc", step):

@@ -111,7 +111,7 @@ class SimulatedRank:
     def __init__(self, number, job):
         self.number, self.queue, self.counters = number, [job.now, END], Counter()
         self.clock = probe._Clock(self.queue, lambda: self.read(job.now))
-        self.clock._give_way, self.parts = bool, {}
+        self.clock._give_way, self.parts, self.upstream = bool, {}, None
 
     def read(self, now):
         totals = self.counters
@@ -126,6 +126,7 @@ class SimulatedRank:
         timing = {"steps": pace.steps, "own_s": pace.own_s, "stretches": pace.stretches()}
         timing |= {"slowdown": pace.trend.slowdown(), "has_queue": False, "first_step_at": 1.0}
         timing |= {"training_s": self.clock.training_s, "checkpoint_s": 0.0}
+        timing |= {"passes": 4, "upstream": self.upstream}
         parts = {"phases": json.loads(json.dumps(timing))} | self.parts
         return Rank(self.number, "a", parts=parts)
 
@@ -206,6 +207,15 @@ def test_a_power_cap_is_the_cause_only_of_a_slower_clock(clock_hz, cause):
     for rank, hertz in zip(job.ranks, (1.9e9, clock_hz, 1.9e9), strict=True):
         rank.parts = {"gpu": {"throttled": ["power cap"], "clock_hz": hertz}}
     assert job.run(8, on([1], backward=0.03)).open[0].evidence["cause"] == cause
+
+
+@pytest.mark.parametrize(("late", "lags"), [(0, [0.02]), (1, [0.0075]), (2, [])])
+def test_work_that_fits_into_a_pipelines_bubble_costs_nothing(late, lags):
+    job = Job()
+    for rank in job.ranks[1:]:
+        rank.upstream = rank.number - 1
+    found = job.run(8, on([late], other=0.02)).open
+    assert [each.evidence["lag_s"] for each in found] == pytest.approx(lags)
 
 
 def test_a_slow_node_is_named_whole_and_recovers():

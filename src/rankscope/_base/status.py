@@ -70,6 +70,7 @@ class Stretch(TypedDict):
     noise_s: float
     """By how much that usually differs from window to window."""
     steps: int
+    until_step: int
     period_s: float
     """From one step to the next, with everything in it."""
     phases_s: list[float]
@@ -106,6 +107,10 @@ class Timing(TypedDict):
     """By the length of their windows, in half seconds. Empty if its clock cannot be trusted."""
     has_queue: bool
     """It takes its batches from a queue that is not a DataLoader's."""
+    upstream: int | None
+    """In a pipeline, the rank of the stage before."""
+    passes: int
+    """Backward passes in a step."""
     slowdown: Slowdown | None
 
 

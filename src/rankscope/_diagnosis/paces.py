@@ -24,6 +24,8 @@ class Pace(NamedTuple):
     rank: Rank
     timing: Timing
     stretch: Stretch
+    hidden_s: float = 0.0
+    """Its extra work that fits into a pipeline's bubble, and so delays nobody."""
 
     @property
     def step_s(self) -> float:
@@ -35,7 +37,7 @@ class Pace(NamedTuple):
         return max(MIN_SHARE * self.step_s, MIN_LAG_S)
 
     def own_s(self, windows: int = 0) -> float:
-        return fmean(self.stretch["own_s"][-windows:])
+        return fmean(self.stretch["own_s"][-windows:]) - self.hidden_s
 
     def floor_s(self, windows: int = 0) -> float:
         """What it would need for a step if nobody held it up, and its loader had no rest."""
@@ -65,7 +67,30 @@ def scales(evidence: Evidence) -> dict[int, list[Pace]]:
             for size, stretch in timing["stretches"].items():
                 if len(stretch["own_s"]) >= MIN_WINDOWS:
                     found.setdefault(int(size), []).append(Pace(rank, timing, stretch))
-    return dict(sorted(found.items()))
+    return {size: _less_bubbles(paces) for size, paces in sorted(found.items())}
+
+
+def _less_bubbles(paces: list[Pace]) -> list[Pace]:
+    """Between steps, a stage idles for one microbatch's passes in each of the stages before it."""
+    by_rank: dict[int | None, Pace] = {pace.rank.rank: pace for pace in paces}
+
+    def adjusted(pace: Pace) -> Pace:
+        first, idle_s, seen = pace, 0.0, {pace.rank.rank}
+        while (before := by_rank.get(first.timing["upstream"])) and before.rank.rank not in seen:
+            first = before
+            idle_s += sum(first.stretch["phases_s"][1:3]) / max(first.timing["passes"], 1)
+            seen.add(first.rank.rank)
+        if not idle_s:
+            return pace
+        more = _between_passes_s(pace) - _between_passes_s(first)
+        return pace._replace(hidden_s=min(max(more, 0.0), idle_s))
+
+    return list(map(adjusted, paces))
+
+
+def _between_passes_s(pace: Pace) -> float:
+    data, _, _, optimizer, other = pace.stretch["phases_s"]
+    return data + optimizer + other
 
 
 def latest_own_s(rank: Rank) -> float | None:
@@ -123,7 +148,7 @@ def _late(group: Sequence[Pace], scale: int, windows: int) -> Iterator[Late]:
         # Its peers' loaders may be just as slow, and only have more time.
         may_be_input = pace.timing["has_queue"] and pace.stretch["phases_s"][0] >= excess / 2
         if is_waited_for and (knows_loaders or not may_be_input):
-            lags = [own - floor for own in pace.stretch["own_s"][-windows:]]
+            lags = [own - pace.hidden_s - floor for own in pace.stretch["own_s"][-windows:]]
             yield Late(pace, peers, scale, fmean(lags), count, _is_steady(lags, noise, pace))
 
 

@@ -26,7 +26,9 @@ class PointToPoint(Probe):
         self._counts: Counter[_Operation] = Counter()
         self._last: deque[tuple[_Operation, Any]] = deque(maxlen=4)
         self._successions: set[tuple[_Operation | None, _Operation]] = set()
-        self._usual = False
+        self._usual = self._step_ended = False
+        self.upstream: int | None = None
+        """In a pipeline, the stage before: the peer for which it waits first in a step."""
         self._ranks: dict[str, list[int]] = {}
         patching.when_imported("torch.distributed.distributed_c10d", self._hook)
 
@@ -57,6 +59,9 @@ class PointToPoint(Probe):
             return
         if name not in self._ranks:
             self._ranks[name] = self._c10d.get_process_group_ranks(group)
+        if self._step_ended:
+            self._step_ended = False
+            self.upstream = self._global(name, peer) if kind == "recv" else None
         operation = (kind, name, peer)
         succession = (self._last[-1][0] if self._last else None, operation)
         self._usual = succession in self._successions
@@ -65,6 +70,9 @@ class PointToPoint(Probe):
         self._counts[operation] += 1
         self._last.append((operation, tensors[0].shape))
         self._total += 1
+
+    def note_step(self) -> None:
+        self._step_ended = True
 
     def progress(self) -> int:
         return self._total

@@ -94,8 +94,11 @@ class Worker:
             on_backward.append(loss.on_backward)
         if on_backward:
             Backward(on_backward, is_timed=is_enabled(Phases.name))
-        simple = (PointToPoint, MainStack, Usage, Gpu)
-        return probes + [kind() for kind in simple if is_enabled(kind.name)]
+        if is_enabled(PointToPoint.name):
+            probes.append(transfers := PointToPoint())
+            steps.on_step.append(transfers.note_step)
+            self._phases.upstream = lambda: transfers.upstream
+        return probes + [kind() for kind in (MainStack, Usage, Gpu) if is_enabled(kind.name)]
 
     def attach(self, channel: Channel, on_message: Callable[[dict[str, Any]], None] | None) -> None:
         earlier, self._channel, self._pid = self._channel, channel, os.getpid()

@@ -80,6 +80,7 @@ def _finding(late: Late) -> Finding:
     pace = late.pace
     peer = max(late.peers, key=lambda each: each.floor_s())
     cost = max(pace.own_s() - peer.floor_s(), late.gain_s / 2) * pace.stretch["steps"]
+    cost += late.gain_s * _steps_outside(late, peer.floor_s())
     facts: dict[str, Any] = _explain(late) | {
         "lag_s": late.gain_s,
         "share": late.gain_s / (pace.own_s(MIN_WINDOWS) + pace.stretch["waiting_s"]),
@@ -89,6 +90,7 @@ def _finding(late: Late) -> Finding:
             "scale": late.scale,
             "peer": peer.rank.rank,
             "peer_floor_s": peer.stretch["loader_s"] or 0.0,
+            "hidden_s": pace.hidden_s - peer.hidden_s,
             "totals": [_totals(pace.rank), _totals(peer.rank)],
             "cost_s": cost,
             "steps": cost / late.gain_s,
@@ -102,9 +104,19 @@ def _finding(late: Late) -> Finding:
         f"Other ranks wait for it. {cause.advice}",
         cause.category,
         [pace.rank.rank],
+        certain=True,
         evidence=facts,
         key=str(pace.rank.rank),
     )
+
+
+def _steps_outside(late: Late, floor_s: float) -> int:
+    """Those since its last window. And those of its warm-up, if it has been late ever since."""
+    rank, timing, stretch, hidden_s = late.pace
+    was_late = stretch["own_s"][0] - hidden_s - floor_s >= late.gain_s / 2
+    if was_late and stretch["until_step"] == stretch["steps"]:
+        return int(max(rank.parts.get("steps", 0) - 1, timing["steps"]) - stretch["steps"])
+    return timing["steps"] - stretch["until_step"]
 
 
 def _totals(rank: Rank) -> tuple[int, float]:
@@ -124,7 +136,7 @@ def _brought_up_to_date(finding: Finding, evidence: Evidence) -> Finding:
     )
     if min(steps, peer_steps) <= 0:
         return finding
-    floor = max(peer_own / peer_steps, since["peer_floor_s"])
+    floor = max(peer_own / peer_steps, since["peer_floor_s"]) + since["hidden_s"]
     cost = since["cost_s"] + max(own - floor * steps, 0.0)
     lag, old = cost / (since["steps"] + steps), finding.evidence
     rest_of_step = old["lag_s"] / old["share"] - old["lag_s"]

@@ -41,7 +41,7 @@ class Marks:
         self.note: Callable[[Mark], None] = self.queue.extend
         self.stepped_in_graph = False
         """Set by compiled code, which can call nothing of ours. `settle` then counts that step."""
-        self.settle: Callable[[], None] = lambda: None
+        self.settle: Callable[[int], None] = lambda coming: None
         self._collecting = deque([0], maxlen=1)
         self._collected_s = 0.0
         os.register_at_fork(after_in_child=self.stop)
@@ -54,7 +54,7 @@ class Marks:
     def enter(self, state: int) -> int | None:
         """Returns what to `leave` to, or None if this call is part of another phase."""
         if self.stepped_in_graph:
-            dynamo.eagerly(self.settle)
+            dynamo.eagerly(self.settle, state)
         outer = self.state
         is_free = outer in BETWEEN or (outer == FORWARD and state == BACKWARD)
         if not is_free or get_ident() != self.thread:

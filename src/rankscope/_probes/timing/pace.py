@@ -4,12 +4,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from statistics import median
 from typing import NamedTuple
 
 from rankscope._base.status import Slowdown, Stretch
-from rankscope._probes.timing.marks import OTHER
-from rankscope._probes.timing.split import Run
+from rankscope._probes.timing.marks import BACKWARD, OTHER
+from rankscope._probes.timing.split import Run, phase_of
 
 _WARM_UP_STEPS = 3
 _WINDOW_S, _WINDOW_STEPS = 0.35, 2  # Marks are read each half second.
@@ -66,7 +67,7 @@ class _Scale:
         self._size, self._open = size, list[_Window]()
         self._windows: deque[_Window] = deque(maxlen=_KEPT)
         self._counters = deque([counters], maxlen=_KEPT + 1)
-        self._variance, self._changes = 0.0, 0
+        self._variance, self._changes, self._steps = 0.0, 0, 0
 
     def add(self, shortest: _Window, read: Callable[[], Counters]) -> None:
         self._open.append(shortest)
@@ -78,6 +79,7 @@ class _Scale:
             change = (window.own_s - self._windows[-1].own_s) ** 2 / 2
             self._variance += (change - self._variance) / self._changes
         self._windows.append(window)
+        self._steps += int(window.steps)
         self._counters.append(read())
         self.stretch = self._sum_up()
 
@@ -94,6 +96,7 @@ class _Scale:
             "own_s": [round(window.own_s, 6) for window in self._windows],
             "noise_s": round(math.sqrt(self._variance), 6),
             "steps": int(whole.steps),
+            "until_step": self._steps,
             "period_s": round(period, 6),
             "phases_s": [round(each / whole.steps, 6) for each in whole.own],
             "waiting_s": round(whole.waiting_s / whole.steps, 6),
@@ -138,7 +141,7 @@ class _Trend:
 
 class Pace:
     def __init__(self, read: Callable[[], Counters]) -> None:
-        self.steps, self.own_s = 0, 0.0
+        self.steps, self.own_s, self.passes = 0, 0.0, 0
         self.trend = _Trend()
         self._read = read
         self._warm_up, self._windows = _WARM_UP_STEPS, 0
@@ -153,6 +156,7 @@ class Pace:
             self._scales = {size: _Scale(size, self._read()) for size in _SCALES}
             return
         self._open.append(part := _Window.of(run, pause_s))
+        self.passes = [phase for phase, _ in groupby(map(phase_of, run.states))].count(BACKWARD)
         self._lengths += run.seconds
         self._open_s += part.wall_s
         self.steps += int(part.steps)

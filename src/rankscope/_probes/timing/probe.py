@@ -85,6 +85,7 @@ class Phases(Probe):
         self._steps, self._spent_by_function = steps, spent_by_function
         self._waits_on_device, self._is_enabled = waits_on_device, is_enabled
         dynamo.watch_for_import()
+        self.upstream: Callable[[], int | None] = lambda: None
         self._is_on_host = True
         self._device: _Clock | None = None
         self._host = _Clock(marks.current.queue, self._counters)
@@ -155,6 +156,8 @@ class Phases(Probe):
                 "own_s": round(pace.own_s, 6),
                 "stretches": pace.stretches() if is_fair else {},
                 "has_queue": self._loaders.has_queue,
+                "upstream": self.upstream(),
+                "passes": pace.passes,
                 "slowdown": pace.trend.slowdown(),
             }
 

@@ -14,7 +14,7 @@ from rankscope._instruments import prof
 from rankscope._probes.cuda_graphs import CudaGraphs
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import marks
-from rankscope._probes.timing.marks import OPTIMIZER, OTHER, STEP, UPDATED, WAITING
+from rankscope._probes.timing.marks import BACKWARD, OPTIMIZER, OTHER, STEP, UPDATED, WAITING
 
 _FEATURE = "step times"
 # The lead is replaced once some other update has come this often without it.
@@ -90,7 +90,7 @@ class Steps(Probe):
             return
         current, self._is_updating = marks.current, True
         if current.stepped_in_graph:
-            dynamo.eagerly(self._settle)
+            dynamo.eagerly(self._settle, OPTIMIZER)
         if current.state != OPTIMIZER and (
             current.thread == get_ident() or current.is_autograd_thread()
         ):
@@ -139,9 +139,10 @@ class Steps(Probe):
         for tell in self.on_lead:
             tell(parameter)
 
-    def _settle(self) -> None:
+    def _settle(self, coming: int) -> None:
+        """If a backward pass comes next, the forward pass was compiled too, and both are other."""
         marks.current.stepped_in_graph = False
-        self._end_step(UPDATED)
+        self._end_step(0 if coming == BACKWARD else UPDATED)
 
     def _end_step(self, flags: int) -> None:
         current = marks.current
