@@ -54,12 +54,12 @@ def _watch(chosen: Choice, job: LiveJob, console: Console) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the terminal is restored.
     with _keyboard() as keyboard, Live(console=console, screen=True, auto_refresh=False) as live:
         while job.is_running:
-            began = time.monotonic()
-            if is_due := began >= due:
+            began = time.process_time()  # Not the time that a slow terminal keeps us waiting.
+            if is_due := time.monotonic() >= due:
                 job.update(chosen.again())
             live.update(view.draw(console.height, _KEYS if keyboard else ""), refresh=True)
             if is_due:
-                due = began + max(_PERIOD_S, (time.monotonic() - began) / _MAX_LOAD)
+                due = time.monotonic() + max(_PERIOD_S, (time.process_time() - began) / _MAX_LOAD)
             if select.select(keyboard, [], [], max(due - time.monotonic(), 0))[0]:
                 keys = os.read(0, 256)
                 if not keys or b"q" in keys:

@@ -107,9 +107,9 @@ class LiveJob:
         nodes = list(self._all_nodes.values())
         news = {node for node in nodes if node.hear()}
         if news or time.monotonic() >= self._verdict_due:
-            began = time.monotonic()
+            began = time.process_time()
             self.report = run.outline()
-            self._verdict_due = began + (time.monotonic() - began) / _VERDICT_LOAD
+            self._verdict_due = time.monotonic() + (time.process_time() - began) / _VERDICT_LOAD
         attempts = [node.attempt for node in nodes] or [attempt for attempt, _ in self._workers]
         self.attempt = max(attempts, default=0)
         current = [node for node in nodes if node.attempt == self.attempt]
