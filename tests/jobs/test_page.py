@@ -234,6 +234,20 @@ def test_on_a_phone_everything_fits_and_a_swipe_over_a_chart_scrolls(phone):
     assert "zoom" not in phone.url
 
 
+def test_a_tap_on_a_zoomed_chart_tells_of_it_and_keeps_the_zoom(phone):
+    card(phone, "Hang").get_by_role("link", name="Timeline").tap()
+    chart, tip = phone.locator("#bars .nsewdrag"), phone.locator("#tooltip")
+
+    def tap():  # A tooltip goes when the page scrolls, and the link's scroll may come late.
+        chart.scroll_into_view_if_needed()
+        box = chart.bounding_box()
+        phone.touchscreen.tap(box["x"] + box["width"] / 2, box["y"] + box["height"] / 6)
+        return tip.is_visible() and tip.text_content().startswith("job: hung for")
+
+    until(tap)
+    assert phone.is_visible("#reset")
+
+
 def test_a_tooltip_is_legible_and_whole(page):
     bar = page.locator("#bars .bars .point").first
     bar.evaluate("it => it.scrollIntoView({block: 'center'})")

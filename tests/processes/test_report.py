@@ -102,12 +102,13 @@ def test_the_page_stays_small_and_hostile_names_stay_text(browser, tmp_path):
             put_metric({hostile!r} + str(n), n, unit="<b>"), prof(abs, name={hostile!r} + str(n))(1)
         event({hostile!r}, **{{{hostile!r}: {hostile!r}}})
     """
-    python(script, RANKSCOPE_DIR=tmp_path / "journal", RANKSCOPE_SHUTDOWN_TIMEOUT=60, RANK=0)
+    python(script, RANKSCOPE_DIR=tmp_path / "journal", RANKSCOPE_SHUTDOWN_TIMEOUT=60)
     path = write_page(tmp_path / "report.html", tmp_path / "journal")
     page = (tab := Tab(browser, path)).page
     assert path.stat().st_size < 10e6 and "only the last lines" in page.inner_text("#count")
     page.select_option("[data-view=metric]", f"{hostile}299")
     assert page.locator("#curves b").first.inner_text() == f"{hostile}299 (<b>)"
+    assert page.is_visible("summary:text-is('Timings')") and page.is_hidden("#by-rank")
     assert lines(page)[-1].endswith(f"{hostile} {hostile}={hostile}")
     page.evaluate("location.hash = 'show=%22]&zoom=x~1&rank=-1e999&measure=__proto__&at=1e300'")
     page.evaluate("draw()")

@@ -59,12 +59,13 @@ def render(report: Report, processes: Sequence[Process]) -> str:
     measures = ranks.measures(report, featured)
     drawn = curves.read(report, processes, featured)
     shown = cards.build(report, measures, drawn)
+    directory = ranks.directory(report, processes)
     data = {
         "start": report.started_at,
         "span": [0, report.duration_s] if report.duration_s else curves.span(drawn),
         "blamed": tables.blamed(report),
         "featured": featured,
-        "ranks": ranks.directory(report, processes),
+        "ranks": directory,
         "measures": [measure.for_page(key) for key, measure in measures.items()],
         "unusual": next(iter(ranks.most_unusual(measures, tables.blamed(report))), None),
         "curves": list(drawn.values()),
@@ -79,7 +80,7 @@ def render(report: Report, processes: Sequence[Process]) -> str:
         "functions": tables.functions(report, _MAX_FUNCTIONS),
         "metrics": tables.metrics(report),
         "has_curves": bool(drawn),
-        "has_ranks": bool(data["ranks"]["hosts"]),  # type: ignore[index]
+        "has_peers": len(directory["hosts"]) > 1,
         "version": __version__,
         "style": Markup(_asset("page.css")),
         "script": Markup("\n".join(_asset(f"{name}.js") for name in _SCRIPTS)),

@@ -6,6 +6,9 @@ const darkMode = matchMedia("(prefers-color-scheme: dark)");
 const captionOf = (title, unit) => (unit ? `${title} (${unit})` : title);
 const dateOf = (offset) => clock.shifted(data.start + offset);
 
+// What a tap has called up stays until the next one, wherever a mouse may be resting.
+let lastPointer;
+
 function showTooltip(text, { clientX, clientY }) {
   const tip = Object.assign(byId("tooltip"), { hidden: false, textContent: text });
   const room = document.documentElement.clientWidth - tip.offsetWidth - 8;
@@ -39,11 +42,9 @@ function listen(element) {
     tell(click);
     element.choose?.(click.points[0]);
   });
-  element.on("plotly_unhover", hideTooltip);
-  element.on(
-    "plotly_doubleclick",
-    () => element.layout.xaxis.type === "date" && view.change({ zoom: "" }),
-  );
+  element.on("plotly_unhover", () => lastPointer === "touch" || hideTooltip());
+  // Plotly takes one tap, and the click that follows it, for two.
+  element.on("plotly_doubleclick", () => element.layout.dragmode && view.change({ zoom: "" }));
   element.on("plotly_relayout", (change) => {
     if (!("xaxis.range[0]" in change)) return;
     const offsets = [0, 1].map(

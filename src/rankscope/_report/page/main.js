@@ -120,7 +120,10 @@ async function start() {
   byId("reset").onclick = () => view.change({ zoom: "" });
   byId("unpick").onclick = () => view.change({ rank: "" });
   for (const change of ["popstate", "resize"]) addEventListener(change, draw);
-  addEventListener("scroll", hideTooltip);
+  for (const move of ["scroll", "pointerdown"]) addEventListener(move, hideTooltip);
+  for (const move of ["pointermove", "pointerdown"]) {
+    addEventListener(move, (event) => (lastPointer = event.pointerType));
+  }
   darkMode.addEventListener("change", draw);
   draw()?.scrollIntoView();
   document.body.removeAttribute("aria-busy");

@@ -122,8 +122,8 @@ function drawRanks() {
   drawPhases(byId("phases"));
   drawComparison(byId("picked"), rank);
   const measure = measureOf(view.text("measure")) ?? measureOf(data.unusual) ?? data.measures[0];
-  byId("by-rank").hidden = !measure;
-  if (!measure) return;
+  byId("by-rank").hidden = !measure || rankCount() < 2;
+  if (byId("by-rank").hidden) return;
   byId("by-rank").firstChild.value = measure.key;
   drawMeasure(byId("by-rank").lastChild, measure, data.blamed);
 }
