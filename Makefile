@@ -42,10 +42,16 @@ smoke: $(VENV)/.with-demo
 	$(PYTHON) -m venv $@
 	$@/bin/python -m pip install --quiet 'logfire>=4'
 
+.venv-traceml:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet torch==2.13.0 numpy traceml-ai==0.5.0
+
 bench faults peers scale soak: export PYTHONPATH := tests
 
-bench: $(VENV)/.with-dev .venv-logfire
+bench: $(VENV)/.with-dev .venv-logfire .venv-traceml
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/stock.py
 
@@ -83,3 +89,4 @@ soak: $(VENV)/.with-dev
 
 scale: $(VENV)/.with-dev
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/commands.py

@@ -1,5 +1,6 @@
 """`top`, `stacks` and `logs` on real jobs, while they run and as they end."""
 
+import json
 import os
 import pty
 import re
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import termios
 from contextlib import contextmanager
+from importlib import metadata
 
 import psutil
 import pytest
@@ -93,6 +95,8 @@ def test_a_job_is_looked_at_in_every_way_and_comes_to_no_harm(job, launcher):
         assert (top.returncode, logs.wait(60), watching.echoes) == (0, 0, True)
     assert watching.shows("loss 0.125") and not watching.shows("Traceback")
     assert not [line for line in agent.stderr.splitlines() if "failed" in line]
+    compared = json.loads(cli("compare", agent.journal, agent.journal, "--json").stdout)
+    assert compared["a"]["torch.version"].startswith(metadata.version("torch"))
     whole = cli("logs", agent.journal).stdout
     assert sorted(followed.read_text().splitlines()) == sorted(whole.splitlines())
     assert re.search(r" r2 +ERROR \{shard=7\} retrying \\x07\[red\]\n.* r2 +ERROR Traceback", whole)

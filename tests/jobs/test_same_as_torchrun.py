@@ -160,7 +160,8 @@ JOBS = {
     "a limit on file size": Awkward(
         'for n in range(20_000): print("line", n, "x" * 100)',
         "line 19999",
-        shell='ulimit -f 16; exec "$@"',
+        # Python would leave cut-off bytecode behind.
+        shell='ulimit -f 16; PYTHONDONTWRITEBYTECODE=1 exec "$@"',
     ),
     "few descriptors": Awkward(
         'files = [open(os.devnull) for _ in range(40)]; print("opened", files[0].fileno())',

@@ -202,7 +202,8 @@ def test_an_edit_anywhere_costs_only_the_frames_it_touches(tmp_path_factory, pay
 
 TROUBLES = {
     # The kernel refuses the write, as on a full disk. Python ignores the SIGXFSZ.
-    "full": "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))",
+    "full": "import resource, sys; sys.dont_write_bytecode = True; "  # It would be cut off.
+    "resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))",
     "deleted": "import shutil; shutil.rmtree(os.environ['RANKSCOPE_DIR'])",
 }
 

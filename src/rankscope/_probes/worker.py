@@ -31,6 +31,7 @@ from rankscope._probes.timing.backward import Backward
 from rankscope._probes.timing.probe import Phases
 from rankscope._probes.timing.steps import Steps
 from rankscope._probes.usage import Usage
+from rankscope._probes.versions import Versions
 from rankscope._telemetry import runtime
 
 
@@ -80,7 +81,7 @@ class Worker:
         self._phases = Phases(
             steps, calls.seconds, lambda: recorder.on_device, is_enabled(Phases.name)
         )
-        probes = [graphs, calls, Imports(), self._errors, self._phases]
+        probes = [graphs, calls, Imports(), self._errors, self._phases, Versions(steps.progress)]
         on_backward = [self._phases.note_tensors] if is_enabled(Phases.name) else []
         if is_enabled(Steps.name):
             steps.hook()

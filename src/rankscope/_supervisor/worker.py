@@ -172,7 +172,8 @@ class WatchedWorker:
             return current
         if calls is not None and _calls(stall.parts) is None:  # Too short to have been read.
             return stall._replace(parts=current.parts | {"stack": stall.stack})
-        later = {key: current.parts[key] for key in ("errors", "printed") if key in current.parts}
+        kept = ("errors", "printed", "loss", "phases")
+        later = {key: current.parts[key] for key in kept if key in current.parts}
         return stall._replace(parts=stall.parts | later)
 
     def _ended_badly(self, current: Rank) -> bool:

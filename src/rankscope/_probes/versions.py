@@ -1,0 +1,40 @@
+"""Which Python and which libraries a node trains with, told once, for `rankscope compare`."""
+
+import sys
+import time
+from collections.abc import Callable
+
+from rankscope._base import identity, names
+from rankscope._base.records import INFO
+from rankscope._probes.probe import Moment, Probe
+from rankscope._telemetry import runtime
+
+_LIBRARIES = "torch numpy triton transformers accelerate deepspeed lightning pytorch_lightning"
+
+
+def _loaded() -> dict[str, str]:
+    """Only what the job has imported, and not through a lazy module's `__getattr__`."""
+    wanted = {name: (name, "__version__") for name in _LIBRARIES.split()}
+    found = {"python": sys.version.split()[0]}
+    for label, (module, key) in (wanted | {"cuda": ("torch.version", "cuda")}).items():
+        if version := getattr(sys.modules.get(module), "__dict__", {}).get(key):
+            found[label] = str(version)
+    return found
+
+
+class Versions(Probe):
+    name = "versions"
+
+    def __init__(self, steps_done: Callable[[], int]) -> None:
+        self._steps_done, self._has_told = steps_done, False
+
+    def read(self, moment: Moment) -> None:
+        if self._has_told or not (self._steps_done() and (pipeline := runtime.started())):
+            return
+        self._has_told = True
+        if not identity.place_in_job().get(names.LOCAL_RANK):
+            found = _loaded()
+            body = ", ".join(f"{name} {version}" for name, version in found.items())
+            facts = {f"{name}.version": version for name, version in found.items()}
+            span = pipeline.tracer.current()
+            pipeline.send_event(names.WORKER_VERSIONS, time.time_ns(), INFO, body, facts, span)
