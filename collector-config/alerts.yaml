@@ -69,6 +69,7 @@ groups:
   - alert: NonFiniteMetric
     expr: count by (job_id, metric_name) ((last_over_time(rankscope_metric_nonfinite_total[10m]) unless
       rankscope_metric_nonfinite_total offset 10m or increase(rankscope_metric_nonfinite_total[10m]))
+      > 0) unless on (job_id) (last_over_time(rankscope_job_state[45s]) unless on (job_id) last_over_time(rankscope_job_findings{finding_kind="nonfinite"}[45s])
       > 0)
     labels:
       severity: critical

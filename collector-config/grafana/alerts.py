@@ -50,6 +50,9 @@ def rules() -> dict[str, object]:
     uncorrected = f'{v.GPU_ERRORS}{{{v.ERROR_TYPE}="uncorrected"}}'
     # A busy GPU is at its power cap as a matter of course.
     throttled = f'{v.GPU_THROTTLED}{{{names.REASON}!="power cap"}}'
+    # Where a supervisor watches, it tells a scaler's routine overflow from a job that diverged.
+    diverged = fresh(f'{v.FINDINGS}{{{v.FINDING_KIND}="nonfinite"}}')
+    unconfirmed = f"{fresh(v.STATE)} unless on ({JOB}) {diverged} > 0"
     hung = (
         f"{by_rank} ({fresh(v.HUNG)} == 1) or on ({JOB}) max by ({JOB}) ({fresh(v.JOB_HUNG)} == 1)"
     )
@@ -101,7 +104,8 @@ def rules() -> dict[str, object]:
         _rule(
             "NonFiniteMetric",
             "critical",
-            f"count by ({JOB}, {METRIC_NAME}) ({_grew(v.NONFINITE)})",
+            f"count by ({JOB}, {METRIC_NAME}) ({_grew(v.NONFINITE)}) "
+            f"unless on ({JOB}) ({unconfirmed})",
             f"<{METRIC_NAME}> of job <{JOB}> is NaN or infinite on {{{{ $value }}}} ranks.",
         ),
         _rule(

@@ -193,6 +193,14 @@ def test_each_alert_fires_when_it_should_and_not_before(replay, eventful):
     assert "RankSilent" in firing(replay.server, replay.dead)
 
 
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_nan_that_the_supervisor_takes_for_routine_is_no_alarm(eventful, tmp_path, is_watched):
+    hidden = {names.JOB_FINDINGS} if is_watched else {names.JOB_FINDINGS, names.JOB_STATE}
+    with Prometheus(tmp_path) as server:
+        server.load(point for point in eventful.telemetry.points if point.name not in hidden)
+        assert ("NonFiniteMetric" in firing(server, eventful.lagging)) != is_watched
+
+
 def test_a_failed_job_raises_its_alert_with_its_last_export(job, tmp_path):
     (script := tmp_path / "fails.py").write_text("raise ValueError('bad batch')")
     assert job.node(script, workers=1, OTEL_METRIC_EXPORT_INTERVAL=20_000).wait() != 0

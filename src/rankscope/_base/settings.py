@@ -17,7 +17,8 @@ _SAMPLERS = [
     for prefix in ("", "parentbased_")
     for name in ("always_on", "always_off", "traceidratio")
 ]
-_OPTIONAL_PARTS = ("frameworks", "logging")
+_PROBES = ("steps", "phases", "loss", "gpu", "collectives", "p2p", "stack", "usage")
+_OPTIONAL_PARTS = ("frameworks", "logging", *_PROBES)
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rankscope._base.text import printable
 from rankscope._cli import CommandError, choice
-from rankscope._report.report import build_report
+from rankscope._report.report import Report, build_report
 from rankscope._report.sources import find_jobs
 
 
@@ -30,17 +30,22 @@ def main(arguments: Namespace) -> int:
     if len(named) > 1 and not wanted:
         others = ", ".join(other for other in named[-6:] if other != job_id)
         print(printable(f"This is the newest job. With --job: {others}"), file=sys.stderr)
-    report = build_report(job_id, processes)
-    if arguments.html:
-        from rankscope._report import page
+    report = build_report(job_id, processes, every_rank=arguments.json)
+    try:
+        _show(report, arguments.json)
+    finally:  # The page comes second, as it takes longer, and also if a pipe was closed early.
+        if arguments.html:
+            from rankscope._report import page
 
-        Path(arguments.html).write_text(page.render(report, processes), "utf-8")
-    if arguments.json:
-        print(json.dumps(dataclasses.asdict(report), indent=2))
+            Path(arguments.html).write_text(page.render(report, processes), "utf-8")
+            print(f"\nwrote {printable(arguments.html)}", file=sys.stderr)
+    return 0
+
+
+def _show(report: Report, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(dataclasses.asdict(report), indent=2), flush=True)
     else:
         from rankscope._report import terminal
 
         terminal.show(report)
-    if arguments.html:
-        print(f"\nwrote {printable(arguments.html)}", file=sys.stderr)
-    return 0

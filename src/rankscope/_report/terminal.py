@@ -1,13 +1,10 @@
 """The report for a terminal. The job's text goes through `printable`, and is never markup."""
 
-import sys
-
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from rankscope._base.text import printable
-from rankscope._report import tables
+from rankscope._report import screen, tables
 from rankscope._report.report import Report
 
 _STYLES = {"succeeded": "bold green", "running": "bold blue", "cancelled": "bold yellow"}
@@ -16,8 +13,7 @@ _MAX_FUNCTIONS = 15
 
 
 def show(report: Report) -> None:
-    # In a pipe, nothing is cut to a width, so that `grep` finds whole names.
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
+    console = screen.console()
 
     def line(text: str = "", style: str = "") -> None:
         console.print(Text(printable(text), style), soft_wrap=True)
