@@ -128,4 +128,5 @@ def test_it_can_be_turned_off_and_a_mistyped_part_is_named(job):
     agent = start(job, "exec", code, RANKSCOPE_DISABLE="logging, framework")
     assert agent.wait() == 0
     assert "WARNING:root:plain" in [log.body for log in job.telemetry().logs]
-    assert any("'framework'; choose from frameworks" in line for line in warnings_in(agent.stderr))
+    [warning] = {line for line in warnings_in(agent.stderr) if "'framework'; choose from" in line}
+    assert "frameworks" in warning

@@ -5,6 +5,7 @@ Under rankscope it also prints how many steps were counted.
 
 import gc
 import hashlib
+import inspect
 import json
 import os
 import pickle
@@ -172,6 +173,21 @@ def scripted_and_traced(model):
     train(torch.jit.script(model), sgd(model).step)
 
 
+def own_call(model):
+    class Outer(torch.nn.Module):
+        def __call__(self, batch, scale=2):
+            return super().__call__(batch) * scale
+
+        def forward(self, batch):
+            return model(batch)
+
+    outer, written, batch = Outer(), Outer.__call__, torch.ones(2, 8)
+    while "rankscope._base.state" in sys.modules and Outer.__call__ is written:
+        outer(batch)
+    assert str(inspect.signature(outer)) == "(batch, scale=2)"
+    train(torch.compile(outer, backend="aot_eager", fullgraph=True), sgd(model).step)
+
+
 def counted():
     state = sys.modules.get("rankscope._base.state")
     probes = state.process.worker._probes if state else ()
@@ -182,7 +198,7 @@ CASES = [
     *(plain, compiled_model, compiled_in_place, compiled_loss, compiled_around_ddp),
     *(compiled_optimizer, compiled_step_method, compiled_whole_step),
     *(one_group_at_a_time, in_backward, two_optimizers, sharded_optimizer, subclass, closure),
-    *(accumulation, overflow, fused_overflow, scripted_and_traced),
+    *(accumulation, overflow, fused_overflow, scripted_and_traced, own_call),
 ]
 
 if __name__ == "__main__":

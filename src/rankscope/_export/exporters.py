@@ -76,10 +76,13 @@ def _readable_span(span: Span, resource: Resource) -> ReadableSpan:
     )
 
 
-def _data_point(point: Point, time_ns: int) -> Any:
-    value, when = point.value, (point.attributes, point.start_ns, time_ns)
+def _data_point(point: Point, snapshot: Snapshot) -> Any:
+    value, when = point.value, (point.attributes, point.start_ns, snapshot.time_ns)
     if not isinstance(value, Distribution):
-        return sdk.NumberDataPoint(*when, value)
+        extremes = snapshot.extremes.get(point.series, ())
+        return sdk.NumberDataPoint(
+            *when, value, [Exemplar({}, kept.value, kept.time_ns) for kept in extremes]
+        )
     exemplars = [
         Exemplar({}, kept.value, kept.time_ns, kept.span.span_id, kept.span.trace_id)
         for kept in value.exemplars
@@ -96,7 +99,7 @@ def _data_point(point: Point, time_ns: int) -> Any:
 
 def _metric(points: Sequence[Point], snapshot: Snapshot) -> sdk.Metric:
     first = points[0]
-    data_points = [_data_point(point, snapshot.time_ns) for point in points]
+    data_points = [_data_point(point, snapshot) for point in points]
     temporality = sdk.AggregationTemporality["DELTA" if snapshot.delta else "CUMULATIVE"]
     data: sdk.DataT
     if first.kind == "gauge":

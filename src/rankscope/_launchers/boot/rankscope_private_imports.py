@@ -5,9 +5,14 @@ usual search is made. If it ends at the same file, the job gets our copy. If not
 """
 
 import builtins
-import gc
 import os
 import sys
+
+_HAD_GC = "gc" in sys.modules
+import gc  # noqa: E402
+
+if not _HAD_GC:  # It is built in, so the job gets the same one by importing it again.
+    del sys.modules["gc"]
 
 # Any import here could be one that the job's own folder should have answered.
 TYPE_CHECKING = False

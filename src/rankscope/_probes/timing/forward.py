@@ -4,6 +4,7 @@ Only the classes of the outermost modules are wrapped. Some are known beforehand
 found in samples of the stack. A hook on the instance would be copied and saved with it.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType, ModuleType
@@ -40,7 +41,8 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
             if outer is not None:
                 marks.current.leave(outer)
 
-    return dynamo.never_compiled(__call__)
+    dynamo.never_compiled(__call__)
+    return functools.update_wrapper(__call__, own) if own else __call__
 
 
 class Models:
