@@ -179,13 +179,32 @@ def own_call(model):
             return super().__call__(batch) * scale
 
         def forward(self, batch):
-            return model(batch)
+            return batch @ model.layers[0].weight
 
     outer, written, batch = Outer(), Outer.__call__, torch.ones(2, 8)
     while "rankscope._base.state" in sys.modules and Outer.__call__ is written:
         outer(batch)
     assert str(inspect.signature(outer)) == "(batch, scale=2)"
     train(torch.compile(outer, backend="aot_eager", fullgraph=True), sgd(model).step)
+
+
+def unusual_roots(model):
+    class Two(torch.autograd.Function):
+        @staticmethod
+        def forward(context, loss):
+            context.set_materialize_grads(False)
+            return loss + 1, loss * 2
+
+        @staticmethod
+        def backward(context, unused, gradient):
+            return gradient * 2
+
+    optimizer = sgd(model)
+    for _ in range(STEPS):
+        second_output = model(torch.randn(4, 8)).mean(1).unbind()[1]
+        for root in (second_output, second_output, Two.apply(second_output)[1]):
+            root.backward(retain_graph=True)
+        optimizer.step()
 
 
 def counted():
@@ -199,6 +218,7 @@ CASES = [
     *(compiled_optimizer, compiled_step_method, compiled_whole_step),
     *(one_group_at_a_time, in_backward, two_optimizers, sharded_optimizer, subclass, closure),
     *(accumulation, overflow, fused_overflow, scripted_and_traced, own_call),
+    unusual_roots,
 ]
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ class Usage:
         """The one that it trains on. The current device differs by thread, and may be unused."""
         self.kept: list[object] = []
         """Every event. To free one in a forked child would abort the child."""
-        self._captures = 0
+        self.captures = 0
+        """How many graphs are being captured by any thread, of those since `watch_captures`."""
         self._graph_class = None
 
     def watch_captures(self, graph: Any) -> None:
@@ -29,23 +30,19 @@ class Usage:
             patching.wrap(graph, "capture_begin", "sign of other threads' captures", self._begin)
             patching.wrap(graph, "capture_end", "sign of other threads' captures", self._end)
 
-    def has_capture(self) -> bool:
-        """Whether any thread is capturing a graph, of those begun since `watch_captures`."""
-        return self._captures > 0
-
     def _begin(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._captures += 1
+        self.captures += 1
         try:
             return begin(*args, **kwargs)
         except BaseException:
-            self._captures -= 1
+            self.captures -= 1
             raise
 
     def _end(self, end: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return end(*args, **kwargs)
         finally:
-            self._captures = max(self._captures - 1, 0)
+            self.captures = max(self.captures - 1, 0)
 
 
 usage = Usage()
@@ -63,7 +60,7 @@ def is_capturing() -> bool:
     if not (cuda := in_use()):
         return False
     usage.watch_captures(cuda.CUDAGraph)
-    return usage.has_capture() or bool(cuda.is_current_stream_capturing())
+    return bool(usage.captures or cuda.is_current_stream_capturing())
 
 
 def _has_context(device: int) -> bool:

@@ -51,6 +51,8 @@ class FlightRecorder(Probe):
         self._nccl_dump: tuple[int, NcclDump] | None = None
         self._ranks: dict[str, list[int]] = {}
         self._groups_seen: object = None
+        self.on_gloo: Callable[[], None] = lambda: None
+        """Called once gloo has run a collective. Only then is `note_step` needed."""
 
     def turn_on(self) -> None:
         patching.when_imported("torch", turn_recorder_on)
@@ -71,11 +73,10 @@ class FlightRecorder(Probe):
 
     def note_step(self) -> None:
         """gloo's counter goes back if collectives end out of order. After a step, all are done."""
-        if "gloo" in self._counters:
-            try:
-                self._settled = self._world._default_pg._get_sequence_number_for_group()
-            except (AttributeError, RuntimeError):
-                self._settled = 0
+        try:
+            self._settled = self._world._default_pg._get_sequence_number_for_group()
+        except (AttributeError, RuntimeError):
+            self._settled = 0
 
     def progress(self) -> int:
         if module := _c10d():
@@ -97,6 +98,8 @@ class FlightRecorder(Probe):
             if counters.pending is not None:
                 self._moves += last is None or last[2].total != counters.total
                 self._counters[backend] = (raw, settled, counters)
+                if backend == "gloo" and last is None:
+                    self.on_gloo()
 
     def _note_groups(self, world: Any) -> None:
         """Members are kept, since a group may be destroyed by the time that they are needed."""

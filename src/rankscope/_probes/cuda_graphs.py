@@ -41,14 +41,12 @@ class CudaGraphs(Probe):
             self._steps[end.__self__] = taken  # type: ignore[attr-defined]
         return result
 
-    def takes_step(self) -> bool:
-        """Whether an optimizer's step only goes into a graph, to be counted with each replay."""
-        if is_capturing := cuda.usage.has_capture():
-            self._steps_taken += 1
-        return is_capturing
+    def take_step(self) -> None:
+        """An optimizer's step has only gone into a graph, and is counted with each replay."""
+        self._steps_taken += 1
 
     def is_capturing(self) -> bool:
-        return cuda.usage.has_capture()
+        return cuda.usage.captures > 0
 
     def progress(self) -> int:
         return self._replays

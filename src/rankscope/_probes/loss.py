@@ -51,6 +51,7 @@ class Loss(Probe):
         self._step_read: int | None = None
         self._unscaled: deque[tuple[weakref.ref[Any], Any]] = deque(maxlen=4)
         self._plain_type: Any = None
+        self._fed: tuple[Pipeline | None, list[float]] = None, []
         self._is_traced: Callable[[], int] = int
         meter.observer = self
         patching.when_imported("torch", self._meet_torch)
@@ -133,7 +134,9 @@ class Loss(Probe):
                 nonfinite = pipeline.attachment(Meter.of).nonfinite
                 nonfinite.note(names.LOSS, names.LOSS, value, {}, is_gauge=True)
         if is_finite and pipeline:
-            pipeline.attachment(_feed).pending.append(value)
+            if pipeline is not self._fed[0]:
+                self._fed = pipeline, pipeline.attachment(_feed).pending
+            self._fed[1].append(value)
         self._step_read = step
 
     # For `put_metric`

@@ -21,12 +21,13 @@ _Operation = tuple[str, str, int]
 class PointToPoint(Probe):
     name, counts = "p2p", "training"
 
-    def __init__(self) -> None:
-        self._total = 0
+    def __init__(self, steps_done: Callable[[], int]) -> None:
+        self._steps_done = steps_done
+        self._total = self._step = 0
         self._counts: Counter[_Operation] = Counter()
         self._last: deque[tuple[_Operation, Any]] = deque(maxlen=4)
         self._successions: set[tuple[_Operation | None, _Operation]] = set()
-        self._usual = self._step_ended = False
+        self._usual = False
         self.upstream: int | None = None
         """In a pipeline, the stage before: the peer for which it waits first in a step."""
         self._ranks: dict[str, list[int]] = {}
@@ -59,8 +60,8 @@ class PointToPoint(Probe):
             return
         if name not in self._ranks:
             self._ranks[name] = self._c10d.get_process_group_ranks(group)
-        if self._step_ended:
-            self._step_ended = False
+        if (step := self._steps_done()) != self._step:
+            self._step = step
             self.upstream = self._global(name, peer) if kind == "recv" else None
         operation = (kind, name, peer)
         succession = (self._last[-1][0] if self._last else None, operation)
@@ -70,9 +71,6 @@ class PointToPoint(Probe):
         self._counts[operation] += 1
         self._last.append((operation, tensors[0].shape))
         self._total += 1
-
-    def note_step(self) -> None:
-        self._step_ended = True
 
     def progress(self) -> int:
         return self._total

@@ -88,7 +88,7 @@ class Worker:
             probes.append(steps)
         if is_enabled(FlightRecorder.name):
             recorder.turn_on()
-            steps.on_step.append(recorder.note_step)
+            recorder.on_gloo = lambda: steps.on_step.append(recorder.note_step)
             probes.append(recorder)
         if is_enabled(Loss.name):
             probes.append(loss := Loss(steps.progress))
@@ -96,8 +96,7 @@ class Worker:
         if on_backward:
             Backward(on_backward, is_timed=is_enabled(Phases.name))
         if is_enabled(PointToPoint.name):
-            probes.append(transfers := PointToPoint())
-            steps.on_step.append(transfers.note_step)
+            probes.append(transfers := PointToPoint(steps.progress))
             self._phases.upstream = lambda: transfers.upstream
         return probes + [kind() for kind in (MainStack, Usage, Gpu) if is_enabled(kind.name)]
 

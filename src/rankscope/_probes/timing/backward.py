@@ -18,8 +18,18 @@ class Backward:
     ) -> None:
         """`observers` are given the roots of each outermost pass that accumulates gradients."""
         self._observers, self._is_timed = observers, is_timed
-        self._depth = 0
+        self._depth, self._hooked_node = 0, -1
+        self._hooks: dict[int, Callable[[Any], None]] = {}
+        """Shared by every node that we have hooked, and empty between our passes."""
+        self._hook_holder: Any = None
         patching.when_imported("torch.autograd", self._wrap)
+        patching.when_imported("torch", self._make_hook_holder)
+
+    def _make_hook_holder(self, torch: ModuleType) -> None:
+        """A node takes a tensor's hooks in a quarter of the time of `register_prehook`."""
+        holder = torch.empty(0, device="cpu")
+        holder._backward_hooks = self._hooks
+        self._hook_holder = holder
 
     def _wrap(self, autograd: ModuleType) -> None:
         if not (original := patching.find(autograd, "_engine_run_backward", _FEATURE)):
@@ -32,9 +42,8 @@ class Backward:
             if prof.compiling():
                 return original(roots, *args, **kwargs)
             outer = current.enter(marks.BACKWARD) if self._is_timed else None
-            hook = None
             if not self._depth and kwargs.get("accumulate_grad"):
-                hook = dynamo.eagerly(self._prepare, roots, outer is not None)
+                dynamo.eagerly(self._prepare, roots, outer is not None)
             self._depth += 1
             try:
                 return original(roots, *args, **kwargs)
@@ -44,18 +53,19 @@ class Backward:
             finally:
                 self._depth -= 1
                 if outer is not None:
+                    self._hooks.clear()
                     current.leave(outer)
-                if hook is not None and (len(args) < 2 or args[1]):  # The graph is retained.
-                    hook.remove()
 
         autograd._engine_run_backward = _engine_run_backward  # type: ignore[attr-defined]
 
-    def _prepare(self, roots: Sequence[Any], is_timed: bool) -> Any:
+    def _prepare(self, roots: Sequence[Any], is_timed: bool) -> None:
         for observe in self._observers:
             observe(roots)
         if is_timed and roots and _may_wait() and (node := getattr(roots[0], "grad_fn", None)):
-            return node.register_prehook(self._on_first_node)
-        return None
+            self._hooks[0] = self._on_first_node
+            if (number := node._sequence_nr()) != self._hooked_node:  # A graph can be run again.
+                self._hooked_node = number
+                node._register_hook_dict(self._hook_holder)
 
     @dynamo.never_compiled
     def _on_first_node(self, gradients: Any) -> None:

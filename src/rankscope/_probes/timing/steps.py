@@ -10,7 +10,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from rankscope._base import dynamo, patching, stacks
-from rankscope._instruments import prof
+from rankscope._instruments import cuda, prof
 from rankscope._probes.cuda_graphs import CudaGraphs
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import marks
@@ -111,9 +111,13 @@ class Steps(Probe):
         self._updates += 1
         if is_timed := current.thread == get_ident() or current.is_autograd_thread():
             current.state = self._outer if current.state == OPTIMIZER else current.state
-        if was_updating and self._leads(optimizer) and not self._graphs.takes_step():
+        is_step = was_updating and self._leads(optimizer)
+        if is_step and not cuda.usage.captures:
             self._end_step(UPDATED)
-        elif is_timed:
+            return
+        if is_step:
+            self._graphs.take_step()
+        if is_timed:
             current.note((perf_counter(), current.state | UPDATED))
 
     def _leads(self, optimizer: Any) -> bool:
