@@ -1,13 +1,16 @@
 """The time that is added to a training step, with every probe on, against TraceML's.
 
-The job alternates its steps with the same arithmetic in a form that no tool sees. That tells how
-fast the machine is just then, which varies by more than we add.
+The machine's speed drifts by more than we add. So the same job runs three times over, alone and
+under each tool, and the three take short turns on one core.
 """
 
 import argparse
-import re
+import socket
 import statistics
+import struct
+from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from footprint import collecting
 
@@ -15,103 +18,121 @@ from support import BIN, free_address
 from support.jobs import RANKSCOPE_RUN, Job, fresh_job
 
 TRACEML = Path(__file__).parents[1] / ".venv-traceml/bin/traceml"
-BLOCKS, STEPS = 100, 100
+TOOLS = ("none", "rankscope", "traceml")
+WARM_UP_TURNS, TURNS = 20, 100
+# The first steps of a turn refill the caches, and are not timed.
+UNTIMED, TIMED = 5, 45
 
 TRAINING = f"""
-import contextlib, sys, time, torch, torch.distributed as dist
+import contextlib, os, socket, struct, sys, threading, time, torch, torch.distributed as dist
 from torch import nn
 
-tool, parallel = sys.argv[1:]
+tool, parallel, address = sys.argv[1:]
 around_step = contextlib.nullcontext
 if tool == "traceml":
     import traceml_ai
     traceml_ai.init(mode="auto")
     around_step = traceml_ai.trace_step
 
-def network():
-    return nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1))
-
-model, unseen, batch = network(), list(network().parameters()), torch.randn(16, 32)
+model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1))
 if parallel == "ddp":
     dist.init_process_group("gloo")
     model = nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-batches = iter(torch.utils.data.DataLoader([batch] * {STEPS * (BLOCKS + 20)}, batch_size=None))
+data = [torch.randn(16, 32)] * {(WARM_UP_TURNS + TURNS) * (UNTIMED + TIMED)}
+batches = iter(torch.utils.data.DataLoader(data, batch_size=None))
 
-def step():
-    inputs = next(batches)
-    with around_step(model):
-        optimizer.zero_grad()
-        model(inputs).square().mean().backward()
-        optimizer.step()
+def train(steps):
+    began = time.thread_time()
+    for _ in range(steps):
+        inputs = next(batches)
+        with around_step(model):
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            optimizer.step()
+    return (time.thread_time() - began) / steps
 
-def reference():
-    linear, engine = nn.functional.linear, torch.autograd.Variable._execution_engine
-    loss = linear(linear(batch, *unseen[:2]).relu(), *unseen[2:]).square().mean()
-    engine.run_backward((loss,), (torch.ones(()),), False, False, (), True, True)
-    with torch.no_grad():
-        for parameter in unseen:
-            parameter.sub_(parameter.grad, alpha=0.001)
-            parameter.grad = None
-
-for _ in range({STEPS * 20}):
-    step(), reference()
-began, in_reference = time.process_time(), 0.0
-for _ in range({BLOCKS}):
-    for _ in range({STEPS}):
-        step()
-    since = time.thread_time()
-    for _ in range({STEPS}):
-        reference()
-    in_reference += time.thread_time() - since
-in_steps = time.process_time() - began - in_reference
-print("took", in_steps / {STEPS * BLOCKS}, in_reference / {STEPS * BLOCKS}, flush=True)
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+turns = socket.socket(socket.AF_UNIX)
+turns.connect(address)
+while turns.recv(1):
+    train({UNTIMED})
+    step = train({TIMED})
+    others = (t.ident for t in threading.enumerate() if t is not threading.main_thread())
+    in_others = sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in others)
+    turns.sendall(struct.pack("dd", step, in_others))
 """
 
 
-def start(job: Job, tool: str, parallel: str, **variables: object):
+class Step(NamedTuple):
+    """CPU time in microseconds."""
+
+    training_thread: float
+    python_threads: float
+
+
+def start(job: Job, tool: str, parallel: str, **variables: object) -> socket.socket:
+    """Returns the connection through which the job is given its turns."""
     (script := job.folder / "train.py").write_text(TRAINING)
-    if tool != "traceml":
-        launcher = RANKSCOPE_RUN if tool == "rankscope" else (BIN / "torchrun",)
-        return job.node(script, tool, parallel, workers=1, launcher=launcher, **variables)
-    (host, port), (_, own_port) = job.address.split(":"), free_address().split(":")
-    place = [f"--master-addr={host}", f"--master-port={port}", f"--aggregator-port={own_port}"]
-    place += [f"--aggregator-bind-host={host}", "--no-save-training-output"]
-    return job.start([TRACEML, "run", *place, script, "--args", tool, parallel])
+    arguments = tool, parallel, str(job.folder / "turns")
+    with socket.create_server(arguments[-1], family=socket.AF_UNIX) as server:
+        if tool == "traceml":
+            (host, port), (_, own_port) = job.address.split(":"), free_address().split(":")
+            place = [f"--master-addr={host}", f"--master-port={port}", "--no-save-training-output"]
+            place += [f"--aggregator-bind-host={host}", f"--aggregator-port={own_port}"]
+            job.start([TRACEML, "run", *place, script, "--args", *arguments])
+        else:
+            launcher = RANKSCOPE_RUN if tool == "rankscope" else (BIN / "torchrun",)
+            job.node(script, *arguments, workers=1, launcher=launcher, **variables)
+        server.settimeout(120)
+        return server.accept()[0]
 
 
-def measure(tool: str, parallel: str) -> tuple[float, float]:
-    """The CPU time of all of the worker's threads for a step, and that of the reference."""
-    with fresh_job() as job, collecting() as collector:
-        agent = start(job, tool, parallel, **collector.env)
-        assert agent.wait() == 0, agent.stderr
-        step, reference = map(float, re.search(r"took (\S+) (\S+)", agent.stdout).groups())
-        if tool == "rankscope":
-            [phases] = job.report()["phases"]
-            assert min(phases["data_s"], phases["forward_s"], phases["backward_s"]) > 0
-    assert (collector.total("rankscope.steps") >= STEPS * BLOCKS) == (tool == "rankscope")
-    return step, reference
+def take_turn(connection: socket.socket) -> tuple[float, float]:
+    connection.sendall(b".")
+    return struct.unpack("dd", connection.recv(16))
+
+
+def measure(parallel: str) -> list[Step]:
+    """A step under each of `TOOLS`."""
+    with ExitStack() as stack:
+        collector = stack.enter_context(collecting())
+        jobs = {tool: stack.enter_context(fresh_job()) for tool in TOOLS}
+        connections = [start(job, tool, parallel, **collector.env) for tool, job in jobs.items()]
+        turns = [list(map(take_turn, connections)) for _ in range(WARM_UP_TURNS + TURNS)]
+        for connection in connections:
+            connection.close()
+        for job in jobs.values():
+            assert job.agents[0].wait() == 0, job.agents[0].stderr
+        [phases] = jobs["rankscope"].report()["phases"]
+    assert min(phases["data_s"], phases["forward_s"], phases["backward_s"]) > 0
+    assert collector.total("rankscope.steps") == len(turns) * (UNTIMED + TIMED)
+    steps = []
+    for own in zip(*turns, strict=True):
+        step = statistics.mean(step for step, _ in own[WARM_UP_TURNS:])
+        in_others = (own[-1][1] - own[WARM_UP_TURNS - 1][1]) / TURNS / (UNTIMED + TIMED)
+        steps.append(Step(step * 1e6, (step + in_others) * 1e6))
+    return steps
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help="plain, ddp")
     parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
-    for parallel in ("plain", "ddp"):
-        runs: dict[str, list[tuple[float, float]]] = {"none": [], "rankscope": [], "traceml": []}
-        for _ in range(rounds):
-            for tool, found in runs.items():
-                found.append(measure(tool, parallel))
-        unit = statistics.median(reference for _, reference in runs["none"]) * 1e6
-        alone, ours, theirs = (
-            unit * statistics.median(step / reference for step, reference in found)
-            for found in runs.values()
-        )
-        print(
-            f"a {parallel} step of {alone:.0f} us: rankscope adds {ours - alone:.0f} us, TraceML "
-            f"{theirs - alone:.0f} us, a ratio of {(ours - alone) / (theirs - alone):.2f}",
-            flush=True,
-        )
+    options = parser.parse_args()
+    for parallel in options.kinds or ("plain", "ddp"):
+        rounds = [measure(parallel) for _ in range(options.rounds)]
+        for field in Step._fields:
+            times = [[getattr(step, field) for step in each] for each in rounds]
+            added = [(alone, ours - alone, theirs - alone) for alone, ours, theirs in times]
+            alone, ours, theirs = map(statistics.median, zip(*added, strict=True))
+            ratios = [ours / theirs for _, ours, theirs in added]
+            print(
+                f"a {parallel} step of {alone:.0f} us, {field.replace('_', ' ')}: rankscope adds "
+                f"{ours:.0f} us, TraceML {theirs:.0f} us, a ratio of "
+                f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from support.simulated import ended, evidence
 class Trainer:
     def __init__(self):
         self.steps = 0
-        self.probe = Loss(lambda: self.steps)
+        self.probe = Loss(lambda: self.steps, lambda tensors: None)
 
     def backward(self, *roots):
         self.probe.on_backward([torch.tensor(r) if type(r) is float else r for r in roots])

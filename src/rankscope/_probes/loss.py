@@ -44,8 +44,11 @@ def _readable(root: Any) -> Any:
 class Loss(Probe):
     name = "loss"
 
-    def __init__(self, steps_done: Callable[[], int]) -> None:
-        self._steps_done = steps_done
+    def __init__(
+        self, steps_done: Callable[[], int], on_device: Callable[[Sequence[Any]], None]
+    ) -> None:
+        """`on_device` is shown each loss that is not on the CPU."""
+        self._steps_done, self._on_device = steps_done, on_device
         self._episodes = Episodes()
         self._step, self._passes, self._passes_before = -1, 0, 0
         self._step_read: int | None = None
@@ -112,6 +115,7 @@ class Loss(Probe):
             return
         is_cpu = root.is_cpu
         if not is_cpu:
+            self._on_device(tensors)
             if not root.is_cuda:  # On another device, reading may wait or compile.
                 return
             cuda.usage.device = root.get_device()

@@ -82,7 +82,7 @@ class Worker:
             steps, calls.seconds, lambda: recorder.on_device, is_enabled(Phases.name)
         )
         probes = [graphs, calls, Imports(), self._errors, self._phases, Versions(steps.progress)]
-        on_backward = [self._phases.note_tensors] if is_enabled(Phases.name) else []
+        on_backward = self._phases.note_tensors
         if is_enabled(Steps.name):
             steps.hook()
             probes.append(steps)
@@ -91,9 +91,9 @@ class Worker:
             recorder.on_gloo = lambda: steps.on_step.append(recorder.note_step)
             probes.append(recorder)
         if is_enabled(Loss.name):
-            probes.append(loss := Loss(steps.progress))
-            on_backward.append(loss.on_backward)
-        if on_backward:
+            probes.append(loss := Loss(steps.progress, self._phases.note_tensors))
+            on_backward = loss.on_backward
+        if is_enabled(Loss.name) or is_enabled(Phases.name):
             Backward(on_backward, is_timed=is_enabled(Phases.name))
         if is_enabled(PointToPoint.name):
             probes.append(transfers := PointToPoint(steps.progress))

@@ -1,6 +1,5 @@
 """Timing the backward pass, and the wait for gradients with which it ends."""
 
-import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -13,17 +12,25 @@ _FEATURE = "loss, and no time for the backward pass"
 
 
 class Backward:
-    def __init__(
-        self, observers: Sequence[Callable[[Sequence[Any]], None]], is_timed: bool
-    ) -> None:
-        """`observers` are given the roots of each outermost pass that accumulates gradients."""
-        self._observers, self._is_timed = observers, is_timed
+    def __init__(self, observe: Callable[[Sequence[Any]], None], is_timed: bool) -> None:
+        """`observe` is given the roots of each outermost pass that accumulates gradients."""
+        self._observe, self._is_timed = observe, is_timed
+        self._world: Any = None
+        self._compiler: Any = None
         self._depth, self._hooked_node = 0, -1
         self._hooks: dict[int, Callable[[Any], None]] = {}
         """Shared by every node that we have hooked, and empty between our passes."""
         self._hook_holder: Any = None
         patching.when_imported("torch.autograd", self._wrap)
         patching.when_imported("torch", self._make_hook_holder)
+        patching.when_imported("torch.distributed.distributed_c10d", self._meet_c10d)
+        patching.when_imported("torch._dynamo.compiled_autograd", self._meet_compiler)
+
+    def _meet_c10d(self, module: ModuleType) -> None:
+        self._world = module._world
+
+    def _meet_compiler(self, module: ModuleType) -> None:
+        self._compiler = module
 
     def _make_hook_holder(self, torch: ModuleType) -> None:
         """A node takes a tensor's hooks in a quarter of the time of `register_prehook`."""
@@ -59,9 +66,11 @@ class Backward:
         autograd._engine_run_backward = _engine_run_backward  # type: ignore[attr-defined]
 
     def _prepare(self, roots: Sequence[Any], is_timed: bool) -> None:
-        for observe in self._observers:
-            observe(roots)
-        if is_timed and roots and _may_wait() and (node := getattr(roots[0], "grad_fn", None)):
+        self._observe(roots)
+        if not (is_timed and self._world and self._world._default_pg and roots):
+            return
+        would_be_traced = getattr(self._compiler, "compiled_autograd_enabled", False)
+        if not would_be_traced and (node := getattr(roots[0], "grad_fn", None)):
             self._hooks[0] = self._on_first_node
             if (number := node._sequence_nr()) != self._hooked_node:  # A graph can be run again.
                 self._hooked_node = number
@@ -71,12 +80,3 @@ class Backward:
     def _on_first_node(self, gradients: Any) -> None:
         """DDP waits in a callback, after the last node. Ours is queued first, and so runs first."""
         self._at_end(marks.current.enter_wait)
-
-
-def _may_wait() -> bool:
-    """Compiled autograd would trace our hook."""
-    c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    if not (c10d and c10d._world._default_pg):
-        return False
-    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
-    return not getattr(compiled, "compiled_autograd_enabled", False)

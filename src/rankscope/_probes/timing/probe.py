@@ -104,7 +104,8 @@ class Phases(Probe):
 
     def note_tensors(self, tensors: Sequence[Any]) -> None:
         """On the job's thread. A loss or a parameter shows where the work is done."""
-        if self._device or not tensors or getattr(tensors[0], "is_cpu", True):
+        is_known = self._device or not self._is_enabled
+        if is_known or not tensors or getattr(tensors[0], "is_cpu", True):
             return
         self._is_on_host = False
         if tensors[0].is_cuda and marks.current.thread:
