@@ -25,6 +25,7 @@ def test_an_unchanged_fine_tune_shows_its_loss_in_the_report_and_in_prometheus(j
     values = {each["name"]: each["value"] for each in job.report()["metrics"]}
     assert values["trainer.loss"] == pytest.approx(losses[-1], rel=0.01)
     assert values["trainer.eval_loss"] == pytest.approx(float(logged[-1]["eval_loss"]), rel=0.01)
+    assert values["rankscope.steps"] == values["trainer.global_step"] == 30
     assert "trainer.learning_rate" in cli("report", agent.journal).stdout
 
     telemetry = job.telemetry()

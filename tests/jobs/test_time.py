@@ -6,7 +6,7 @@ import re
 import pytest
 
 from rankscope._base import names
-from support import BIN
+from support import BIN, cli
 from support.jobs import FAULTY, fresh_job
 
 TIMED, STEPPING, DEVICE = (FAULTY.with_name(f"{n}_job.py") for n in ("timed", "stepping", "device"))
@@ -87,3 +87,33 @@ def test_one_variable_turns_probes_off(job):
     telemetry = job.telemetry()
     assert telemetry.total(names.STEPS) == 5 and not telemetry.latest(names.CPU_TIME)
     assert job.report()["phases"] == []
+
+
+RECONFIGURED = """
+import os, time, torch, rankscope
+weight = torch.zeros(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight])
+for step in range(40):
+    if step == 5:  # As accelerate does.
+        saved = os.environ.copy()
+        os.environ.clear(), os.environ.update(saved)
+    if step in (10, 20, 30):
+        rankscope.configure(service_name="renamed")
+    time.sleep(0.02)
+    (weight * 0 + step).sum().backward(), optimizer.step()
+    if step >= 5:
+        rankscope.put_metric("number", step)
+"""
+
+
+def test_a_rank_that_is_configured_anew_keeps_its_totals_and_its_last_values(job):
+    (script := job.folder / "train.py").write_text(RECONFIGURED)
+    agent = job.node(script, workers=1)
+    assert agent.wait() == 0, agent.stderr
+    report = job.report()
+    values = {each["name"]: each["value"] for each in report["metrics"]}
+    assert (values[names.STEPS], values[names.LOSS], values["number"]) == (40, 39, 39)
+    assert report["time"]["spent_s"]["training"] >= 39 * 0.02
+    assert re.search(r"step 40, .* loss 39", cli("top", agent.journal, "--once").stdout)
+    points = [each for each in job.telemetry().points if each.name == names.STEPS]
+    assert len({each.resource[names.SERVICE_INSTANCE] for each in points}) == 4

@@ -46,7 +46,7 @@ class ProcessState:
         """The job's next call must reread the settings, or watch SIGTERM again."""
         self.provisional = False
         """A launcher started the pipeline, and the job has not used it yet."""
-        self.settings_stale = False
+        self.variables_at_start: set[tuple[str, str]] = set()
         self.exit_deadline: Any = None
         self.signal_watch: Any = None
         self.grpc_sender: Any = None

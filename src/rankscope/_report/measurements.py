@@ -30,6 +30,9 @@ _ESSENTIAL = frozenset(
     ]
 )
 
+# Since the process began, and so repeated by each pipeline that it has had.
+_PROCESS_TOTALS = (names.STEPS, names.CPU_TIME)
+
 Wanted = Callable[[str], bool]
 
 
@@ -186,7 +189,7 @@ class Measurements:
         self.steps = StepTimes()
 
     def add(self, process: Process) -> None:
-        """Supervisors come last."""
+        """The oldest first, and supervisors last. After `configure`, a process counts as new."""
         attempt, rank = process.resource.get(names.ATTEMPT, 0), process.rank
         is_worker = process.resource.get(names.PROCESS_KIND) == "worker"
         is_full = self._in_full is None or not self._in_full.isdisjoint(process.ranks())
@@ -227,9 +230,9 @@ class Measurements:
         if name in PHASE_METRICS:
             self.steps.add_phase(rank, name, reading.attributes, value)
         elif name in TIME_METRICS:
-            self.steps.add_total(attempt, rank, name, value)
+            self.steps.set_total(attempt, rank, name, value)
         elif name == names.STEPS:
-            self.steps.add_total(attempt, rank, "first_step_at", reading.start)
+            self.steps.set_total(attempt, rank, "first_step_at", reading.start)
         elif name == names.STEP_DURATION:
             self.steps.add_total(attempt, rank, "steps", value.total)
             self.steps.add_total(attempt, rank, "stepped_s", value.sum)
@@ -248,7 +251,8 @@ class Measurements:
         attributes = reading.own_attributes
         key = (name, repr(attributes), rank)
         held_attempt, held = self._values.get(key, (-1, None))
-        if held and held_attempt == attempt and reading.kind == "sum":  # A rank's data loaders.
+        adds_up = reading.kind == "sum" and reading.name not in _PROCESS_TOTALS
+        if held and held_attempt == attempt and adds_up:  # A rank's data loaders.
             number += held.value
         if attempt >= held_attempt:
             value = Value(name, attributes, rank, number, reading.unit, nonfinite)

@@ -167,7 +167,7 @@ def _sampled(processes: Sequence[Process], findings: Sequence[Finding]) -> list[
 
 def _measure(report: Report, processes: Sequence[Process]) -> Measurements:
     measured = Measurements({None, *report.sampled_ranks} if report.sampled_ranks else None)
-    for process in sorted(processes, key=lambda process: process.is_agent):
+    for process in sorted(processes, key=lambda each: (each.is_agent, each.last_write_ns)):
         measured.add(process)
     report.functions, report.metrics = measured.timings(), measured.values()
     report.dropped, report.phases = measured.dropped, measured.steps.phases()

@@ -55,6 +55,7 @@ class Process:
         self.name, self.streams = name, streams
         self.alive = layout.writer_alive(directory, name)
         self.incomplete = layout.is_incomplete(directory, name)
+        self.last_write_ns = 0
         self._has_newer_interim = False
         self._small_snapshot: Frame | None = None
         # A process may learn its rank, and the id that the job has agreed on, after it starts.
@@ -69,6 +70,7 @@ class Process:
             for _, frame in islice(reader.newest_first(self.segments(category)), 1)
         }
         times = {category: frame.time_ns for category, frame in last.items()}
+        self.last_write_ns = max(times.values(), default=0)
         self._has_newer_interim = times.get(Category.INTERIM, 0) > times.get(Category.METRICS, 0)
         snapshot = last.get(self._snapshot_category)
         if snapshot and len(snapshot.payload) <= _SMALL_BYTES and not self.alive:

@@ -42,8 +42,12 @@ class StepTimes:
         count, seconds = totals.get(phase, (0, 0.0))
         totals[phase] = (count + value.total, seconds + value.sum)
 
-    def add_total(self, attempt: int, rank: int, name: str, value: float) -> None:
+    def set_total(self, attempt: int, rank: int, name: str, value: float) -> None:
         self._ranks.setdefault(attempt, {}).setdefault(rank, {})[name] = value
+
+    def add_total(self, attempt: int, rank: int, name: str, value: float) -> None:
+        totals = self._ranks.setdefault(attempt, {}).setdefault(rank, {})
+        totals[name] = totals.get(name, 0) + value
 
     def phases(self) -> list[Phases]:
         clocks = dict(sorted(self._phases, key=lambda key: (key[0], key[1] == "device")))

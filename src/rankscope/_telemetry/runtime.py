@@ -60,8 +60,13 @@ def options() -> Options:
 def start_for_job() -> None:
     """Start ahead of the job's first call. Until that call, the job can still set our variables."""
     apply(Options())
-    process.settings_stale = False
+    process.variables_at_start = _our_variables()
     process.provisional = process.needs_attention = True
+
+
+def _our_variables() -> set[tuple[str, str]]:
+    found = os.environ.copy().items()
+    return {(name, value) for name, value in found if name.startswith(("OTEL_", "RANKSCOPE_"))}
 
 
 def _start() -> None:
@@ -78,7 +83,8 @@ def _start() -> None:
 
 
 def _attend() -> None:
-    stale = process.provisional and process.settings_stale
+    # By value, since accelerate clears the environment and then puts it back.
+    stale = process.provisional and not _our_variables() <= process.variables_at_start
     process.provisional = process.needs_attention = False
     if stale:
         apply(options())
@@ -287,10 +293,7 @@ def _exec(execute: Callable[..., None], path: Any, *args: Any, **kwargs: Any) ->
 def _putenv(putenv: Callable[[Any, Any], None], name: Any, value: Any) -> None:
     putenv(name, value)
     with Guard("looking for a secret in a new variable"):
-        name, value = os.fsdecode(name), os.fsdecode(value)
-        if name.startswith(("OTEL_", "RANKSCOPE_")) and os.environ.get(name) != value:
-            process.settings_stale = True
-        secrets.learn(secrets.in_variable(name, value))
+        secrets.learn(secrets.in_variable(os.fsdecode(name), os.fsdecode(value)))
 
 
 def _forget_cleaned_text() -> None:

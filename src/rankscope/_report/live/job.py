@@ -143,10 +143,18 @@ class LiveJob:
             kind = resource.get(names.PROCESS_KIND)
             if resource and kind in ("worker", None):
                 place = (resource.get(names.ATTEMPT, 0), resource.get(names.RANK, 0))
-                held = self._workers.get(place)
-                # A later process takes a rank's place, as after an `exec`. A fork does not.
-                if not held or (kind and not layout.writer_alive(held.path, held.writer)):
-                    self._workers[place] = Worker(folder.path, writer, resource)
+                held, found = self._workers.get(place), Worker(folder.path, writer, resource)
+                if not held or (kind and self._succeeds(found, held)):
+                    self._workers[place] = found
             # Under `rankscope exec` a process learns only later that it is a rank, and which.
             if is_final or (resource and kind is None):
                 self._known_writers.add(writer)
+
+    def _succeeds(self, worker: Worker, held: Worker) -> bool:
+        """A later writer takes a rank's place, as after `exec` or `configure`. A fork does not."""
+        if layout.writer_alive(held.path, held.writer):
+            return False
+        for each in (worker, held):
+            if folder := self._folders.get(each.path):
+                each.totals.update(folder.streams, looks_back=False)
+        return worker.totals.now.time > held.totals.now.time

@@ -100,7 +100,9 @@ def _add_totals(row: Row, totals: Recent, heard_at: float | None) -> None:
             break
     if heard_at and now.first_step_at:
         # Each step is timed from the end of the one before, so their sum leads to the last.
-        idle = max(heard_at, now.time) - now.first_step_at - now.timings.get(STEP, (0, 0.0))[1]
+        timed, stepped_s = now.timings.get(STEP, (0, 0.0))
+        stepped_s += max(now.steps - 1 - timed, 0) * (now.mean(STEP) or 0)  # Before `configure`.
+        idle = max(heard_at, now.time) - now.first_step_at - stepped_s
         if idle > max(_OVERDUE_S, _OVERDUE_STEPS * (row.step_s or 0)):
             row.idle_s = idle
 
