@@ -51,6 +51,7 @@ bench faults peers scale soak: export PYTHONPATH := tests
 bench: $(VENV)/.with-dev .venv-logfire .venv-traceml
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/slowdown.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/stock.py

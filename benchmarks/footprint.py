@@ -1,4 +1,4 @@
-"""What rankscope costs a job as a whole: import, pauses, memory, exit, the agent and training."""
+"""What rankscope costs a job as a whole: import, pauses, memory, exit and the agent."""
 
 import argparse
 import re
@@ -162,65 +162,6 @@ def agent() -> None:
     )
 
 
-TRAINING = r"""
-import select, sys, time, torch, torch.distributed as dist
-on = sys.argv[1] == "rankscope"
-if on:
-    from rankscope import prof, put_metric
-else:
-    prof, put_metric = lambda function: function, lambda name, value: None
-
-dist.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-
-# It polls without the GIL, like CUDA. A core that slept would wake faster with our threads on it.
-def wait_for_device(seconds):
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        select.select([], [], [], 0)
-
-@prof
-def load():
-    return torch.randn(32, 64)
-
-@prof
-def step():
-    loss = model(load()).square().mean()
-    wait_for_device(0.016)
-    optimizer.zero_grad(), loss.backward(), optimizer.step()
-    put_metric("loss", loss.item())
-
-for number in range(700):
-    if number == 100:
-        start = time.perf_counter()
-    step()
-    if number % 10 == 0:
-        print("step", number)
-sys.stdout.write(f"mean {(time.perf_counter() - start) / 600}\n")
-dist.destroy_process_group()
-time.sleep(0.2)  # gloo aborts if the interpreter ends while it lets go of the last collective.
-"""
-
-
-def training(pairs: int = 20) -> None:
-    means: dict[str, list[float]] = {name: [] for name in LAUNCHERS}
-    for pair in range(pairs):
-        for name in sorted(LAUNCHERS, reverse=bool(pair % 2)):
-            with fresh_job() as job, collecting() as collector:
-                (script := job.folder / "train.py").write_text(TRAINING)
-                node = job.node(script, name, launcher=LAUNCHERS[name], **collector.env)
-                assert node.wait() == 0, f"under {name}:\n{node.stderr}"
-                means[name].append(float(re.search(r"mean ([\d.]+)", node.stdout)[1]))
-            assert collector.total("rankscope.steps") == (1400 if name == "rankscope" else 0)
-    slower = [100 * (on / off - 1) for off, on in zip(*means.values(), strict=True)]
-    noise = 2 * statistics.stdev(slower) / len(slower) ** 0.5
-    print(
-        f"training with steps of {statistics.mean(means['torchrun']) * 1e3:.1f} ms: "
-        f"{statistics.mean(slower):+.2f}% +- {noise:.2f}% (two standard errors, {pairs} pairs)"
-    )
-
-
 def wrapper(rounds: int = 15) -> None:
     """`rankscope exec` in front of one task."""
     code = "import time; print(time.time())"
@@ -256,7 +197,7 @@ def wrapper(rounds: int = 15) -> None:
 
 
 def main() -> None:
-    all_parts = (imports, pauses, memory, exits, restarts, agent, wrapper, training)
+    all_parts = (imports, pauses, memory, exits, restarts, agent, wrapper)
     parts = {part.__name__: part for part in all_parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))

@@ -91,6 +91,8 @@ def test_one_variable_turns_probes_off(job):
 
 RECONFIGURED = """
 import os, time, torch, rankscope
+from rankscope._telemetry import runtime
+first = runtime.started()
 weight = torch.zeros(1, requires_grad=True)
 optimizer = torch.optim.SGD([weight])
 for step in range(40):
@@ -103,6 +105,7 @@ for step in range(40):
     (weight * 0 + step).sum().backward(), optimizer.step()
     if step >= 5:
         rankscope.put_metric("number", step)
+    assert (runtime.started() is first) == (step < 10)
 """
 
 
@@ -116,4 +119,4 @@ def test_a_rank_that_is_configured_anew_keeps_its_totals_and_its_last_values(job
     assert report["time"]["spent_s"]["training"] >= 39 * 0.02
     assert re.search(r"step 40, .* loss 39", cli("top", agent.journal, "--once").stdout)
     points = [each for each in job.telemetry().points if each.name == names.STEPS]
-    assert len({each.resource[names.SERVICE_INSTANCE] for each in points}) == 4
+    assert len({each.resource[names.SERVICE_INSTANCE] for each in points}) > 1

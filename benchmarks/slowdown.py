@@ -1,0 +1,113 @@
+"""How much longer steps of 20 ms take under `rankscope run`, with `@prof`, a metric and logs."""
+
+import argparse
+import os
+import re
+import statistics
+from contextlib import ExitStack
+
+from footprint import LAUNCHERS, collecting
+
+from support.jobs import fresh_job
+
+WARM_UP, STEPS = 100, 600
+
+TRAINING = rf"""
+import contextlib, os, select, sys, time, torch, torch.distributed as dist
+if sys.argv[1] == "rankscope":
+    from rankscope import prof, put_metric
+else:
+    prof, put_metric = lambda function: function, lambda name, value: None
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+for thread in os.listdir("/proc/self/task"):
+    with contextlib.suppress(ProcessLookupError):
+        os.sched_setaffinity(int(thread), map(int, sys.argv[2:]))
+
+# It polls without the GIL, like CUDA. A core that slept would wake faster with our threads on it.
+def wait_for_device(seconds):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        select.select([], [], [], 0)
+
+@prof
+def load():
+    return torch.randn(32, 64)
+
+@prof
+def step():
+    loss = model(load()).square().mean()
+    wait_for_device(0.018)
+    optimizer.zero_grad(), loss.backward(), optimizer.step()
+    put_metric("loss", loss.item())
+
+def train(steps):
+    start = time.perf_counter()
+    for number in range(steps):
+        step()
+        if number % 10 == 0:
+            print("step", number)
+    return (time.perf_counter() - start) / steps
+
+print("ready", flush=True)
+while not os.path.exists("go"):
+    time.sleep(0.01)
+_, mean, _ = train({WARM_UP}), train({STEPS}), train({WARM_UP})
+sys.stdout.write(f"mean {{mean}}\n")
+"""
+
+
+def mean_steps(cores: dict[str, list[int]]) -> dict[str, float]:
+    """Runs a job under each of these launchers at once, with a rank for each of its cores."""
+    with ExitStack() as stack:
+        collector, nodes = stack.enter_context(collecting()), {}
+        jobs = {name: stack.enter_context(fresh_job()) for name in cores}
+        for name, job in jobs.items():
+            (script := job.folder / "train.py").write_text(TRAINING)
+            how = {"workers": len(cores[name]), "launcher": LAUNCHERS[name]}
+            nodes[name] = job.node(script, name, *cores[name], **how, **collector.env)
+        for name, node in nodes.items():
+            node.wait_for("ready", len(cores[name]))
+        for node in nodes.values():
+            (node.journal.parent / "go").touch()
+        for node in nodes.values():
+            assert node.process.wait() == 0, node.stderr
+        found = {name: re.search(r"mean ([\d.]+)", node.stdout) for name, node in nodes.items()}
+    observed = len(cores.get("rankscope", ()))
+    assert collector.total("rankscope.steps") == observed * (STEPS + 2 * WARM_UP)
+    return {name: float(match[1]) for name, match in found.items()}
+
+
+def side_by_side(order: list[str], cores: list[int]) -> dict[str, float]:
+    """One rank each. Both see the same drift of the machine, and share the launchers' load."""
+    return mean_steps({name: [core] for name, core in zip(order, cores, strict=True)})
+
+
+def crowded(order: list[str], cores: list[int]) -> dict[str, float]:
+    """Two ranks on two cores, one job after the other. Launcher and collector have no core."""
+    return {name: mean_steps({name: cores})[name] for name in order}
+
+
+def main() -> None:
+    ways = {way.__name__: way for way in (side_by_side, crowded)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ways", nargs="*", metavar="WAY", help=", ".join(ways))
+    parser.add_argument("--pairs", type=int, default=20)
+    options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))[:2]
+    for way in options.ways or ways:
+        orders = (sorted(LAUNCHERS, reverse=bool(pair % 2)) for pair in range(options.pairs))
+        pairs = [ways[way](order, cores) for order in orders]
+        slower = [100 * (pair["rankscope"] / pair["torchrun"] - 1) for pair in pairs]
+        step = statistics.mean(pair["torchrun"] for pair in pairs)
+        noise = 2 * statistics.stdev(slower) / len(slower) ** 0.5
+        print(
+            f"{way}, steps of {step * 1e3:.1f} ms: {statistics.mean(slower):+.2f}% +- {noise:.2f}% "
+            f"(two standard errors, {len(pairs)} pairs)",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
