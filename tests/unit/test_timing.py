@@ -134,8 +134,9 @@ class SimulatedRank:
 class Job:
     """Ranks meet at the end of each backward pass. `extra(rank, step)` gives added seconds."""
 
-    def __init__(self, size=3, jitter=0.0, seed=0):
+    def __init__(self, size=3, jitter=0.0, seed=0, exchange_s=0.0):
         self.now, self.steps, self.open, self.seen = 1.0, 0, [], []
+        self._exchange_s = exchange_s
         self.ranks = [SimulatedRank(number, self) for number in range(size)]
         self._jitter, self._draw, self._read_at = jitter, random.Random(seed), self.now
 
@@ -156,6 +157,7 @@ class Job:
             for extra, factor in zip(extras, noise, strict=True)
         ]
         met_at = self.now + max(sum(each.values()) - each["optimizer"] for each in spent)
+        met_at += self._exchange_s
         for rank, each, extra in zip(self.ranks, spent, extras, strict=True):
             rank.counters.update(extra)
             at = self.now + each["other"]
@@ -185,6 +187,11 @@ def test_a_rank_15_percent_slower_is_named_with_its_phase_and_cost(phase, every,
     assert job.kinds == [("straggler", 1)] and found.evidence["phase"] == phase
     assert found.evidence["cost_s"] == pytest.approx((job.steps - before) * 0.0105, rel=0.1)
     assert found.evidence["lag_s"] == pytest.approx(0.0105, rel=0.1)
+
+
+@pytest.mark.parametrize(("exchange_s", "kinds"), [(0.1, [("straggler", 1)]), (0.3, [])])
+def test_a_slow_network_hides_a_straggler_only_once_it_costs_little(exchange_s, kinds):
+    assert Job(exchange_s=exchange_s).run(40, on([1], forward=0.0105)).kinds == kinds
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,8 @@ class Pace(NamedTuple):
 
     @property
     def least_lag_s(self) -> float:
-        """Less would not be worth anyone's while."""
-        return max(MIN_SHARE * self.step_s, MIN_LAG_S)
+        """Less would not be worth anyone's while. Collectives and bubbles can be half of a step."""
+        return max(MIN_SHARE * max(sum(self.stretch["phases_s"]), self.step_s / 2), MIN_LAG_S)
 
     def own_s(self, windows: int = 0) -> float:
         return fmean(self.stretch["own_s"][-windows:]) - self.hidden_s
