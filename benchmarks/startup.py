@@ -1,7 +1,7 @@
 """How much later a job starts under `rankscope run` than under torchrun. The two take turns."""
 
 import argparse
-from statistics import median
+from statistics import mean, stdev
 from time import time
 
 from footprint import LAUNCHERS, collecting
@@ -26,17 +26,17 @@ def launch(name: str) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=15)
+    parser.add_argument("--pairs", type=int, default=30)  # A rendezvous naps at random.
     runs: dict[str, list[list[float]]] = {name: [] for name in LAUNCHERS}
     for pair in range(parser.parse_args().pairs):
         for name in sorted(LAUNCHERS, reverse=bool(pair % 2)):
             runs[name].append(launch(name))
     for index, moment in enumerate(MOMENTS):
         plain, ours = ([run[index] for run in each] for each in runs.values())
-        added = [on / off - 1 for off, on in zip(plain, ours, strict=True)]
+        added = [(on - off) / mean(plain) for off, on in zip(plain, ours, strict=True)]
         print(
-            f"until {moment}: torchrun {median(plain):.2f} s, rankscope run {median(ours):.2f} s, "
-            f"{median(added):+.1%} ({min(added):+.0%} to {max(added):+.0%})"
+            f"until {moment}: torchrun {mean(plain):.2f} s, rankscope run {mean(ours):.2f} s, "
+            f"{mean(added):+.1%} +- {2 * stdev(added) / len(added) ** 0.5:.1%} (two standard errors)"
         )
 
 

@@ -1,5 +1,6 @@
 """`rankscope run`: the real torchrun, in this process, with its agent observed."""
 
+import gc
 import sys
 from importlib.util import find_spec
 
@@ -14,12 +15,16 @@ def main(arguments: list[str]) -> int:
             file=sys.stderr,
         )
         return 2
+    # What imports make lasts, and the collector's passes over it are a fifth of `import torch`.
+    gc.disable()
     from torch.distributed import run as torchrun
 
     with Guard("observing torchrun"):
         from rankscope._launchers.torchrun.launcher import observe_all_agents
 
         observe_all_agents()
+    gc.freeze()
+    gc.enable()
     sys.argv = ["torchrun", *arguments]
     torchrun.main()
     return 0

@@ -90,8 +90,8 @@ class PrivateImports:
             package = next((n for n in outer if n in new and not _is_namespace(new[n])), None)
             if package:
                 self._packages.setdefault(package, {})[name] = module
-                self._variables[package] = _variables(package)
             del sys.modules[name]
+        self._variables = {package: _variables(package) for package in self._packages}
         sys.meta_path.insert(0, self)
 
     def _search(self, name: str, path: "Any") -> "ModuleSpec | None":
