@@ -13,7 +13,7 @@ from support.jobs import fresh_job
 WARM_UP, STEPS = 100, 600
 
 TRAINING = rf"""
-import contextlib, os, select, sys, time, torch, torch.distributed as dist
+import contextlib, json, os, select, sys, time, torch, torch.distributed as dist
 if sys.argv[1] == "rankscope":
     from rankscope import prof, put_metric
 else:
@@ -22,9 +22,12 @@ else:
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-for thread in os.listdir("/proc/self/task"):
-    with contextlib.suppress(ProcessLookupError):
-        os.sched_setaffinity(int(thread), map(int, sys.argv[2:]))
+places = [json.loads(cores) for cores in sys.argv[2:]]
+
+def move_to(cores):
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
 
 # It polls without the GIL, like CUDA. A core that slept would wake faster with our threads on it.
 def wait_for_device(seconds):
@@ -43,13 +46,19 @@ def step():
     optimizer.zero_grad(), loss.backward(), optimizer.step()
     put_metric("loss", loss.item())
 
+# Each second it moves to its next place. Steps around the move, when jobs may meet, are left out.
 def train(steps):
-    start = time.perf_counter()
+    times, place = [], None
     for number in range(steps):
+        second, into = divmod(start := time.monotonic(), 1)
+        if place is not (place := places[int(second) % len(places)]):
+            move_to(place)
         step()
         if number % 10 == 0:
             print("step", number)
-    return (time.perf_counter() - start) / steps
+        if 0.1 < into < 0.95:
+            times.append(time.monotonic() - start)
+    return sum(times) / len(times)
 
 print("ready", flush=True)
 while not os.path.exists("go"):
@@ -59,35 +68,36 @@ sys.stdout.write(f"mean {{mean}}\n")
 """
 
 
-def mean_steps(cores: dict[str, list[int]]) -> dict[str, float]:
-    """Runs a job under each of these launchers at once, with a rank for each of its cores."""
+def mean_steps(ranks: int, places: dict[str, list[list[int]]]) -> dict[str, float]:
+    """Runs a job under each of these launchers at once. A place is a list of cores."""
     with ExitStack() as stack:
         collector, nodes = stack.enter_context(collecting()), {}
-        jobs = {name: stack.enter_context(fresh_job()) for name in cores}
+        jobs = {name: stack.enter_context(fresh_job()) for name in places}
         for name, job in jobs.items():
             (script := job.folder / "train.py").write_text(TRAINING)
-            how = {"workers": len(cores[name]), "launcher": LAUNCHERS[name]}
-            nodes[name] = job.node(script, name, *cores[name], **how, **collector.env)
-        for name, node in nodes.items():
-            node.wait_for("ready", len(cores[name]))
+            how = {"workers": ranks, "launcher": LAUNCHERS[name]}
+            nodes[name] = job.node(script, name, *places[name], **how, **collector.env)
+        for node in nodes.values():
+            node.wait_for("ready", ranks)
         for node in nodes.values():
             (node.journal.parent / "go").touch()
         for node in nodes.values():
             assert node.process.wait() == 0, node.stderr
         found = {name: re.search(r"mean ([\d.]+)", node.stdout) for name, node in nodes.items()}
-    observed = len(cores.get("rankscope", ()))
+    observed = ranks if "rankscope" in places else 0
     assert collector.total("rankscope.steps") == observed * (STEPS + 2 * WARM_UP)
     return {name: float(match[1]) for name, match in found.items()}
 
 
 def side_by_side(order: list[str], cores: list[int]) -> dict[str, float]:
-    """One rank each. Both see the same drift of the machine, and share the launchers' load."""
-    return mean_steps({name: [core] for name, core in zip(order, cores, strict=True)})
+    """One rank each, trading cores. Both see the same drift, and share the launchers' load."""
+    places = [[core] for core in cores]
+    return mean_steps(1, {order[0]: places, order[1]: places[::-1]})
 
 
 def crowded(order: list[str], cores: list[int]) -> dict[str, float]:
     """Two ranks on two cores, one job after the other. Launcher and collector have no core."""
-    return {name: mean_steps({name: cores})[name] for name in order}
+    return {name: mean_steps(2, {name: [cores]})[name] for name in order}
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ import termios
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 
 HEADER = struct.Struct("<BIQ")  # Kind, stream, and a time in nanoseconds or a count of lines.
 DATA, DROPPED, CLOSED, SYNCED, END = range(5)
@@ -267,6 +268,9 @@ def _serve(plan: dict, backlog: Backlog, copiers: list[Copier]) -> None:  # type
 
 
 def main(plan: dict) -> None:  # type: ignore[type-arg]
+    # Otherwise a worker's `print` wakes us on its own core, and it waits until we are done.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     backlog = Backlog()
     copiers = [
         Copier({source: (stream, console) for stream, source, console in streams}, backlog)
