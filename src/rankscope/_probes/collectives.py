@@ -45,14 +45,12 @@ class FlightRecorder(Probe):
         self._is_capturing = is_capturing
         self._native: Any = None
         self._world: Any = None
-        self._settled = self._moves = 0
-        self._counters: dict[str, tuple[bytes, int, Counters]] = {}
+        self._moves = 0
+        self._counters: dict[str, tuple[bytes, Counters]] = {}
         self._detail: tuple[int, Collectives] | None = None
         self._nccl_dump: tuple[int, NcclDump] | None = None
         self._ranks: dict[str, list[int]] = {}
         self._groups_seen: object = None
-        self.on_gloo: Callable[[], None] = lambda: None
-        """Called once gloo has run a collective. Only then is `note_step` needed."""
 
     def turn_on(self) -> None:
         patching.when_imported("torch", turn_recorder_on)
@@ -64,19 +62,12 @@ class FlightRecorder(Probe):
 
     def is_waiting(self) -> bool:
         """After two of gloo's collectives end out of order, its counters show one as pending."""
-        if not any(counters.pending for _, _, counters in self._counters.values()):
+        if not any(counters.pending for _, counters in self._counters.values()):
             return False
         frames = stacks.walk(stacks.main_frame())
         return self.on_device or may_wait(
             next((f for f in frames if not stacks.is_ours(f.f_code.co_filename)), None)
         )
-
-    def note_step(self) -> None:
-        """gloo's counter goes back if collectives end out of order. After a step, all are done."""
-        try:
-            self._settled = self._world._default_pg._get_sequence_number_for_group()
-        except (AttributeError, RuntimeError):
-            self._settled = 0
 
     def progress(self) -> int:
         if module := _c10d():
@@ -91,15 +82,13 @@ class FlightRecorder(Probe):
         return self._moves
 
     def _update(self, backend: str, raw: bytes) -> None:
-        last, settled = self._counters.get(backend), self._settled if backend == "gloo" else 0
-        if last is None or last[:2] != (raw, settled):
+        last = self._counters.get(backend)
+        if last is None or last[0] != raw:
             statuses = pickle.loads(raw).get("pg_status", {})  # Made by this very process.
-            counters = read_counters(backend, statuses, settled)
+            counters = read_counters(backend, statuses)
             if counters.pending is not None:
-                self._moves += last is None or last[2].total != counters.total
-                self._counters[backend] = (raw, settled, counters)
-                if backend == "gloo" and last is None:
-                    self.on_gloo()
+                self._moves += last is None or last[1].total != counters.total
+                self._counters[backend] = (raw, counters)
 
     def _note_groups(self, world: Any) -> None:
         """Members are kept, since a group may be destroyed by the time that they are needed."""
@@ -115,8 +104,7 @@ class FlightRecorder(Probe):
             self._read_detail(moment.requested)
         if self._detail and self._is_current() and self._detail[1]:
             return self._detail[1]
-        found = [counters.pending for _, _, counters in self._counters.values()]
-        return {"pending": any(found)} if found else None
+        return {"pending": self.is_waiting()} if self._counters else None
 
     def _is_current(self) -> bool:
         return self._detail is not None and self._detail[0] == self._moves
@@ -143,7 +131,7 @@ class FlightRecorder(Probe):
         if self._is_capturing():  # A query from any thread would break the capture.
             return None
         is_outstanding = self._nccl_dump is not None and not self._nccl_dump[1].done
-        if not is_outstanding and not (self.on_device and self._counters["nccl"][2].pending):
+        if not is_outstanding and not (self.on_device and self._counters["nccl"][1].pending):
             # CUDA is asked only about what is pending.
             return bytes(getattr(self._native, _DUMPS["nccl"])(True, with_frames, False))
         if not requested:

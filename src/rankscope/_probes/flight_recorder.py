@@ -21,24 +21,23 @@ class Counters(NamedTuple):
     total: int = 0
 
 
-def _is_busy(backend: str, status: Mapping[str, Any], settled: int = 0) -> bool:
+def _is_busy(backend: str, status: Mapping[str, Any]) -> bool:
     enqueued, started, completed = (
         int(status[f"last_{stage}_collective"]) for stage in ("enqueued", "started", "completed")
     )
     if backend == "gloo":
-        return enqueued > max(completed, settled)
+        return enqueued > completed
     # Sends and receives write their own, unrelated numbers here, so only equality means anything.
     # What the device has started is known only with TORCH_NCCL_ENABLE_TIMING.
     return (started if started >= 0 else enqueued) != completed
 
 
-def read_counters(backend: str, statuses: Mapping[str, Any], settled: int = 0) -> Counters:
-    """The default group's collectives up to `settled` are known to be done."""
+def read_counters(backend: str, statuses: Mapping[str, Any]) -> Counters:
     # With TORCH_NCCL_BLOCKING_WAIT there is no watchdog, and the counters never move.
     live = {key: s for key, s in statuses.items() if int(s["last_enqueued_collective"]) >= 0}
     if not live:
         return Counters()
-    pending = any(_is_busy(backend, s, settled if key == "0" else 0) for key, s in live.items())
+    pending = any(_is_busy(backend, status) for status in live.values())
     numbers = [int(number) for status in live.values() for number in status.values()]
     return Counters(pending, hash(tuple(numbers)))
 

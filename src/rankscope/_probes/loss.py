@@ -119,12 +119,12 @@ class Loss(Probe):
             if not root.is_cuda:  # On another device, reading may wait or compile.
                 return
             cuda.usage.device = root.get_device()
-        if root.numel() != 1:
+        if root.ndim and root.numel() != 1:
             return
         if self._episodes.has_scaler and (root := self._before_scaling(tensors[0])) is None:
             return
         if is_cpu:
-            self._record(step, root.item())
+            self._record(step, root.item() if root.ndim else root.tolist())  # A third faster.
         else:
             readback.read_later(root, functools.partial(self._record, step))
 

@@ -88,7 +88,6 @@ class Worker:
             probes.append(steps)
         if is_enabled(FlightRecorder.name):
             recorder.turn_on()
-            recorder.on_gloo = lambda: steps.on_step.append(recorder.note_step)
             probes.append(recorder)
         if is_enabled(Loss.name):
             probes.append(loss := Loss(steps.progress, self._phases.note_tensors))

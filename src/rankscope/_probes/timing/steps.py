@@ -43,7 +43,6 @@ class Steps(Probe):
         self.first_at: float | None = None
         self.callers: dict[CodeType, int] = {}
         """The code that led to the lead's first update, and the offset in each."""
-        self.on_step: list[Callable[[], None]] = []
         self.on_lead: list[Callable[[Any], None]] = []
         self._graphs = graphs
         self._lead: Callable[[], object] = lambda: None
@@ -154,5 +153,3 @@ class Steps(Probe):
         self.first_at = self.first_at or time()
         if current.thread == get_ident() or current.is_autograd_thread():
             current.note((perf_counter(), current.state & ~WAITING | flags | STEP))
-        for tell in self.on_step:
-            tell()
