@@ -5,14 +5,16 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from math import isfinite
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from rankscope._base import names, patching, status
 from rankscope._base.errors import contain
+from rankscope._base.state import process
 from rankscope._base.threads import Deadline
 from rankscope._instruments import cuda, meter, prof
-from rankscope._instruments.meter import LARGEST, Meter
+from rankscope._instruments.meter import Meter
 from rankscope._instruments.readback import local_value, readback
 from rankscope._probes.episodes import Episodes
 from rankscope._probes.probe import Moment, Probe
@@ -54,7 +56,9 @@ class Loss(Probe):
         self._step_read: int | None = None
         self._unscaled: deque[tuple[weakref.ref[Any], Any]] = deque(maxlen=4)
         self._plain_type: Any = None
-        self._fed: tuple[Pipeline | None, list[float]] = None, []
+        self._feed: list[float] = []
+        self._usual_for: Pipeline | Literal[False] = False
+        """The pipeline of that feed, while a finite loss needs only to be added to it."""
         self._is_traced: Callable[[], int] = int
         meter.observer = self
         patching.when_imported("torch", self._meet_torch)
@@ -74,7 +78,7 @@ class Loss(Probe):
         def wrapper(scaler: Any, outputs: Any) -> Any:
             scaled = scale(scaler, outputs)
             if scaled is not outputs:  # It is enabled.
-                self._episodes.has_scaler = True
+                self._episodes.has_scaler, self._usual_for = True, False
                 if not prof.compiling():
                     self._note_scaling(outputs, scaled)
             return scaled
@@ -106,11 +110,21 @@ class Loss(Probe):
                 self._episodes.uneven_steps.append(self._step)
             self._step, self._passes_before, self._passes = step, self._passes, 0
         self._passes += 1
+        root: Any = tensors[0] if len(tensors) == 1 and not self._is_traced() else None
+        # One more finite loss on the CPU. After a step's work, each further call misses the caches.
+        is_usual = self._usual_for is process.active and type(root) is self._plain_type
+        if is_usual and root.is_cpu and not root.ndim:
+            value = root.tolist()  # A third faster than `item`.
+            if type(value) is float and isfinite(value):
+                self._feed.append(value)
+                self._step_read = step
+                return
         if readback.pending:
             readback.collect()
-        if len(tensors) != 1 or self._is_traced():
-            return
-        root = tensors[0]
+        if root is not None:
+            self._read_root(step, root, tensors)
+
+    def _read_root(self, step: int, root: Any, tensors: Sequence[Any]) -> None:
         if type(root) is not self._plain_type and (root := _readable(root)) is None:
             return
         is_cpu = root.is_cpu
@@ -119,28 +133,29 @@ class Loss(Probe):
             if not root.is_cuda:  # On another device, reading may wait or compile.
                 return
             cuda.usage.device = root.get_device()
-        if root.ndim and root.numel() != 1:
+        if root.numel() != 1:
             return
         if self._episodes.has_scaler and (root := self._before_scaling(tensors[0])) is None:
             return
         if is_cpu:
-            self._record(step, root.item() if root.ndim else root.tolist())  # A third faster.
+            self._record(step, root.item())
         else:
             readback.read_later(root, functools.partial(self._record, step))
 
     def _record(self, step: int, value: Any) -> None:
         if type(value) is not float:
             return
-        is_finite, pipeline = -LARGEST <= value <= LARGEST, runtime.started()
+        is_finite, pipeline = isfinite(value), runtime.started()
         if not is_finite or self._episodes.loss:
             self._episodes.note_loss(value, step)
             if pipeline:
                 nonfinite = pipeline.attachment(Meter.of).nonfinite
                 nonfinite.note(names.LOSS, names.LOSS, value, {}, is_gauge=True)
         if is_finite and pipeline:
-            if pipeline is not self._fed[0]:
-                self._fed = pipeline, pipeline.attachment(_feed).pending
-            self._fed[1].append(value)
+            self._feed = pipeline.attachment(_feed).pending
+            self._feed.append(value)
+        is_usual = is_finite and not (self._episodes.loss or self._episodes.has_scaler)
+        self._usual_for = pipeline if is_usual and pipeline else False
         self._step_read = step
 
     # For `put_metric`

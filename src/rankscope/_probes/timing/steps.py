@@ -98,8 +98,22 @@ class Steps(Probe):
 
     @dynamo.never_compiled
     def _after_hook(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        current = marks.current
         if prof.compiling():
-            marks.current.stepped_in_graph = True  # A constant, which needs no guard.
+            current.stepped_in_graph = True  # A constant, which needs no guard.
+            return
+        try:
+            is_lead = id(optimizer.param_groups[0]["params"][0]) == self._lead_id
+        except (AttributeError, LookupError, TypeError):
+            is_lead = False
+        is_alone = is_lead and self._is_updating and not self._others and self._lead() is optimizer
+        is_timed = current.state == OPTIMIZER and current.thread == get_ident()
+        # The usual step, with no further call: after a step's work, each one misses the caches.
+        if is_alone and is_timed and self.first_at and not cuda.usage.captures:
+            self._is_updating, current.state = False, self._outer
+            self._updates += 1
+            self.count += 1
+            current.note((perf_counter(), self._outer & ~WAITING | UPDATED | STEP))
         else:
             dynamo.eagerly(self._after_update, optimizer)
 
