@@ -2,7 +2,9 @@
 
 import ast
 import re
+import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -10,11 +12,26 @@ from support import ROOT, backend, cli
 from support.launched import EXEC
 from support.prometheus import Prometheus
 
+SCRIPT = ROOT / "examples/finetune.py"
+DOWNLOAD = """
+import sys, huggingface_hub
+huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "*.safetensors"])
+"""
+
+
+def download_model():
+    """Apart from the job, so that a hub that stalls is not taken for a hang."""
+    model = re.search(r'^MODEL = "(.*)"', SCRIPT.read_text(), re.M)[1]
+    for _ in range(3):
+        with suppress(subprocess.SubprocessError):
+            return subprocess.run([sys.executable, "-c", DOWNLOAD, model], check=True, timeout=60)
+    pytest.fail(f"the hub did not give {model} in three tries")
+
 
 def test_an_unchanged_fine_tune_shows_its_loss_in_the_report_and_in_prometheus(job, tmp_path):
     backend("prometheus")
-    script = ROOT / "examples/finetune.py"
-    agent = job.start([*EXEC, sys.executable, script], HF_HUB_DISABLE_TELEMETRY=1)
+    download_model()
+    agent = job.start([*EXEC, sys.executable, SCRIPT], HF_HUB_OFFLINE=1)
     assert agent.wait() == 0
     logged = [
         ast.literal_eval(each) for each in re.findall(r"\{'(?:eval_)?loss'.*\}", agent.stdout)
