@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO := rankscope-runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint backends dashboards bench faults peers launchers compat scale soak smoke
+.PHONY: demo test test-slow lint backends dashboards bench faults peers launchers compat scale soak smoke
 
 # One stamp per extra: `make demo` need not install the test tools.
 $(VENV)/.with-%: pyproject.toml
@@ -20,6 +20,9 @@ demo: $(VENV)/.with-demo
 
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2
+
+test-slow: $(VENV)/.with-dev
+	$(BIN)/pytest -n 2 -m slow
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .

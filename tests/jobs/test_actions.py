@@ -86,6 +86,7 @@ def test_a_hang_across_two_networks_ends_in_a_restart_and_a_finished_job(job, ne
     assert "in misbehave" in report["hangs"][0]["groups"][0]["stack"]
 
 
+@pytest.mark.slow
 def test_a_pause_far_beyond_the_jobs_rhythm_is_warned_of_long_before_the_timeout(job):
     agent = job.node(FAULTY, "--ddp", "--fault=deadlock", "--at=50", "--steps=100")
     agent.wait_for("a pause of")
@@ -112,6 +113,7 @@ def test_py_spy_adds_the_native_frames_of_a_stuck_rank(job):
     assert re.search(r"\[native\] .*libc", job.report()["hangs"][0]["groups"][0]["stack"])
 
 
+@pytest.mark.slow
 def test_growing_memory_shows_on_the_console_as_an_event_and_in_all_three_reports(job):
     code = """
         import os, resource, time, torch

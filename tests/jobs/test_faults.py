@@ -5,18 +5,21 @@ import pytest
 from support import corpus
 
 ON_ANY_TORCH = ("invented/all_fail_alike", "invented/sleeps", "invented/stage_stuck")
-QUICK = (
-    *(pytest.param(name, marks=pytest.mark.compat) for name in ON_ANY_TORCH),
+SLOW = (
     "invented/caught_by_all",
     "invented/groups_in_other_order",
     "invented/unequal_shapes",
     "invented/watchdog_timeout",
     "reported/cuda_ecc_error",
+)
+CASES = (
+    *(pytest.param(name, marks=pytest.mark.compat) for name in ON_ANY_TORCH),
+    *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW),
     "healthy/alarming_text",
 )
 
 
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", CASES)
 def test_the_verdict_is_right_and_the_same_live_and_in_the_report(job, name):
     case = corpus.load(name)
     corpus.run_to_end(agent := corpus.start(job, case, faulty=1, RANKSCOPE_HANG_TIMEOUT=10))

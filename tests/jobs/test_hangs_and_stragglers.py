@@ -20,7 +20,14 @@ def hang_of(job):
     return until(lambda: next((h for h in job.report()["hangs"] if not h["resumed"]), None))
 
 
-@pytest.mark.parametrize("fault", ["sleep", "spin", "skip"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "sleep",
+        pytest.param("spin", marks=pytest.mark.slow),
+        pytest.param("skip", marks=pytest.mark.slow),
+    ],
+)
 def test_a_hang_names_its_rank_and_line_and_nothing_is_killed(job, fault):
     agent = job.node(FAULTY, f"--fault={fault}", "--rank=1", workers=2, **WATCHFUL)
     hang = hang_of(job)
@@ -60,6 +67,7 @@ def test_death_by_collective_timeout_is_the_fault_of_the_rank_that_hung(job):
     assert [log.attributes["worker.verdict"] for log in ended] == ["victim", "culprit"]
 
 
+@pytest.mark.slow
 def test_without_the_flight_recorder_the_verdict_rests_on_stacks_and_says_so(job):
     job.node(FAULTY, "--fault=sleep", "--rank=0", TORCH_FR_BUFFER_SIZE=0, **WATCHFUL)
     hang = hang_of(job)
@@ -71,7 +79,10 @@ SLOW = ["--ddp", "--prof", "--steps=1000000", "--slowdown=1", "--load-s=0.02", "
 
 @pytest.mark.parametrize(
     ("function", "options", "nodes"),
-    [("load", [], 1), ("compute", ["--batch-norm", "--accumulate=2"], 2)],
+    [
+        ("load", [], 1),
+        pytest.param("compute", ["--batch-norm", "--accumulate=2"], 2, marks=pytest.mark.slow),
+    ],
 )
 def test_a_straggler_is_named_with_its_slow_function(job, function, options, nodes):
     arguments = [FAULTY, f"--fault=slow-{function}", "--rank=1", *SLOW, *options]
@@ -91,6 +102,7 @@ def test_a_straggler_is_named_with_its_slow_function(job, function, options, nod
     until(lambda: (found := lags()).get(1, 0) > found.get(0, 1))
 
 
+@pytest.mark.slow
 def test_pauses_that_add_up_to_the_timeout_are_no_hang_and_one_that_outlasts_it_is(job):
     pauses = ["--checkpoint-s=2", "--checkpoint-every=20", "--load-s=0.03", "--compute-s=0.03"]
     fault = ["--fault=sleep", "--at=110", "--steps=200"]
@@ -101,6 +113,7 @@ def test_pauses_that_add_up_to_the_timeout_are_no_hang_and_one_that_outlasts_it_
     assert hang["at"] > struck and len(job.telemetry().latest("rankscope.collective.lag")) == 2
 
 
+@pytest.mark.slow
 def test_a_node_keeps_watching_when_the_stores_host_stops_answering(job):
     """A stopped agent is like a host that has lost power: its connections stay open and mute."""
     arguments = (FAULTY, f"--until={job.folder}/never")
@@ -113,6 +126,7 @@ def test_a_node_keeps_watching_when_the_stores_host_stops_answering(job):
     assert "rankscope: no progress for" in second.stderr
 
 
+@pytest.mark.slow
 def test_stopping_a_stuck_agent_after_the_job_has_failed_does_not_make_it_cancelled(job):
     arguments = (FAULTY, "--fault=sleep", "--rank=1", "--timeout=6")
     first = job.node(*arguments, nodes="2", static=True)

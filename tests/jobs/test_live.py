@@ -69,7 +69,7 @@ def stacks(agent, **variables):
 HELD = {"rank 1: holding the GIL, or stuck in the kernel": "hold_the_gil"}
 
 
-@pytest.mark.parametrize("launcher", ["run", "exec"])
+@pytest.mark.parametrize("launcher", ["run", pytest.param("exec", marks=pytest.mark.slow)])
 def test_a_job_is_looked_at_in_every_way_and_comes_to_no_harm(job, launcher):
     agent, gate, pids = at_the_gate(job, launcher)
     watching, leaving, followed = Terminal(), Terminal(), job.folder / "followed"

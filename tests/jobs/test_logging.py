@@ -108,6 +108,7 @@ def test_records_have_their_level_logger_fields_error_and_span_and_come_once(job
     assert "user" not in found["user -"].attributes
 
 
+@pytest.mark.slow
 def test_a_flood_of_records_arrives_once_each_as_a_record_or_else_as_a_line(job):
     code = """
         import logging, threading

@@ -46,6 +46,7 @@ FILL = """
 """
 
 
+@pytest.mark.slow
 def test_restarts_leave_descriptors_and_threads_flat(job):
     shell = (
         "[ $RANK = 0 ] || exec sleep 600; "
@@ -138,7 +139,9 @@ def test_what_a_stopped_agent_cannot_take_is_counted_and_the_job_does_not_wait(j
     assert dropped > 0 and len(lines(job)) + dropped == 50_000
 
 
-@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [signal.SIGUSR1, pytest.param(signal.SIGUSR2, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_output_around_the_agents_death_is_exported_and_masked(job, collector, number):
     code = f"""
         os.environ["EARLY_TOKEN"] = "early-1234"

@@ -11,11 +11,11 @@ from support.jobs import outcomes
 from support.launched import EXEC, FAULTS, JOBS, PYTHON, check, mpirun, variables
 
 # Those that take long, or are large to install, are left to `make compat`.
-slow = pytest.mark.launchers
+on_request = pytest.mark.launchers
 
 
 def faults(*quick):
-    marked = [pytest.param(each, marks=() if each in quick else slow) for each in FAULTS]
+    marked = [pytest.param(each, marks=() if each in quick else on_request) for each in FAULTS]
     return pytest.mark.parametrize("fault", marked)
 
 
@@ -44,7 +44,7 @@ def test_accelerate(job, fault):
     check(job, fault)
 
 
-@slow
+@on_request
 def test_accelerate_with_one_process_which_gets_no_rank(job):
     launch = [BIN / "accelerate", "launch", "--cpu"]
     job.start([*EXEC, *launch, JOBS / "with_accelerate.py", "crash", 0])
@@ -55,10 +55,10 @@ def test_accelerate_with_one_process_which_gets_no_rank(job):
     ("fault", "strategy"),
     [
         ("none", "ddp"),
-        pytest.param("crash", "ddp", marks=slow),
-        pytest.param("hang", "ddp", marks=slow),
-        pytest.param("straggler", "ddp", marks=slow),
-        pytest.param("none", "ddp_spawn", marks=slow),
+        pytest.param("crash", "ddp", marks=on_request),
+        pytest.param("hang", "ddp", marks=on_request),
+        pytest.param("straggler", "ddp", marks=on_request),
+        pytest.param("none", "ddp_spawn", marks=on_request),
     ],
 )
 def test_lightning(job, fault, strategy):
@@ -89,7 +89,7 @@ def test_open_mpi(job, networks, fault):
     check(job, fault)
 
 
-@slow
+@on_request
 def test_open_mpi_under_one_wrapper_which_is_not_told_how_a_rank_ended(job, networks):
     inside, launch = networks.one(), mpirun(2)
     agent = job.start(
@@ -99,7 +99,7 @@ def test_open_mpi_under_one_wrapper_which_is_not_told_how_a_rank_ended(job, netw
     assert outcomes(job.report()) == ["failed", ("failed", 1, "signal")]
 
 
-@slow
+@on_request
 @pytest.mark.parametrize("fault", [*FAULTS, "kill"])
 def test_slurm_with_the_manuals_script(job, networks, fault, tmp_path):
     script = tmp_path / "job.sbatch"
@@ -123,7 +123,7 @@ def test_slurm_with_the_manuals_script(job, networks, fault, tmp_path):
     assert fault == "straggler" or report["job_id"] == "1.0"
 
 
-@slow
+@on_request
 @pytest.mark.parametrize("fault", FAULTS)
 def test_ray_train(job, networks, fault):
     with tempfile.TemporaryDirectory() as short:  # For the paths of its sockets.
@@ -135,7 +135,7 @@ def test_ray_train(job, networks, fault):
         job.close()
 
 
-@slow
+@on_request
 @pytest.mark.parametrize("fault", FAULTS)
 def test_deepspeed(job, networks, fault):
     launch = [BIN / "deepspeed", "--num_gpus=2", "--no_local_rank", "--master_addr=127.0.0.1"]
@@ -144,7 +144,7 @@ def test_deepspeed(job, networks, fault):
     check(job, fault)
 
 
-@slow
+@on_request
 def test_the_manuals_kubernetes_command_on_two_nodes(job):
     manifest = list(yaml.safe_load_all((ROOT / "examples/kubernetes.yaml").read_text()))[1]
     [container] = manifest["spec"]["template"]["spec"]["containers"]

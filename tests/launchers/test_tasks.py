@@ -27,7 +27,10 @@ def verdicts(job):
     return {line for line in said if line.startswith("rankscope: attempt 0: ")}
 
 
-@pytest.mark.parametrize(("fault", "rank", "shared"), [("kill", 0, False), ("hang", 1, True)])
+@pytest.mark.parametrize(
+    ("fault", "rank", "shared"),
+    [("kill", 0, False), pytest.param("hang", 1, True, marks=pytest.mark.slow)],
+)
 def test_tasks_in_separate_networks_make_one_job_with_one_verdict(
     job, networks, fault, rank, shared
 ):

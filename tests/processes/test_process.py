@@ -219,6 +219,16 @@ def test_a_dataloaders_workers_give_exact_counts(
     assert (sorted(counts), len(sink.events("item"))) == ([10, 20, 20], 50)
 
 
+@pytest.mark.parametrize(
+    ("protocol", "mode"),
+    [
+        ("http/protobuf", "journal"),
+        ("grpc", "direct"),
+        pytest.param("http/protobuf", "direct", marks=pytest.mark.slow),
+        pytest.param("grpc", "journal", marks=pytest.mark.slow),
+    ],
+    indirect=True,
+)
 def test_200_forks_under_threaded_load_neither_deadlock_nor_miscount(collectors, protocol, mode):
     sink = collectors(protocol).start()
     script = """
