@@ -99,6 +99,7 @@ def test_a_pause_far_beyond_the_jobs_rhythm_is_warned_of_long_before_the_timeout
     assert "in misbehave" in finding["summary"]
 
 
+@pytest.mark.slow
 def test_py_spy_adds_the_native_frames_of_a_stuck_rank(job):
     with subprocess.Popen(
         [sys.executable, "-c", "print(flush=True); input()"], stdin=-1, stdout=-1

@@ -4,7 +4,7 @@ import pytest
 
 from support import corpus
 
-ON_ANY_TORCH = ("invented/all_fail_alike", "invented/sleeps", "invented/stage_stuck")
+SLOW_ON_ANY_TORCH = ("invented/sleeps", "invented/stage_stuck")
 SLOW = (
     "invented/caught_by_all",
     "invented/groups_in_other_order",
@@ -13,8 +13,12 @@ SLOW = (
     "reported/cuda_ecc_error",
 )
 CASES = (
-    *(pytest.param(name, marks=pytest.mark.compat) for name in ON_ANY_TORCH),
+    *(
+        pytest.param(name, marks=[pytest.mark.slow, pytest.mark.compat])
+        for name in SLOW_ON_ANY_TORCH
+    ),
     *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW),
+    pytest.param("invented/all_fail_alike", marks=pytest.mark.compat),
     "healthy/alarming_text",
 )
 

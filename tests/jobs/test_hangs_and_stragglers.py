@@ -45,6 +45,7 @@ def test_a_hang_names_its_rank_and_line_and_nothing_is_killed(job, fault):
 
 
 @pytest.mark.compat
+@pytest.mark.slow
 def test_a_stopped_rank_on_another_node_is_named_and_so_is_its_recovery(job):
     arguments = [FAULTY, "--fault=SIGSTOP", "--rank=2"]
     first = job.node(*arguments, nodes="2", workers=2, static=True, **WATCHFUL)

@@ -194,6 +194,7 @@ def test_two_agents_with_a_failure_on_one(job, static):
     assert [exits(telemetry)[0, rank]["worker.verdict"] for rank in (0, 1)] == ["victim", "culprit"]
 
 
+@pytest.mark.slow
 def test_a_scale_up_keeps_the_first_attempts_output(job):
     arguments = ["--tee=3", FAULTY, f"--until={job.folder / 'stop'}"]
     first = job.node(*arguments, nodes="1:2", workers=1)

@@ -127,6 +127,7 @@ def test_lines_through_dev_stdout_are_all_exported(job):
     assert lines(job) == list(map(str, range(200)))
 
 
+@pytest.mark.slow
 def test_what_a_stopped_agent_cannot_take_is_counted_and_the_job_does_not_wait(job):
     code = """
         os.kill(os.getppid(), signal.SIGSTOP)
@@ -226,6 +227,7 @@ STEPPING = """
 """
 
 
+@pytest.mark.slow
 def test_a_worker_that_was_out_of_descriptors_is_watched_again_and_not_called_hung(job):
     code = """
     import resource

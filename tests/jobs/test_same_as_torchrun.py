@@ -431,7 +431,10 @@ EXEC_JOBS = {name: job for name, job in JOBS.items() if not name.startswith(NEED
 EXEC = [BIN / "rankscope", "exec"]
 
 
-@pytest.mark.parametrize("name", EXEC_JOBS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.slow) if "saves slowly" in n else n for n in EXEC_JOBS],
+)
 def test_the_command_ends_and_prints_under_exec_as_it_does_alone(name, tmp_path):
     job = EXEC_JOBS[name]
     python = [sys.executable, *([] if job.options else ["-u"])]

@@ -19,7 +19,7 @@ def faults(*quick):
     return pytest.mark.parametrize("fault", marked)
 
 
-@faults("none", "hang")
+@faults("hang")
 def test_mp_spawn(job, fault):
     job.start([*EXEC, PYTHON, JOBS / "with_spawn.py", fault, 1], **variables(fault))
     check(job, fault)
@@ -80,7 +80,7 @@ def test_lightning(job, fault, strategy):
         assert b"rankscope" not in saved.read_bytes().lower().replace(bytes(job.folder), b"")
 
 
-@faults("none", "crash")
+@faults("crash")
 def test_open_mpi(job, networks, fault):
     job.start(
         [*networks.one(), *mpirun(2), *EXEC, PYTHON, JOBS / "plain.py", fault, 1],

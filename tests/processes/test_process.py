@@ -277,6 +277,7 @@ def test_torchs_signal_exception_passes_through_guards():
         raise SignalException("got SIGTERM", signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_a_seeded_training_gives_bit_identical_losses_on_and_off(collector, tmp_path):
     script = """
         import random, numpy, torch
