@@ -4,10 +4,10 @@ import hashlib
 import os
 import threading
 import time
-from sys import _current_frames
 from types import FrameType
 from typing import NamedTuple
 
+from rankscope._base import frames
 from rankscope._base.errors import warn_once
 from rankscope._base.state import process
 
@@ -67,10 +67,8 @@ def is_spawn_entry(frame: FrameType) -> bool:
 
 
 def spawn_index() -> int | None:
-    frame = _current_frames().get(threading.main_thread().ident or 0)
-    while frame and not is_spawn_entry(frame):
-        frame = frame.f_back
-    return frame.f_locals.get("i") if frame else None
+    stack = frames.outward(frames.innermost().get(threading.main_thread().ident or 0))
+    return next((frames.local(frame, "i") for frame in stack if is_spawn_entry(frame)), None)
 
 
 def is_loopback(host: str) -> bool:

@@ -1,12 +1,11 @@
 """Python stacks: taking them, reading printed ones, and finding the user's own line."""
 
 import re
-import sys
 import threading
 from collections.abc import Iterable, Sequence
-from itertools import islice
 from types import FrameType
 
+from rankscope._base.frames import innermost, outward
 from rankscope._base.state import process
 
 StackFrame = tuple[str, int, str]
@@ -23,17 +22,18 @@ def training_thread() -> int:
 
 
 def main_frame() -> FrameType | None:
-    return sys._current_frames().get(training_thread())
+    return innermost().get(training_thread())
 
 
 def walk(frame: FrameType | None) -> Iterable[FrameType]:
+    """Only for the calling thread's own frames. Another's need `frames.outward`."""
     while frame:
         yield frame
         frame = frame.f_back
 
 
-def frames_from(innermost: FrameType | None, most: int | None = MAX_FRAMES) -> list[StackFrame]:
-    found = islice(walk(innermost), most)
+def frames_from(frame: FrameType | None, most: int | None = MAX_FRAMES) -> list[StackFrame]:
+    found = outward(frame, most)
     return [(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in found][::-1]
 
 

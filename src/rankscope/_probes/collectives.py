@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import patching, stacks
+from rankscope._base import frames, patching, stacks
 from rankscope._base.errors import Guard
 from rankscope._base.status import Collectives
 from rankscope._probes.flight_recorder import Counters, read_counters, read_entries
@@ -64,9 +64,9 @@ class FlightRecorder(Probe):
         """After two of gloo's collectives end out of order, its counters show one as pending."""
         if not any(counters.pending for _, counters in self._counters.values()):
             return False
-        frames = stacks.walk(stacks.main_frame())
+        stack = frames.outward(stacks.main_frame())
         return self.on_device or may_wait(
-            next((f for f in frames if not stacks.is_ours(f.f_code.co_filename)), None)
+            next((f for f in stack if not stacks.is_ours(f.f_code.co_filename)), None)
         )
 
     def progress(self) -> int:

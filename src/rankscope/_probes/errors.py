@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
-from rankscope._base import exceptions, launch, names, patching, shortages, stacks
+from rankscope._base import exceptions, frames, launch, names, patching, shortages, stacks
 from rankscope._base.errors import Guard, describe, on_own_thread
 from rankscope._base.records import ERROR
 from rankscope._base.state import process
@@ -175,7 +175,7 @@ class Errors(Probe):
             error | {"steps_since": steps - steps_then, "moves_since": moves - moves_then}
             for error, steps_then, moves_then in list(self._latest.values())
         ]
-        current: Any = sys._current_exceptions().get(stacks.training_thread())
+        current = frames.exceptions().get(stacks.training_thread())
         current = current[1] if isinstance(current, tuple) else current  # A tuple before 3.12.
         if isinstance(current, Exception) and not self._has_uncaught:
             found.append(self._describe(current, "in_flight"))

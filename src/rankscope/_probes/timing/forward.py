@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
-from rankscope._base import dynamo, patching
+from rankscope._base import dynamo, frames, patching
 from rankscope._instruments import prof
 from rankscope._probes.timing import marks
 
@@ -71,7 +71,7 @@ class Models:
         for frame in outermost_first:
             code = frame.f_code
             if code is call:
-                return self._wrap(type(frame.f_locals["self"]))
+                return self._wrap(type(frames.local(frame, "self")))
             if "/torch/_dynamo/" in code.co_filename and "disable" not in code.co_name:
                 self.in_compiled_function |= "compile" in code.co_name or code.co_name == "_fn"
                 return False

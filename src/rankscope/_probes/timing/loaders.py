@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import FrameType, ModuleType
 from typing import Any
 
-from rankscope._base import patching
+from rankscope._base import frames, patching
 from rankscope._probes.timing import calls, marks
 
 _QUEUES = {"queue": "Queue", "multiprocessing.queues": "Queue"}
@@ -18,8 +18,8 @@ _QUEUES = {"queue": "Queue", "multiprocessing.queues": "Queue"}
 
 def _calls(innermost: FrameType, method: str) -> Any:
     """The class of the queue whose `method` this thread is blocked in."""
-    for frame in (innermost, innermost.f_back, innermost.f_back and innermost.f_back.f_back):
-        if frame and frame.f_code.co_name == method and frame.f_globals["__name__"] in _QUEUES:
+    for frame in frames.outward(innermost, 3):
+        if frame.f_code.co_name == method and frame.f_globals["__name__"] in _QUEUES:
             return frame.f_globals["Queue"]
     return None
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rankscope._base import dynamo, stacks
+from rankscope._base import dynamo, frames, stacks
 from rankscope._base.status import Timing
 from rankscope._base.threads import Pacer
 from rankscope._probes.probe import Moment, Probe
@@ -128,14 +128,14 @@ class Phases(Probe):
         if not self._may_train():
             return
         current = marks.current
-        before, frames = current.state, sys._current_frames()
-        frame = frames.pop(current.thread or 0, None)
-        self._loaders.sample(frames.values())
+        before, by_thread = current.state, frames.innermost()
+        frame = by_thread.pop(current.thread or 0, None)
+        self._loaders.sample(by_thread.values())
         self._dense -= 1
         if self._steps.count and not self._has_stepped:
             self._dense, self._has_stepped = _MORE_SAMPLES, True
         if frame and before == current.state and before in BETWEEN:
-            stack = list(stacks.walk(frame))[::-1]
+            stack = frames.outward(frame)[::-1]
             if self._models.look(stack) or (self._steps.count and self._loaders.look(frame)):
                 self._dense = max(self._dense, _MORE_SAMPLES)
 
