@@ -74,7 +74,7 @@ peers: $(VENV)/.with-dev .venv-peers
 # Other releases of torch, as conda-forge builds them for the CPU. It needs micromamba.
 .venv-torch-%:
 	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge python=3.11 pip 'pytorch=$*.*=cpu_generic*'
-	$@/bin/python -m pip install --quiet --editable . pytest pytest-timeout pytest-xdist hypothesis
+	$@/bin/python -m pip install --quiet --editable . pytest pytest-timeout pytest-xdist hypothesis playwright
 
 .venv-launchers:
 	$(PYTHON) -m venv $@
