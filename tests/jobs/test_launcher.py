@@ -85,7 +85,8 @@ def test_an_exception_with_a_restart_while_the_collector_never_answers(job, sile
     """If any part of a restart waited for the network, it would wait for an hour."""
     stuck = {"OTEL_EXPORTER_OTLP_ENDPOINT": silent_url, "OTEL_EXPORTER_OTLP_TIMEOUT": 3600}
     options = ["--max-restarts=1", "--local-ranks-filter=0"]
-    agent = job.node(*options, FAULTY, "--fault=raise", "--once", **stuck)
+    # Before gloo had a recorder, only an optimizer's steps show that so short a job had begun.
+    agent = job.node(*options, FAULTY, "--fault=raise", "--once", "--ddp", **stuck)
     assert agent.wait() == 0
     report, telemetry = job.report(), job.telemetry()
     assert outcomes(report) == ["succeeded", ("failed", 1, "exception"), ("succeeded",)]

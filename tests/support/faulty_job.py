@@ -80,6 +80,8 @@ def main(*arguments):
         dist.all_reduce(flag := torch.tensor(int(os.path.exists(options.until))))
         return bool(flag)
 
+    # It outlives the group: torch 2.4 can deadlock at the end if gloo's thread has to free it.
+    gradient = torch.zeros(4)
     step = 0
     while not done(step):
         if step == options.at and fault not in ("none", "slow-load", "slow-compute"):
@@ -97,7 +99,7 @@ def main(*arguments):
             optimizer.step()
             optimizer.zero_grad()
         elif not skips:
-            dist.all_reduce(torch.ones(4))
+            dist.all_reduce(gradient)
         step += 1
         if rank == 0 and step % options.checkpoint_every == 0:
             time.sleep(options.checkpoint_s)
