@@ -120,6 +120,26 @@ def test_a_signal_to_the_wrapper_ends_the_command_and_is_on_record(job, number, 
     assert outcomes(job.report()) == outcome
 
 
+HOLDS_THE_GIL = """
+import ctypes, os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+while not os.path.exists("go"):
+    dist.all_reduce(torch.ones(1)), time.sleep(0.01)
+ctypes.PyDLL(None).system(b"echo is holding; exec timeout 60 tail --pid=$PPID -s .1 -f /dev/null")
+"""
+
+
+def test_a_rank_that_is_slow_to_die_of_sigterm_was_still_cancelled(job):
+    agent = job.start([*EXEC, PYTHON, "-c", HOLDS_THE_GIL], RANK=0, WORLD_SIZE=1, **variables())
+    until(lambda: "in <module>" in cli("stacks", agent.journal, check=False).stdout)
+    (agent.journal.parent / "go").touch()
+    agent.wait_for("is holding")
+    agent.process.terminate()
+    assert agent.wait() == -signal.SIGKILL  # Its flush was overdue.
+    until(lambda: job.report()["status"] != "running")
+    assert outcomes(job.report()) == ["cancelled", ("cancelled",)]
+
+
 def test_the_command_goes_on_if_the_supervisor_is_killed(job):
     agent = job.start(
         [*EXEC, "sh", "-c", "echo ready; until [ -e go ]; do sleep .1; done; seq 9000"]

@@ -164,14 +164,16 @@ class Attempt:
             Deadline(float("inf")).wait(self.output_shown)  # It may still need to learn a secret.
             self._server.close()
 
-    def begin_teardown(self, stop_signal: int, alive: Collection[int]) -> None:
-        """`stop_signal` is 0 if it is not known that one was sent."""
+    def begin_teardown(
+        self, stop_signal: int, alive: Collection[int], reason: str | None = "failed"
+    ) -> None:
+        """`stop_signal` is 0 if it is not known that one was sent. Other nodes hear `reason`."""
         self._stop_signal = stop_signal = stop_signal or self._stop_signal
         self._teardown_began = time.time()
         for key in alive:
             self.workers[key].alive_at_teardown = True
         if self.supervisor:
-            self.supervisor.begin_teardown(stop_signal)
+            self.supervisor.begin_teardown(stop_signal, reason)
 
     def end(self, codes: Mapping[int, int | None], reason: str | None, overran: bool) -> None:
         """The workers are gone. `reason` says why the launcher stopped them, if it did."""

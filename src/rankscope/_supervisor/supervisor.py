@@ -65,6 +65,7 @@ class Supervisor:
         self._job, self._job_heard_at = JobStatus(), clock.monotonic()
         self._next_round = 0.0
         self._teardown: tuple[float, int] | None = None
+        self._stop_reason: str | None = None
         self._ending: NodeStatus | None = None
         self._settling_since = self._concluded_at = self._give_up_at = float("inf")
         self.gpus = Gpus(place.attempt, clock)
@@ -84,7 +85,8 @@ class Supervisor:
     def remove(self, worker: WatchedWorker) -> None:
         self._workers = [each for each in self._workers if each is not worker]
 
-    def begin_teardown(self, stop_signal: int) -> None:
+    def begin_teardown(self, stop_signal: int, reason: str | None = "failed") -> None:
+        self._stop_reason = reason
         self._teardown = (self._clock.monotonic(), stop_signal)
 
     def end(self, ranks: Sequence[Rank], reason: str | None) -> None:
@@ -127,9 +129,8 @@ class Supervisor:
                 for worker in self._workers:
                     worker.end_overdue_flush(now)
         if self._teardown or self.ended_a_hang:
-            self._status = self._status._replace(
-                serial=self._status.serial + 1, stop_reason="failed"
-            )
+            reason = "failed" if self.ended_a_hang else self._stop_reason
+            self._status = self._status._replace(serial=self._status.serial + 1, stop_reason=reason)
             return
         workers = self._workers
         ranks = [self._evidence(worker, now) for worker in workers]

@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from collections.abc import Collection
 from typing import Any
 
 from rankscope._base import launch
@@ -82,7 +83,8 @@ class Observer:
         self.signalled_at = time.monotonic()
         status = self._shared[0].inbox(key).latest
         if self.attempt and number == signal.SIGTERM and status and status["delays_sigterm"]:
-            self.attempt.begin_teardown(number, ())  # So that our flush does not keep it alive.
+            # So that our flush does not keep it alive.
+            self._begin_teardown(self.attempt, self.signalled_at, number)
 
     def hand_over(self, key: int) -> str | None:
         """To a torchrun agent. Returns the id for its job, if the lines so far are that job's."""
@@ -275,6 +277,13 @@ class Observer:
             min((worker.idle_s(now) for worker in running), default=0.0),
         )
 
+    def _begin_teardown(
+        self, attempt: Attempt, now: float, stop_signal: int = 0, alive: Collection[int] = ()
+    ) -> None:
+        """Every task, this one too, ends its attempt on hearing of a failure."""
+        reason = self._ending.reason(self._surroundings(attempt, now), now)
+        attempt.begin_teardown(stop_signal, alive, "failed" if reason == "error" else reason)
+
     def _follow(self, attempt: Attempt, now: float) -> None:
         claims, was_troubled = list(self._ranks.values()), self._ending.began_at is not None
         formed = [claim.formed_at for claim in claims if claim.formed_at]
@@ -282,7 +291,7 @@ class Observer:
             self._say_what_is_unseen(attempt)
         is_over = self._ending.is_over(claims, self._surroundings(attempt, now), now)
         if self._ending.began_at is not None and not was_troubled:
-            attempt.begin_teardown(0, ())
+            self._begin_teardown(attempt, now)
         if is_over:
             self._end(now, {claim.key: claim.code for claim in claims})
 
@@ -292,7 +301,7 @@ class Observer:
         if meeting := self.meeting:
             Deadline(_MEETING_S).wait(lambda: meeting.table is not None)
         reason = self._ending.reason(self._surroundings(attempt, now), now)
-        attempt.begin_teardown(0, self._ending.stopped(claims))
+        self._begin_teardown(attempt, now, alive=self._ending.stopped(claims))
         attempt.end(codes, reason, overran=True)
         for claim in claims:
             if claim.has_ended or reason:
