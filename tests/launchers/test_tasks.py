@@ -218,3 +218,18 @@ def test_watch_before_the_group_is_made_under_mp_spawn(job, caller):
     (script := job.folder / "job.py").write_text(WATCHED)
     job.start([PYTHON, script, "crash", 1, caller], **variables())
     check(job, "crash")
+
+
+BRIEF_WATCH = """
+import torch, rankscope
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1)
+with rankscope.watch():
+    for _ in range(20):
+        optimizer.step()
+"""
+
+
+def test_the_steps_just_before_a_watch_ends_are_counted(job):
+    agent = job.start([PYTHON, "-c", BRIEF_WATCH], RANK=0, WORLD_SIZE=1, **variables())
+    assert agent.wait() == 0
+    assert job.telemetry().total("rankscope.steps") == 20

@@ -143,6 +143,8 @@ class Phases(Probe):
         if pipeline := runtime.started():
             pipeline.attachment(self._join)
         self._advance()
+        if pipeline and moment.ending:  # A watch detaches before its last flush.
+            self._export_totals(pipeline)
         if not (self._is_enabled and (self._steps.count or self._host.pace.steps)):
             return None
         # A host that runs ahead of its device is late wherever it happens to wait for it.
