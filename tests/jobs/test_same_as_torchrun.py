@@ -140,7 +140,7 @@ SAVES_SLOWLY = """
 
     signal.signal(signal.SIGTERM, save)
     print("ready")
-    time.sleep(600)
+    while True: time.sleep(0.1)
 """
 
 JOBS = {
@@ -223,7 +223,7 @@ JOBS = {
         signal.signal(signal.SIGTERM, save)
         time.sleep(1)
         print("ready")
-        time.sleep(600)
+        while True: time.sleep(0.1)
         """,
         "saved",
         1,
@@ -248,7 +248,7 @@ JOBS = {
         """
         try:
             print("ready")
-            time.sleep(600)
+            while True: time.sleep(0.1)
         except KeyboardInterrupt:
             print("interrupted")
         """,

@@ -138,7 +138,8 @@ def test_the_applications_handler_still_runs(spawn, collector, installed, ending
         previous = signal.signal(signal.SIGTERM, lambda *_: (print("handled"), {ending}))
         assert previous is signal.SIG_DFL
     """
-    script += RECORD_AND_WAIT.format(wait="time.sleep(600)")
+    # Python leaves a signal that comes just before a sleep unhandled until that sleep is over.
+    script += RECORD_AND_WAIT.format(wait="while True: time.sleep(0.1)")
     process = spawn(script, **PATIENT, **collector.env)
     process.stdout.readline()
     process.terminate()
