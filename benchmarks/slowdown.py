@@ -42,7 +42,7 @@ def load():
 @prof
 def step():
     loss = model(load()).square().mean()
-    wait_for_device(0.018)
+    wait_for_device(0.019)
     optimizer.zero_grad(), loss.backward(), optimizer.step()
     put_metric("loss", loss.item())
 

@@ -27,7 +27,8 @@ class Trainer:
         self.probe = Loss(lambda: self.steps, lambda tensors: None)
 
     def backward(self, *roots):
-        self.probe.on_backward([torch.tensor(r) if type(r) is float else r for r in roots])
+        tensors = [torch.tensor(r) if type(r) is float else r for r in roots]
+        self.probe.on_backward(tensors, self.steps)
 
     def step(self, *losses, **metrics):
         """A backward pass for each loss, the optimizer's step, and then the metrics."""

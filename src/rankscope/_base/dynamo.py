@@ -15,7 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _codes: set[CodeType] = set()
 _skip: Callable[[CodeType], None] | None = None
-_set_compiler: Callable[[object], object] = bool
+set_compiler: Callable[[object], object] = bool
+"""For this thread. None turns it off. Returns the one before."""
 
 
 def never_compiled(function: F) -> F:
@@ -29,21 +30,21 @@ def never_compiled(function: F) -> F:
 @never_compiled
 def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call it with the compiler off, and keep its failure from the job."""
-    compiler = _set_compiler(None)
+    compiler = set_compiler(None)
     try:
         return function(*arguments)
     except Exception as error:
         contain("timing a step", error)
         return None
     finally:
-        _set_compiler(compiler)
+        set_compiler(compiler)
 
 
 def _on_import(eval_frame: ModuleType) -> None:
     import torch
 
-    global _skip, _set_compiler
-    _set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+    global _skip, set_compiler
+    set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
     _skip = eval_frame.skip_code
     for code in list(_codes):
         eval_frame.skip_code(code)

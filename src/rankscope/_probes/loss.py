@@ -5,9 +5,9 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from math import isfinite
+from math import inf, isfinite
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
 from rankscope._base import names, patching, status
 from rankscope._base.errors import contain
@@ -57,13 +57,17 @@ class Loss(Probe):
         self._unscaled: deque[tuple[weakref.ref[Any], Any]] = deque(maxlen=4)
         self._plain_type: Any = None
         self._feed: list[float] = []
-        self._usual_for: Pipeline | Literal[False] = False
-        """The pipeline of that feed, while a finite loss needs only to be added to it."""
+        self._is_usual = False
+        """A finite loss needs only to be added to that feed."""
         self._is_traced: Callable[[], int] = int
         meter.observer = self
+        process.on_change.append(self._forget_feed)
         patching.when_imported("torch", self._meet_torch)
         for module, name in _SCALERS.items():
             patching.when_imported(module, functools.partial(self._hook_scaler, name))
+
+    def _forget_feed(self) -> None:
+        self._is_usual = False
 
     def _meet_torch(self, torch: ModuleType) -> None:
         self._plain_type = torch.Tensor
@@ -78,7 +82,7 @@ class Loss(Probe):
         def wrapper(scaler: Any, outputs: Any) -> Any:
             scaled = scale(scaler, outputs)
             if scaled is not outputs:  # It is enabled.
-                self._episodes.has_scaler, self._usual_for = True, False
+                self._episodes.has_scaler, self._is_usual = True, False
                 if not prof.compiling():
                     self._note_scaling(outputs, scaled)
             return scaled
@@ -102,9 +106,8 @@ class Loss(Probe):
         self._unscaled.clear()
         return tensor
 
-    def on_backward(self, tensors: Sequence[Any]) -> None:
+    def on_backward(self, tensors: Sequence[Any], step: int) -> None:
         """On the training thread, before a backward pass from these roots."""
-        step = self._steps_done()
         if step != self._step:
             if self._passes != self._passes_before and self._passes_before:
                 self._episodes.uneven_steps.append(self._step)
@@ -112,10 +115,9 @@ class Loss(Probe):
         self._passes += 1
         root: Any = tensors[0] if len(tensors) == 1 and not self._is_traced() else None
         # One more finite loss on the CPU. After a step's work, each further call misses the caches.
-        is_usual = self._usual_for is process.active and type(root) is self._plain_type
-        if is_usual and root.is_cpu and not root.ndim:
+        if self._is_usual and type(root) is self._plain_type and root.is_cpu and not root.ndim:
             value = root.tolist()  # A third faster than `item`.
-            if type(value) is float and isfinite(value):
+            if type(value) is float and -inf < value < inf:
                 self._feed.append(value)
                 self._step_read = step
                 return
@@ -155,7 +157,7 @@ class Loss(Probe):
             self._feed = pipeline.attachment(_feed).pending
             self._feed.append(value)
         is_usual = is_finite and not (self._episodes.loss or self._episodes.has_scaler)
-        self._usual_for = pipeline if is_usual and pipeline else False
+        self._is_usual = is_usual and pipeline is not None and pipeline is process.active
         self._step_read = step
 
     # For `put_metric`

@@ -27,7 +27,7 @@ from rankscope._probes.p2p import PointToPoint
 from rankscope._probes.probe import Probe
 from rankscope._probes.stack import MainStack
 from rankscope._probes.timing import marks
-from rankscope._probes.timing.backward import Backward
+from rankscope._probes.timing.backward import Backward, Observer
 from rankscope._probes.timing.probe import Phases
 from rankscope._probes.timing.steps import Steps
 from rankscope._probes.usage import Usage
@@ -82,7 +82,7 @@ class Worker:
             steps, calls.seconds, lambda: recorder.on_device, is_enabled(Phases.name)
         )
         probes = [graphs, calls, Imports(), self._errors, self._phases, Versions(steps.progress)]
-        on_backward = self._phases.note_tensors
+        on_backward: Observer = self._phases.note_tensors
         if is_enabled(Steps.name):
             steps.hook()
             probes.append(steps)
@@ -93,7 +93,7 @@ class Worker:
             probes.append(loss := Loss(steps.progress, self._phases.note_tensors))
             on_backward = loss.on_backward
         if is_enabled(Loss.name) or is_enabled(Phases.name):
-            Backward(on_backward, is_timed=is_enabled(Phases.name))
+            Backward(steps, on_backward, is_timed=is_enabled(Phases.name))
         if is_enabled(PointToPoint.name):
             probes.append(transfers := PointToPoint(steps.progress))
             self._phases.upstream = lambda: transfers.upstream

@@ -1,20 +1,27 @@
 """Timing the backward pass, and the wait for gradients with which it ends."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat
 from types import ModuleType
 from typing import Any
 
 from rankscope._base import dynamo, patching
+from rankscope._base.errors import contain
 from rankscope._instruments import prof
 from rankscope._probes.timing import marks
+from rankscope._probes.timing.marks import BACKWARD
+from rankscope._probes.timing.steps import Steps
+
+Observer = Callable[[Sequence[Any], int], None]
+"""Given the roots of each outermost pass that accumulates gradients, and the steps done."""
 
 _FEATURE = "loss, and no time for the backward pass"
 
 
 class Backward:
-    def __init__(self, observe: Callable[[Sequence[Any]], None], is_timed: bool) -> None:
-        """`observe` is given the roots of each outermost pass that accumulates gradients."""
-        self._observe, self._is_timed = observe, is_timed
+    def __init__(self, steps: Steps, observe: Observer, is_timed: bool) -> None:
+        self._steps, self._observe, self._is_timed = steps, observe, is_timed
         self._world: Any = None
         self._compiler: Any = None
         self._depth, self._hooked_node = 0, -1
@@ -30,7 +37,7 @@ class Backward:
         self._world = module._world
 
     def _meet_compiler(self, module: ModuleType) -> None:
-        self._compiler = module
+        self._compiler = module if hasattr(module, "compiled_autograd_enabled") else None
 
     def _make_hook_holder(self, torch: ModuleType) -> None:
         """A node takes a tensor's hooks in a quarter of the time of `register_prehook`."""
@@ -41,16 +48,33 @@ class Backward:
     def _wrap(self, autograd: ModuleType) -> None:
         if not (original := patching.find(autograd, "_engine_run_backward", _FEATURE)):
             return
-        self._at_end = autograd.Variable._execution_engine.queue_callback
-        current = marks.current
+        current, steps, observe, hooks = marks.current, self._steps, self._observe, self._hooks
+        # DDP waits in a callback, after the last node. Ours is queued first, and so runs first.
+        queue_callback = autograd.Variable._execution_engine.queue_callback
+        on_first_node = partial(next, map(queue_callback, repeat(current.enter_wait)))
 
+        # All in one function: after a step's work, each further call misses the caches.
         @dynamo.never_compiled
         def _engine_run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             if prof.compiling():
                 return original(roots, *args, **kwargs)
-            outer = current.enter(marks.BACKWARD) if self._is_timed else None
+            outer = current.enter(BACKWARD) if self._is_timed else None
             if not self._depth and kwargs.get("accumulate_grad"):
-                dynamo.eagerly(self._prepare, roots, outer is not None)
+                compiler = dynamo.set_compiler(None)
+                try:
+                    observe(roots, steps.count + current.stepped_in_graph)
+                    may_wait = outer is not None and self._world and self._world._default_pg
+                    is_traced = self._compiler and self._compiler.compiled_autograd_enabled
+                    first = roots[0] if roots and may_wait and not is_traced else None
+                    if node := getattr(first, "grad_fn", None):
+                        hooks[0] = on_first_node
+                        if (number := node._sequence_nr()) != self._hooked_node:  # Or run again.
+                            self._hooked_node = number
+                            node._register_hook_dict(self._hook_holder)
+                except Exception as error:
+                    contain("timing a step", error)
+                finally:
+                    dynamo.set_compiler(compiler)
             self._depth += 1
             try:
                 return original(roots, *args, **kwargs)
@@ -60,23 +84,7 @@ class Backward:
             finally:
                 self._depth -= 1
                 if outer is not None:
-                    self._hooks.clear()
+                    hooks.clear()
                     current.leave(outer)
 
         autograd._engine_run_backward = _engine_run_backward  # type: ignore[attr-defined]
-
-    def _prepare(self, roots: Sequence[Any], is_timed: bool) -> None:
-        self._observe(roots)
-        if not (is_timed and self._world and self._world._default_pg and roots):
-            return
-        would_be_traced = getattr(self._compiler, "compiled_autograd_enabled", False)
-        if not would_be_traced and (node := getattr(roots[0], "grad_fn", None)):
-            self._hooks[0] = self._on_first_node
-            if (number := node._sequence_nr()) != self._hooked_node:  # A graph can be run again.
-                self._hooked_node = number
-                node._register_hook_dict(self._hook_holder)
-
-    @dynamo.never_compiled
-    def _on_first_node(self, gradients: Any) -> None:
-        """DDP waits in a callback, after the last node. Ours is queued first, and so runs first."""
-        self._at_end(marks.current.enter_wait)

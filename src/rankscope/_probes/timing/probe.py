@@ -102,7 +102,7 @@ class Phases(Probe):
         self._timed = 0
         marks.current.thread = stacks.training_thread()
 
-    def note_tensors(self, tensors: Sequence[Any]) -> None:
+    def note_tensors(self, tensors: Sequence[Any], step: int = 0) -> None:
         """On the job's thread. A loss or a parameter shows where the work is done."""
         is_known = self._device or not self._is_enabled
         if is_known or not tensors or getattr(tensors[0], "is_cpu", True):
