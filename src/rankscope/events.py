@@ -6,7 +6,6 @@ import dataclasses
 import json
 import logging
 import os
-import socket
 import sys
 import traceback
 from enum import Enum
@@ -131,7 +130,7 @@ def construct_and_record_rdzv_event(
         name=f"{os.path.basename(caller.co_filename)}:{name or caller.co_name}",
         run_id=run_id,
         message=message,
-        hostname=hostname or socket.gethostname(),  # The qualified name would mean a DNS lookup.
+        hostname=hostname or os.uname().nodename,  # The qualified name would mean a DNS lookup.
         pid=pid or os.getpid(),
         node_state=node_state,
         master_endpoint=master_endpoint,

@@ -11,18 +11,19 @@ from rankscope._base.state import process
 # Shorter values ("1", "true") would mask innocent text.
 MIN_LENGTH = 6
 
-_PASSWORD_NAME = re.compile(r"(?:SECRET|PASSWORD|PASSWD|PASSPHRASE)(?:$|_)|WEBHOOK(?:_URL)?$")
-_TOKEN_NAME = re.compile(r"TOKEN(?:$|_)|(?:API|ACCESS|PRIVATE|LICENSE|AUTH|WANDB)_?KEY$")
+# Left for `re` to compile, as that would be a millisecond of every import.
+_PASSWORD_NAME = r"(?:SECRET|PASSWORD|PASSWD|PASSPHRASE)(?:$|_)|WEBHOOK(?:_URL)?$"
+_TOKEN_NAME = r"TOKEN(?:$|_)|(?:API|ACCESS|PRIVATE|LICENSE|AUTH|WANDB)_?KEY$"
 # These also name things that are no secret: SORT_KEY, FIRST_PASS.
-_AMBIGUOUS_NAME = re.compile(r"(?:^|_)(?:KEY|AUTH|PASS|PAT|CREDENTIALS?)$")
-_HARMLESS_NAME = re.compile(
+_AMBIGUOUS_NAME = r"(?:^|_)(?:KEY|AUTH|PASS|PAT|CREDENTIALS?)$"
+_HARMLESS_NAME = (
     r"(?<!WEBHOOK)_(?:FILE|PATH|DIR|URL|ID|NAME)$|(?:^|_)(?:PAD|EOS|BOS|UNK|SEP|CLS|MASK|STOP)_"
 )
 _WORD = r"[A-Z]?[a-z]{1,14}|[A-Z]{1,12}"
 _NUMBER = r"[-+]?\d[\d_,]{0,14}(?:\.\d*)?(?:[eE][-+]?\d+)?"
-_PLAIN = re.compile(rf"{_WORD}|{_NUMBER}|<[^ ]+>|\[\w+\]")
-_IDENTIFIER = re.compile(rf"(?:{_WORD})\d?(?:[-_./ ](?:{_WORD}|\d)\d?)*")
-_ASSIGNMENT = re.compile(
+_PLAIN = rf"{_WORD}|{_NUMBER}|<[^ ]+>|\[\w+\]"
+_IDENTIFIER = rf"(?:{_WORD})\d?(?:[-_./ ](?:{_WORD}|\d)\d?)*"
+_ASSIGNMENT = (
     r"""(?<![\w.-])([\w.-]{1,80})["']?(?:=|: ?)["']?([^\s"',;&}]+)"""
     r"""|(?<!\S)(-[\w.-]{1,80}) +["']?([^\s"'-][^\s"';]*)"""
 )
@@ -30,20 +31,20 @@ _ASSIGNMENT = re.compile(
 
 def is_plain(value: str) -> bool:
     """A word or a number, which can also stand in innocent text."""
-    return _PLAIN.fullmatch(value) is not None
+    return re.fullmatch(_PLAIN, value) is not None
 
 
 def _is_secret(name: str, value: str) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).upper()
-    if not value or _HARMLESS_NAME.search(name) or value in names.OWN_WORDS:
+    if not value or re.search(_HARMLESS_NAME, name) or value in names.OWN_WORDS:
         return False
-    if _PASSWORD_NAME.search(name):
+    if re.search(_PASSWORD_NAME, name):
         secret = True
-    elif _TOKEN_NAME.search(name):
+    elif re.search(_TOKEN_NAME, name):
         secret = not is_plain(value)
     else:
-        ordinary = is_plain(value) or _IDENTIFIER.fullmatch(value)
-        secret = bool(_AMBIGUOUS_NAME.search(name)) and not ordinary
+        ordinary = is_plain(value) or re.fullmatch(_IDENTIFIER, value)
+        secret = bool(re.search(_AMBIGUOUS_NAME, name)) and not ordinary
     return secret and not (value.startswith("/") and os.path.exists(value))
 
 
@@ -70,7 +71,7 @@ def in_variable(name: str, value: str) -> Iterator[str]:
 def in_arguments(arguments: Sequence[str]) -> Iterator[str]:
     """Values given as `--name VALUE` or `name=VALUE`, also inside a shell command or JSON."""
     for before, argument in zip(["", *arguments], arguments, strict=False):
-        pairs = [(a or c, b or d) for a, b, c, d in _ASSIGNMENT.findall(argument)]
+        pairs = [(a or c, b or d) for a, b, c, d in re.findall(_ASSIGNMENT, argument)]
         if whole := re.fullmatch(r"(-[\w.-]+)=(.+)", argument):
             pairs.append((whole[1], whole[2]))
         if re.fullmatch(r"-[\w.-]+", before) and not argument.startswith("-"):

@@ -1,12 +1,17 @@
 """Values that are not finite. They stay out of their series, and are made known beside them."""
 
+from __future__ import annotations
+
 import math
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from rankscope._base import names
 from rankscope._base.records import WARN, Attributes
-from rankscope._telemetry.registry import Registry
+
+if TYPE_CHECKING:
+    from rankscope._telemetry.registry import Registry
 
 _MAX_NAMES = _MAX_SERIES = 2_000
 
