@@ -13,11 +13,11 @@ from rankscope._base.state import process
 from rankscope._base.values import INT64
 from rankscope._export.journal.destination import Journal
 from rankscope._export.journal.layout import Category
-from rankscope._export.otlp.stencils import Stencil, double, fixed64, varint
+from rankscope._export.otlp.preserialized import Preserialized, double, fixed64, varint
 from rankscope._telemetry.pipeline import Pipeline
 from rankscope._telemetry.tracing import Parentage
 
-# Making a stencil costs about as much as it saves on this many events.
+# Preserializing costs about as much as it saves on this many events.
 MAKE_AFTER = 16
 _MAX_SHAPES = 1_024
 _MAX_METADATA = 64
@@ -41,8 +41,8 @@ class RecurringEvents:
     def _start_over(self) -> None:
         self._resource, self._secrets = self._identity.attributes, process.secrets
         self._patterns = self._masker.patterns
-        self._maker = self._journal.stencils()
-        self._stencils: dict[Shape, Stencil] = {}
+        self._maker = self._journal.preserializer()
+        self._preserialized: dict[Shape, Preserialized] = {}
         self._seen: Counter[Shape] = Counter()
 
     def write(self, name: Any, source: Any, time_ns: int, metadata: Any) -> bool:
@@ -76,11 +76,11 @@ class RecurringEvents:
             or self._patterns is not self._masker.patterns
         ):
             self._start_over()
-        if not (stencil := self._stencils.get(shape := tuple(parts))):
+        if not (formats := self._preserialized.get(shape := tuple(parts))):
             self._note(shape, name, source, metadata, parentage)
             return False
         trace_id, span_id = self._tracer.new_ids(parentage[0])
-        when, (log, span) = fixed64(time_ns), stencil
+        when, (log, span) = fixed64(time_ns), formats
         self._journal.append(_EVENTS, log % (when, *numbers, trace_id, span_id, when), 1, None)
         self._spans.append(span % (trace_id, span_id, when, when, when, *numbers))
         if len(self._spans) >= _SPANS_AT_ONCE:
@@ -93,18 +93,18 @@ class RecurringEvents:
         if len(metadata) > _MAX_METADATA:
             return
         if len(self._seen) >= _MAX_SHAPES:
-            self._stencils, self._seen = {}, Counter()
+            self._preserialized, self._seen = {}, Counter()
         self._seen[shape] += 1
         if self._seen[shape] != MAKE_AFTER:
             return
-        # Taken first, so that a stencil made just as a secret is learned goes out with the rest.
-        stencils, maker = self._stencils, self._maker
+        # Taken first, so that one made just as a secret is learned is dropped with the rest.
+        by_shape, maker = self._preserialized, self._maker
         name, severity, attributes = self._describe(name, source, metadata)
         is_routine = severity < ERROR and not name.startswith(names.LIFECYCLE_PREFIX)
         # The holes follow the metadata only if no key was changed or moved.
         in_order = [*attributes] == [*metadata, names.EVENT_SOURCE, names.EVENT_NAME]
         if is_routine and in_order and not self._masker.deferring:
-            stencils[shape] = maker.make(name, severity, attributes, *parentage)
+            by_shape[shape] = maker.make(name, severity, attributes, *parentage)
 
     def _write_spans(self, pace: object = None) -> None:
         if spans := take(self._spans, len(self._spans)):

@@ -64,10 +64,10 @@ class FlightRecorder(Probe):
         """After two of gloo's collectives end out of order, its counters show one as pending."""
         if not any(counters.pending for _, counters in self._counters.values()):
             return False
+        if self.on_device:
+            return True
         stack = frames.outward(stacks.main_frame())
-        return self.on_device or may_wait(
-            next((f for f in stack if not stacks.is_ours(f.f_code.co_filename)), None)
-        )
+        return may_wait(next((f for f in stack if not stacks.is_ours(f.f_code.co_filename)), None))
 
     def progress(self) -> int:
         if module := _c10d():

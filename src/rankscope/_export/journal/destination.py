@@ -24,7 +24,7 @@ from rankscope._export.destination import Destination
 from rankscope._export.journal.layout import Category, writer_alive
 from rankscope._export.journal.writer import Writer
 from rankscope._export.otlp.encoding import Encoder, no_pause
-from rankscope._export.otlp.stencils import Stencils
+from rankscope._export.otlp.preserialized import Preserializer
 
 if TYPE_CHECKING:
     from rankscope._export.journal.shipper import ShipperThread
@@ -114,9 +114,9 @@ class Journal(Destination):
             category = Category.ERRORS if item.severity >= ERROR else Category.EVENTS
         self.append(category, self._encoder.encode_log(item), 1, None)
 
-    def stencils(self) -> Stencils:
+    def preserializer(self) -> Preserializer:
         """For the resource as it is now. What is filled into them is given to `append`."""
-        return Stencils(self._identity.attributes)
+        return Preserializer(self._identity.attributes)
 
     def _write_lines(self, lines: Lines) -> None:
         if max(lines.severities) >= ERROR:

@@ -30,7 +30,7 @@ def varint(number: int) -> bytes:
     return bytes(digits)
 
 
-class Stencil(NamedTuple):
+class Preserialized(NamedTuple):
     """Formats for `%`. Their holes are in the order of OTLP's field numbers."""
 
     log: bytes
@@ -59,8 +59,8 @@ def _field(number: int, content: bytes) -> bytes:
     return varint(number << 3 | 2) + varint(len(content)) + content
 
 
-class Stencils:
-    """Makes them for one resource."""
+class Preserializer:
+    """For one resource."""
 
     def __init__(self, resource: Attributes) -> None:
         self._encoder = Encoder(Identity(resource))
@@ -76,7 +76,7 @@ class Stencils:
         attributes: Attributes,
         parent_id: int,
         links: Sequence[SpanRef],
-    ) -> Stencil:
+    ) -> Preserialized:
         logs, spans = [], []
         for byte in (1, 2):
             when, trace_id = (int.from_bytes(bytes([byte]) * size, "big") for size in (8, 16))
@@ -86,7 +86,7 @@ class Stencils:
             events, scope = [SpanEvent(when, name, filled)], ScopeSpans()
             set_span(scope.spans.add(), Span(name, ref, parent_id, when, when, {}, events, links))
             spans.append(scope.SerializeToString())
-        return Stencil(_with_holes(*logs), _with_holes(*spans))
+        return Preserialized(_with_holes(*logs), _with_holes(*spans))
 
     def spans_request(self, spans: Sequence[bytes]) -> bytes:
         """The request that holds these filled-in spans. Parsing them would undo the saving."""
