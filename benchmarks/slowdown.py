@@ -65,6 +65,8 @@ while not os.path.exists("go"):
     time.sleep(0.01)
 _, mean, _ = train({WARM_UP}), train({STEPS}), train({WARM_UP})
 sys.stdout.write(f"mean {{mean}}\n")
+del model
+dist.destroy_process_group()  # Left to the exit, gloo now and then aborts.
 """
 
 
