@@ -115,7 +115,7 @@ class Journal(Destination):
         self.append(category, self._encoder.encode_log(item), 1, None)
 
     def preserializer(self) -> Preserializer:
-        """For the resource as it is now. What is filled into them is given to `append`."""
+        """For the resource as it is now. Its formats, once filled in, go to `append`."""
         return Preserializer(self._identity.attributes)
 
     def _write_lines(self, lines: Lines) -> None:

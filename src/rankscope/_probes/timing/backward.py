@@ -53,7 +53,7 @@ class Backward:
         queue_callback = autograd.Variable._execution_engine.queue_callback
         on_first_node = partial(next, map(queue_callback, repeat(current.enter_wait)))
 
-        # All in one function: after a step's work, each further call misses the caches.
+        # `dynamo.eagerly` and `Steps.progress` are inlined, as each further call misses the caches.
         @dynamo.never_compiled
         def _engine_run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             if prof.compiling():
@@ -68,7 +68,8 @@ class Backward:
                     first = roots[0] if roots and may_wait and not is_traced else None
                     if node := getattr(first, "grad_fn", None):
                         hooks[0] = on_first_node
-                        if (number := node._sequence_nr()) != self._hooked_node:  # Or run again.
+                        # A graph that is run again has the hook already.
+                        if (number := node._sequence_nr()) != self._hooked_node:
                             self._hooked_node = number
                             node._register_hook_dict(self._hook_holder)
                 except Exception as error:
