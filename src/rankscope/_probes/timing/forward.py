@@ -13,6 +13,7 @@ from typing import Any
 from rankscope._base import dynamo, frames, patching
 from rankscope._instruments import prof
 from rankscope._probes.timing import marks
+from rankscope._probes.timing.marks import FORWARD, NO_GRAD
 
 _KNOWN = {
     "torch.nn.parallel.distributed": "DistributedDataParallel",
@@ -31,7 +32,7 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer = None
         if not prof.compiling():
-            outer = marks.current.enter(marks.FORWARD if torch.is_grad_enabled() else marks.NO_GRAD)
+            outer = marks.current.enter(FORWARD if torch.is_grad_enabled() else NO_GRAD)
         try:
             return own(self, *args, **kwargs) if own else super(cls, self).__call__(*args, **kwargs)
         except BaseException as error:

@@ -44,7 +44,7 @@ class Steps(Probe):
         self.callers: dict[CodeType, int] = {}
         """The code that led to the lead's first update, and the offset in each."""
         self.on_lead: list[Callable[[Any], None]] = []
-        self._graphs = graphs
+        self._graphs, self._marks, self._usage = graphs, marks.current, cuda.usage
         self._lead: Callable[[], object] = lambda: None
         self._lead_id = 0
         self._others: Counter[int] = Counter()
@@ -87,7 +87,7 @@ class Steps(Probe):
     def _before_update(self, *_: Any) -> None:
         if prof.compiling():
             return
-        current, self._is_updating = marks.current, True
+        current, self._is_updating = self._marks, True
         if current.stepped_in_graph:
             dynamo.eagerly(self._settle, OPTIMIZER)
         if current.state != OPTIMIZER and (
@@ -98,7 +98,7 @@ class Steps(Probe):
 
     @dynamo.never_compiled
     def _after_hook(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        current = marks.current
+        current = self._marks
         if prof.compiling():
             current.stepped_in_graph = True  # A constant, which needs no guard.
             return
@@ -109,7 +109,7 @@ class Steps(Probe):
         is_alone = is_lead and self._is_updating and not self._others and self._lead() is optimizer
         is_timed = current.state == OPTIMIZER and current.thread == get_ident()
         # The usual step, with no further call: after a step's work, each one misses the caches.
-        if is_alone and is_timed and self.first_at and not cuda.usage.captures:
+        if is_alone and is_timed and self.first_at and not self._usage.captures:
             self._is_updating, current.state = False, self._outer
             self._updates += 1
             self.count += 1
