@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO := rankscope-runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test test-slow lint backends dashboards bench faults peers launchers compat scale soak smoke
+.PHONY: demo test test-slow test-gpu lint backends dashboards bench faults peers launchers compat scale soak smoke
 
 # One stamp per extra: `make demo` need not install the test tools.
 $(VENV)/.with-%: pyproject.toml

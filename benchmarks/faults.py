@@ -24,10 +24,11 @@ def draw(case: corpus.Case, seed: int) -> int:
     return random.Random(f"{case.name} {seed}").randrange(case.ranks)
 
 
-def trial(case: corpus.Case, seed: int, as_tasks: bool) -> Result:
+def trial(case: corpus.Case, seed: int, as_tasks: bool, backend: str) -> Result:
     faulty = draw(case, seed)
     with fresh_job() as job:
-        agent = (corpus.start_as_tasks if as_tasks else corpus.start)(job, case, faulty)
+        start = corpus.start_as_tasks if as_tasks else corpus.start
+        agent = start(job, case, faulty, JOB_DEVICE=corpus.DEVICES[backend])
         status = corpus.run_to_end(agent)
         until(lambda job=job: job.report()["status"] != "running")
         report = job.report()
@@ -46,23 +47,28 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", default=["*/*"], help="such as 'reported/*'")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--at-once", type=int, default=1, help="how many jobs run together")
+    parser.add_argument("--backend", choices=corpus.DEVICES, default="gloo")
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--store", action="store_true", help="keep the evidence, for the tests")
     either.add_argument("--tasks", action="store_true", help="under mpirun and `rankscope exec`")
     options = parser.parse_args()
-    cases = [case for pattern in options.patterns for case in corpus.cases(pattern)]
+    cases = [
+        case for pattern in options.patterns for case in corpus.cases(pattern, options.backend)
+    ]
     cases = [case for case in cases if not (options.tasks and case.needs_torchrun)]
     with ThreadPoolExecutor(options.at_once) as pool:
-        results = list(pool.map(lambda case: trial(case, options.seed, options.tasks), cases))
+        how = options.seed, options.tasks, options.backend
+        results = list(pool.map(lambda case: trial(case, *how), cases))
     for folder in sorted({each.case.path.parent.name for each in results}):
         grades = Counter(each.grade for each in results if each.case.path.parent.name == folder)
         print(f"{folder}: {', '.join(f'{count} {grade}' for grade, count in grades.most_common())}")
     same = sum(each.live_is_reported for each in results)
     print(f"the live verdict is the report's in {same} of {len(results)}")
     if options.store:
-        stored = corpus.stored() | {each.case.name: each.evidence for each in results}
+        stored = corpus.stored(options.backend)
+        stored |= {each.case.name: each.evidence for each in results}
         text = "".join(json.dumps(stored[name]) + "\n" for name in sorted(stored))
-        corpus.EVIDENCE.write_bytes(gzip.compress(text.encode(), mtime=0))
+        corpus.EVIDENCE[options.backend].write_bytes(gzip.compress(text.encode(), mtime=0))
     faults = [each.grade for each in results if not each.case.is_healthy]
     false_alarm = any(each.case.is_healthy and each.grade != "right" for each in results)
     too_few = faults.count("right") < 0.95 * len(faults)

@@ -1,4 +1,4 @@
-"""What the jobs in these folders share. They run under torchrun, on CPU, with gloo."""
+"""What the jobs in these folders share. They run under torchrun, with gloo or with NCCL."""
 
 import os
 import tempfile
@@ -6,8 +6,10 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import job_device
 import torch
 import torch.distributed as dist
+from job_device import DEVICE
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -19,7 +21,7 @@ TIMEOUT = timedelta(seconds=12)
 
 
 def start(timeout=TIMEOUT):
-    dist.init_process_group("gloo", timeout=timeout)
+    job_device.start(timeout=timeout)
     torch.manual_seed(RANK)
 
 
@@ -65,7 +67,8 @@ def update(optimizer, loss):
 
 
 def step(model, optimizer, inputs=None):
-    return update(optimizer, model(batch() if inputs is None else inputs).square().mean())
+    inputs = batch() if inputs is None else inputs.to(DEVICE)
+    return update(optimizer, model(inputs).square().mean())
 
 
 def train(model, optimizer, steps):

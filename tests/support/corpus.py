@@ -14,8 +14,10 @@ from support import ROOT, launched
 from support.jobs import RANKSCOPE_RUN
 
 FOLDER = ROOT / "tests/faults"
-EVIDENCE = FOLDER / "evidence.jsonl.gz"
+EVIDENCE = {"gloo": FOLDER / "evidence.jsonl.gz", "nccl": FOLDER / "evidence-nccl.jsonl.gz"}
+DEVICES = {"gloo": "cpu", "nccl": "cuda"}
 HANG_TIMEOUT_S = 8
+_PATH = f"{FOLDER}:{Path(__file__).parent}"
 # Some jobs never end by themselves. They are cancelled this long after their first error finding.
 _PATIENCE_S, _LONGEST_S = 14, 120
 _ALARM = re.compile(
@@ -31,6 +33,8 @@ class Case(NamedTuple):
     says: tuple = ()
     source: str = ""
     needs_torchrun: bool = False
+    backends: tuple = ("gloo", "nccl")
+    hang_timeout: float = HANG_TIMEOUT_S
 
     @property
     def name(self):
@@ -51,30 +55,29 @@ def load(name):
     return Case(path, **ast.literal_eval(stated))
 
 
-def cases(pattern="*/*"):
-    return [
-        load(f"{path.parent.name}/{path.stem}") for path in sorted(FOLDER.glob(f"{pattern}.py"))
-    ]
+def cases(pattern="*/*", backend="gloo"):
+    found = (load(f"{path.parent.name}/{path.stem}") for path in FOLDER.glob(f"{pattern}.py"))
+    return sorted(case for case in found if backend in case.backends)
 
 
 def start(job, case, faulty, launcher=RANKSCOPE_RUN, before=(), static=True, **variables):
-    variables = {"RANKSCOPE_HANG_TIMEOUT": HANG_TIMEOUT_S, "PYTHONPATH": FOLDER} | variables
+    variables = {"RANKSCOPE_HANG_TIMEOUT": case.hang_timeout, "PYTHONPATH": _PATH} | variables
     variables |= {"FAULTY_RANK": faulty, "GLOO_SOCKET_IFNAME": "lo"}
     place = {"workers": case.ranks, "static": static, "launcher": launcher}
     return job.node(*before, case.path, **place, **variables)
 
 
-def start_as_tasks(job, case, faulty):
+def start_as_tasks(job, case, faulty, **variables):
     """Under Open MPI, with one `rankscope exec` for each rank."""
     given = launched.variables() | {"FAULTY_RANK": faulty, "WORLD_SIZE": case.ranks}
-    given |= {"RANKSCOPE_HANG_TIMEOUT": HANG_TIMEOUT_S, "PYTHONPATH": FOLDER}
+    given |= {"RANKSCOPE_HANG_TIMEOUT": case.hang_timeout, "PYTHONPATH": _PATH}
     task = [
         "sh",
         "-c",
         'export RANK=$OMPI_COMM_WORLD_RANK LOCAL_RANK=$OMPI_COMM_WORLD_RANK; exec "$@"',
     ]
     command = [*launched.mpirun(case.ranks), *task, "sh", *launched.EXEC, sys.executable, case.path]
-    return job.start(command, **given)
+    return job.start(command, **given, **variables)
 
 
 def run_to_end(agent):
@@ -142,7 +145,8 @@ def last_evidence(job):
     return json.loads(text.replace(sys.base_prefix, "/usr"))
 
 
-def stored():
+def stored(backend):
     """The last evidence of each case, as `benchmarks/faults.py --store` kept it."""
-    lines = gzip.decompress(EVIDENCE.read_bytes()).splitlines() if EVIDENCE.exists() else ()
+    path = EVIDENCE[backend]
+    lines = gzip.decompress(path.read_bytes()).splitlines() if path.exists() else ()
     return {each["case"]: each for each in map(json.loads, lines)}

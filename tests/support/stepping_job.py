@@ -12,8 +12,10 @@ import pickle
 import sys
 import time
 
+import job_device
 import torch
 import torch.distributed as dist
+from job_device import DEVICE
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -155,7 +157,7 @@ def accumulation(model):
 
 def overflow(model, fused=False):
     optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-40)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**127, backoff_factor=2.0**-40)
     for _ in range(STEPS):
         optimizer.zero_grad()
         scaler.scale(1e20 * loss_of(model)).backward()
@@ -207,6 +209,31 @@ def unusual_roots(model):
         optimizer.step()
 
 
+def graph_of_a_whole_step(model):
+    optimizer, batch, graph = sgd(model), torch.randn(4, 8), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize(), loss_of(model, batch).backward(), optimizer.step()
+    optimizer.zero_grad()
+    with torch.cuda.graph(graph):
+        loss_of(model, batch).backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+        time.sleep(3)  # Long enough to be taken for a stall, and looked into.
+        optimizer.step()
+    for _ in range(STEPS - 1):
+        graph.replay()
+
+
+def graphed_model(model):
+    train(torch.cuda.make_graphed_callables(model, (torch.randn(4, 8),)), sgd(model).step)
+
+
+def compiled_to_graphs(model):
+    optimizer = sgd(model)
+    fast = torch.compile(model, mode="reduce-overhead")
+    train(fast, lambda: (optimizer.step(), optimizer.zero_grad()))
+
+
 def counted():
     state = sys.modules.get("rankscope._base.state")
     probes = state.process.worker._probes if state else ()
@@ -220,14 +247,15 @@ CASES = [
     *(accumulation, overflow, fused_overflow, scripted_and_traced, own_call),
     unusual_roots,
 ]
+ON_A_GPU = [graph_of_a_whole_step, graphed_model, compiled_to_graphs]
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    for case in CASES:
+    job_device.start()
+    for case in CASES + ON_A_GPU * (DEVICE == "cuda"):
         torch.manual_seed(0), torch._dynamo.reset(), counters.clear(), gc.collect()
         model, before = Model(), counted()
         case(model)
-        weights = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
+        weights = b"".join(p.detach().cpu().numpy().tobytes() for p in model.parameters())
         same = {
             "weights": hashlib.sha256(weights).hexdigest()[:16],
             "graphs": counters["stats"]["unique_graphs"],

@@ -1,6 +1,7 @@
 """A job that does not import rankscope, with a delay of known length in each phase.
 
-Each rank prints the mean seconds a step that its delays really took.
+Each rank prints the mean seconds a step that its delays really took. On a GPU, those of the passes
+and the optimizer are kernels, and the host waits for them before it goes on to `other`.
 """
 
 import argparse
@@ -12,8 +13,10 @@ import threading
 import time
 from collections import Counter
 
+import job_device
 import torch
 import torch.distributed as dist
+from job_device import DEVICE
 from torch import nn
 
 PHASES = ("data", "forward", "backward", "optimizer", "other")
@@ -30,9 +33,10 @@ parser.add_argument("--rank", type=int, help="the slow one. By default, all")
 parser.add_argument("--since", type=int, default=0, help="the first slow step")
 parser.add_argument("--every", type=int, default=1, help="steps from one slow step to the next")
 parser.add_argument("--jitter", type=float, default=0, help="of each delay, as a share")
+parser.add_argument("--ahead", action="store_true", help="the host never waits for its GPU")
 options = parser.parse_args()
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-spent, step = Counter(), 0
+spent, kernels, step = Counter(), [], 0
 
 
 def is_slow(where, at):
@@ -44,6 +48,9 @@ def delay(phase, parts=1, at=None):
     at = step if at is None else at
     ms = options.ms[PHASES.index(phase)] + options.by_ms * is_slow(phase, at)
     ms *= 1 + options.jitter * (2 * torch.rand(()).item() - 1)
+    if DEVICE == "cuda" and phase not in ("data", "other"):
+        kernels.append((phase, *job_device.occupy(ms / parts / 1000)))
+        return
     began = time.perf_counter()
     time.sleep(ms / parts / 1000)
     spent[phase] += time.perf_counter() - began
@@ -103,7 +110,7 @@ def parallel(model):
     if options.parallel == "pipeline":
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-        stage = PipelineStage(model, rank, size, torch.device("cpu"))
+        stage = PipelineStage(model, rank, size, torch.empty(0, device=DEVICE).device)
         schedule = Schedule1F1B(stage, MICROBATCHES, loss_fn=nn.functional.mse_loss)
         last = rank == size - 1
         return model, lambda x: schedule.step(*[x][: rank == 0], target=x if last else None)
@@ -118,16 +125,18 @@ def parallel(model):
 
 
 torch.manual_seed(rank)
-dist.init_process_group("gloo")
+dist.init_process_group(job_device.select())
 garbage = [[n] for n in range(500_000 * is_slow("gc", options.since))]
-model, run = parallel(Model())
+model, run = parallel(Model().to(DEVICE))
 optimizer = Optimizer(model.parameters(), lr=0.001)
 print(f"rank {rank} is training", flush=True)
 for step, batch in enumerate(batches()):
-    run(batch)
+    run(batch.to(DEVICE, non_blocking=True))
     optimizer.step()
+    if DEVICE == "cuda" and (step in (0, options.steps - 1) or not options.ahead):
+        torch.cuda.synchronize()
     if step == 0:
-        spent.clear()
+        spent.clear(), kernels.clear()
         began_at = time.perf_counter()
     spent["step"] = time.perf_counter() - began_at
     optimizer.zero_grad()
@@ -136,6 +145,8 @@ for step, batch in enumerate(batches()):
         began = time.perf_counter()
         gc.collect()
         spent["gc"] += time.perf_counter() - began
+for phase, began, ended in kernels:
+    spent[phase] += began.elapsed_time(ended) / 1000
 truth = {name: seconds / (options.steps - 1) for name, seconds in spent.items()}
 print(f"truth {json.dumps({'rank': rank, **truth})}\n", end="", flush=True)
 dist.barrier()

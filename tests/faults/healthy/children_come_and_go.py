@@ -16,7 +16,7 @@ PROGRAMS = ["1 / 0", "import os; os.abort()", "import time; time.sleep(60)", "ex
 
 job.start()
 model, optimizer = job.build()
-samples = torch.randn(800, WIDTH)
+samples = torch.randn(800, WIDTH, device="cpu")
 loader = DataLoader(samples, batch_size=8, num_workers=2, multiprocessing_context="fork")
 for program in PROGRAMS:
     for _, inputs in zip(range(25), loader, strict=False):

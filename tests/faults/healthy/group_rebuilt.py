@@ -3,6 +3,7 @@
 import os
 import time
 
+import job_device
 import small_job as job
 import torch.distributed as dist
 from small_job import RANK, WORLD
@@ -14,7 +15,7 @@ store = dist.TCPStore(*address, timeout=job.TIMEOUT)
 for phase in ("pretrain", "finetune"):
     # Without a prefix, the second group could read the addresses of the first.
     keys = dist.PrefixStore(phase, store)
-    dist.init_process_group("gloo", store=keys, rank=RANK, world_size=WORLD, timeout=job.TIMEOUT)
+    job_device.start(store=keys, rank=RANK, world_size=WORLD, timeout=job.TIMEOUT)
     job.train(*job.build(), 80 if phase == "pretrain" else 40)
     job.finish()
     time.sleep(0.7 * RANK)

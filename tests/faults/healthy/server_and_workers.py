@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from small_job import RANK, WIDTH, WORLD
 
-CASE = {"ranks": 3}
+CASE = {"ranks": 3, "backends": ["gloo"]}
 
 REQUESTS = 10
 

@@ -13,8 +13,8 @@ from torch.distributed.fsdp import fully_shard
 CASE = {"ranks": 4}
 
 job.start()
-mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
-savers = dist.new_group(timeout=job.TIMEOUT)
+mesh = init_device_mesh(job.DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
+savers = dist.new_group(timeout=job.TIMEOUT, backend="gloo")
 directory = job.shared_directory()
 torch.manual_seed(0)  # FSDP2 does not broadcast the first weights.
 model = fully_shard(job.network(), mesh=mesh)

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 CASE = {"ranks": 4, "blame": "faulty", "says": ["of group mesh_shard", "of group mesh_replicate"]}
 
 job.start()
-mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+mesh = init_device_mesh(job.DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
 model = fully_shard(job.network(), mesh=mesh)
 optimizer = job.sgd(model)
 job.train(model, optimizer, 10)

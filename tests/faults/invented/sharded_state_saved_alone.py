@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 CASE = {"ranks": 2, "blame": "faulty", "says": ["alone"]}
 
 job.start()
-model = fully_shard(job.network(), mesh=init_device_mesh("cpu", (WORLD,)))
+model = fully_shard(job.network(), mesh=init_device_mesh(job.DEVICE, (WORLD,)))
 job.train(model, job.sgd(model), 10)
 if RANK == FAULTY:
     state = {name: value.full_tensor() for name, value in model.state_dict().items()}

@@ -7,7 +7,7 @@ import time
 import small_job as job
 from small_job import FAULTY, RANK
 
-CASE = {"ranks": 3, "blame": "faulty", "says": ["watchdog_timeout.py"]}
+CASE = {"ranks": 3, "backends": ["gloo"], "blame": "faulty", "says": ["watchdog_timeout.py"]}
 
 job.start()
 model, optimizer = job.build()

@@ -7,6 +7,7 @@ import torch.distributed.checkpoint as dcp
 
 CASE = {
     "ranks": 2,
+    "backends": ["gloo"],
     "blame": None,
     "says": [],
     "source": "https://github.com/KempnerInstitute/KempnerForge/issues/104",

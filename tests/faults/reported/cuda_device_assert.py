@@ -10,6 +10,7 @@ from small_job import FAULTY, RANK
 
 CASE = {
     "ranks": 3,
+    "backends": ["gloo"],
     "blame": "faulty",
     "says": ["device-side assert|srcIndex < srcSelectDimSize"],
     "source": "https://github.com/huggingface/trl/issues/1995",

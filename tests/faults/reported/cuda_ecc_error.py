@@ -10,6 +10,7 @@ from small_job import FAULTY, RANK
 
 CASE = {
     "ranks": 4,
+    "backends": ["gloo"],
     "blame": "faulty",
     "says": ["ECC"],
     "source": "https://github.com/pytorch/pytorch/issues/113128",

@@ -28,7 +28,7 @@ def generate(model, prompt):
 
 
 job.start()
-mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+mesh = init_device_mesh(job.DEVICE, (2, 2), mesh_dim_names=("dp", "tp"))
 plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
 model = parallelize_module(job.network(), mesh["tp"], plan)
 for prompt in range(20):

@@ -21,7 +21,8 @@ model, optimizer = job.build()
 offloaded = []
 for _ in range(100):
     job.step(model, optimizer)
-    offloaded.append(torch.ones((5 if RANK == FAULTY else 2) * MEGABYTE, dtype=torch.uint8))
+    size = (5 if RANK == FAULTY else 2) * MEGABYTE
+    offloaded.append(torch.ones(size, dtype=torch.uint8, device="cpu"))
     if sum(map(len, offloaded)) > 300 * MEGABYTE:
         os.kill(os.getpid(), signal.SIGKILL)  # In place of the kernel's out-of-memory killer.
 job.finish()

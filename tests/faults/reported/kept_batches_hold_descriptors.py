@@ -21,7 +21,7 @@ model, optimizer = job.build()
 if RANK == FAULTY:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 60, hard))
-samples = torch.randn(1600, WIDTH)
+samples = torch.randn(1600, WIDTH, device="cpu")
 seen = []
 for inputs in DataLoader(samples, batch_size=8, num_workers=1, multiprocessing_context="fork"):
     job.step(model, optimizer, inputs)

@@ -11,6 +11,7 @@ from small_job import FAULTY, RANK, WORLD
 
 CASE = {
     "ranks": 4,
+    "backends": ["gloo"],
     "blame": "faulty",
     "says": ["NET/IB|port error"],
     "source": "https://github.com/NVIDIA/nccl/issues/905",
