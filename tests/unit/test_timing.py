@@ -5,7 +5,7 @@ import json
 import random
 import sys
 import time
-from collections import Counter
+from collections import Counter, deque
 from itertools import pairwise
 
 import pytest
@@ -109,7 +109,7 @@ def test_phases_add_up_to_each_step_however_the_marks_arrive(stays, at_once):
 
 class SimulatedRank:
     def __init__(self, number, job):
-        self.number, self.queue, self.counters = number, [job.now, END], Counter()
+        self.number, self.queue, self.counters = number, deque([job.now, END]), Counter()
         self.clock = probe._Clock(self.queue, lambda: self.read(job.now))
         self.clock._give_way, self.parts, self.upstream = bool, {}, None
 

@@ -9,7 +9,7 @@ from math import inf, isfinite
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import names, patching, status
+from rankscope._base import dynamo, names, patching, status
 from rankscope._base.errors import contain
 from rankscope._base.state import process
 from rankscope._base.threads import Deadline
@@ -106,6 +106,7 @@ class Loss(Probe):
         self._unscaled.clear()
         return tensor
 
+    @dynamo.never_compiled
     def on_backward(self, tensors: Sequence[Any], step: int) -> None:
         """On the training thread, before a backward pass from these roots."""
         if step != self._step:
@@ -115,18 +116,17 @@ class Loss(Probe):
         self._passes += 1
         root: Any = tensors[0] if len(tensors) == 1 and not self._is_traced() else None
         # One more finite loss on the CPU. After a step's work, each further call misses the caches.
-        if self._is_usual and type(root) is self._plain_type and root.is_cpu and not root.ndim:
-            value = root.tolist()  # A third faster than `item`.
+        if self._is_usual and type(root) is self._plain_type and root.is_cpu and root.numel() == 1:
+            value = root.item()
             if type(value) is float and -inf < value < inf:
                 self._feed.append(value)
                 self._step_read = step
                 return
-        if readback.pending:
-            readback.collect()
-        if root is not None:
-            self._read_root(step, root, tensors)
+        dynamo.eagerly(self._read_root, step, root, tensors)
 
     def _read_root(self, step: int, root: Any, tensors: Sequence[Any]) -> None:
+        if readback.pending:
+            readback.collect()
         if type(root) is not self._plain_type and (root := _readable(root)) is None:
             return
         is_cpu = root.is_cpu

@@ -82,7 +82,7 @@ class Worker:
             steps, calls.seconds, lambda: recorder.on_device, is_enabled(Phases.name)
         )
         probes = [graphs, calls, Imports(), self._errors, self._phases, Versions(steps.progress)]
-        on_backward: Observer = self._phases.note_tensors
+        on_backward: Observer = self._phases.on_backward
         if is_enabled(Steps.name):
             steps.hook()
             probes.append(steps)

@@ -20,7 +20,7 @@ class DeviceMarks:
     """All but `queue` is for the job's threads."""
 
     def __init__(self, device: int) -> None:
-        self.queue: list[float] = []
+        self.queue: deque[float] = deque()
         self._device, self._pool = device, cuda.EventPool(_MAX_EVENTS)
         self._recorded: deque[tuple[cuda.Mark, int]] = deque()
         self._previous: cuda.Mark | None = None

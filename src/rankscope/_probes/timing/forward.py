@@ -7,13 +7,15 @@ found in samples of the stack. A hook on the instance would be copied and saved 
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from threading import get_ident
+from time import perf_counter
 from types import FrameType, ModuleType
 from typing import Any
 
 from rankscope._base import dynamo, frames, patching
 from rankscope._instruments import prof
 from rankscope._probes.timing import marks
-from rankscope._probes.timing.marks import FORWARD, NO_GRAD
+from rankscope._probes.timing.marks import FORWARD, NO_GRAD, OTHER
 
 _KNOWN = {
     "torch.nn.parallel.distributed": "DistributedDataParallel",
@@ -24,15 +26,22 @@ _MAX_CLASSES = 64
 
 
 def _timed_call(cls: Any) -> Callable[..., Any]:
-    import torch
+    from torch import is_grad_enabled
 
     own = vars(cls).get("__call__")
 
     # cloudpickle may copy this along with the class, so it refers to our state only by module.
+    # The usual case of `enter` and `leave` is inlined: see `Marks`.
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer = None
         if not prof.compiling():
-            outer = marks.current.enter(FORWARD if torch.is_grad_enabled() else NO_GRAD)
+            current, state = marks.current, FORWARD if is_grad_enabled() else NO_GRAD
+            outer = current.state
+            if outer == OTHER and get_ident() == current.thread and not current.stepped_in_graph:
+                current.state, note = state, current.note
+                note((perf_counter(), state))
+            else:
+                outer = current.enter(state)
         try:
             return own(self, *args, **kwargs) if own else super(cls, self).__call__(*args, **kwargs)
         except BaseException as error:
@@ -40,7 +49,8 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
             raise
         finally:
             if outer is not None:
-                marks.current.leave(outer)
+                current.state, note = outer, current.note
+                note((perf_counter(), outer))
 
     dynamo.never_compiled(__call__)
     return functools.update_wrapper(__call__, own) if own else __call__

@@ -32,11 +32,17 @@ _MAX_QUEUED = 2**20
 
 
 class Marks:
+    """After torch's own work, each Python call and each lookup by name misses the caches.
+
+    So the hooks that run in every step change the state themselves where nothing is unusual. They
+    call `note` as a local, since Python 3.11 looks up `self.note(...)` afresh each time.
+    """
+
     def __init__(self) -> None:
         self.state = OTHER
         self.thread: int | None = None
         """The one that trains. None while nobody reads the marks."""
-        self.queue: list[float] = []
+        self.queue: deque[float] = deque(maxlen=_MAX_QUEUED)
         """Times and codes in turn. Tuples that lasted would bring on garbage collections."""
         self.note: Callable[[Mark], None] = self.queue.extend
         self.stepped_in_graph = False
@@ -59,8 +65,8 @@ class Marks:
         is_free = outer in BETWEEN or (outer == FORWARD and state == BACKWARD)
         if not is_free or get_ident() != self.thread:
             return None
-        self.state = state
-        self.note((perf_counter(), state))
+        self.state, note = state, self.note
+        note((perf_counter(), state))
         return outer
 
     @dynamo.never_compiled
@@ -68,16 +74,14 @@ class Marks:
         outer = self.state
         if outer & WAITING or not (get_ident() == self.thread or self.is_autograd_thread()):
             return None
-        self.state = state = outer | WAITING
-        self.note((perf_counter(), state))
+        self.state, note = outer | WAITING, self.note
+        note((perf_counter(), outer | WAITING))
         return outer
 
     @dynamo.never_compiled
     def leave(self, outer: int) -> None:
-        self.state = outer
-        self.note((perf_counter(), outer))
-        if len(self.queue) > _MAX_QUEUED:
-            self.queue.clear()
+        self.state, note = outer, self.note
+        note((perf_counter(), outer))
 
     @dynamo.never_compiled
     def is_autograd_thread(self) -> bool:

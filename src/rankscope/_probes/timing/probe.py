@@ -5,10 +5,12 @@ import re
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rankscope._base import dynamo, frames, stacks
+from rankscope._base.records import take
 from rankscope._base.status import Timing
 from rankscope._base.threads import Pacer
 from rankscope._probes.probe import Moment, Probe
@@ -46,15 +48,14 @@ def _cpu_wait_s(thread: int | None) -> float:
 class _Clock:
     """The steps by one clock, the host's or the device's."""
 
-    def __init__(self, queue: list[float], read: Callable[[], Counters]) -> None:
+    def __init__(self, queue: deque[float], read: Callable[[], Counters]) -> None:
         self.splitter, self.pauses, self.pace = Splitter(), Pauses(), Pace(read)
         self.training_s, self._give_way = 0.0, Pacer()
         self._queue, self._read, self._has_stepped = queue, read, False
         self._collected_s = self._collected_lately = 0.0
 
     def advance(self) -> Iterator[Run]:
-        queued, collected_s = self._queue[:], marks.current.collected_s()
-        del self._queue[: len(queued)]
+        queued, collected_s = take(self._queue, len(self._queue)), marks.current.collected_s()
         collecting_s = collected_s - self._collected_s  # In these steps, or about then.
         for start in range(0, len(queued), _AT_ONCE):
             for run in self.splitter.split(queued[start : start + _AT_ONCE]):
@@ -102,7 +103,11 @@ class Phases(Probe):
         self._timed = 0
         marks.current.thread = stacks.training_thread()
 
-    def note_tensors(self, tensors: Sequence[Any], step: int = 0) -> None:
+    @dynamo.never_compiled
+    def on_backward(self, tensors: Sequence[Any], step: int) -> None:
+        dynamo.eagerly(self.note_tensors, tensors)
+
+    def note_tensors(self, tensors: Sequence[Any]) -> None:
         """On the job's thread. A loss or a parameter shows where the work is done."""
         is_known = self._device or not self._is_enabled
         if is_known or not tensors or getattr(tensors[0], "is_cpu", True):

@@ -93,8 +93,8 @@ class Steps(Probe):
         if current.state != OPTIMIZER and (
             current.thread == get_ident() or current.is_autograd_thread()
         ):
-            self._outer, current.state = current.state, OPTIMIZER
-            current.note((perf_counter(), OPTIMIZER))
+            self._outer, current.state, note = current.state, OPTIMIZER, current.note
+            note((perf_counter(), OPTIMIZER))
 
     @dynamo.never_compiled
     def _after_hook(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -110,10 +110,10 @@ class Steps(Probe):
         is_timed = current.state == OPTIMIZER and current.thread == get_ident()
         # The usual step, with no further call: after a step's work, each one misses the caches.
         if is_alone and is_timed and self.first_at and not self._usage.captures:
-            self._is_updating, current.state = False, self._outer
+            self._is_updating, current.state, note = False, self._outer, current.note
             self._updates += 1
             self.count += 1
-            current.note((perf_counter(), self._outer & ~WAITING | UPDATED | STEP))
+            note((perf_counter(), self._outer & ~WAITING | UPDATED | STEP))
         else:
             dynamo.eagerly(self._after_update, optimizer)
 
