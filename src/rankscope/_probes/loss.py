@@ -114,7 +114,8 @@ class Loss(Probe):
                 self._episodes.uneven_steps.append(self._step)
             self._step, self._passes_before, self._passes = step, self._passes, 0
         self._passes += 1
-        root: Any = tensors[0] if len(tensors) == 1 and not self._is_traced() else None
+        is_traced = self._is_traced
+        root: Any = tensors[0] if len(tensors) == 1 and not is_traced() else None
         # One more finite loss on the CPU. After a step's work, each further call misses the caches.
         if self._is_usual and type(root) is self._plain_type and root.is_cpu and root.numel() == 1:
             value = root.item()

@@ -35,7 +35,7 @@ class Marks:
     """After torch's own work, each Python call and each lookup by name misses the caches.
 
     So the hooks that run in every step change the state themselves where nothing is unusual. They
-    call `note` as a local, since Python 3.11 looks up `self.note(...)` afresh each time.
+    call an attribute through a local, since Python 3.11 looks up `self.note(...)` afresh each time.
     """
 
     def __init__(self) -> None:

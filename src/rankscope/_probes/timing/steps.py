@@ -106,7 +106,8 @@ class Steps(Probe):
             is_lead = id(optimizer.param_groups[0]["params"][0]) == self._lead_id
         except (AttributeError, LookupError, TypeError):
             is_lead = False
-        is_alone = is_lead and self._is_updating and not self._others and self._lead() is optimizer
+        lead = self._lead
+        is_alone = is_lead and self._is_updating and not self._others and lead() is optimizer
         is_timed = current.state == OPTIMIZER and current.thread == get_ident()
         # The usual step, with no further call: after a step's work, each one misses the caches.
         if is_alone and is_timed and self.first_at and not self._usage.captures:
