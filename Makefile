@@ -24,6 +24,11 @@ test: $(VENV)/.with-dev
 test-slow: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2 -m slow
 
+test-gpu: $(VENV)/.with-dev
+	$(BIN)/pytest -m gpu tests/gpu
+	PYTHONPATH=tests $(BIN)/python benchmarks/slowdown_gpu.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/faults.py --backend nccl
+
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -52,6 +52,8 @@ def main() -> int:
     either.add_argument("--store", action="store_true", help="keep the evidence, for the tests")
     either.add_argument("--tasks", action="store_true", help="under mpirun and `rankscope exec`")
     options = parser.parse_args()
+    if options.store and options.backend != "gloo":
+        parser.error("the stored evidence is gloo's")
     cases = [
         case for pattern in options.patterns for case in corpus.cases(pattern, options.backend)
     ]
@@ -65,10 +67,9 @@ def main() -> int:
     same = sum(each.live_is_reported for each in results)
     print(f"the live verdict is the report's in {same} of {len(results)}")
     if options.store:
-        stored = corpus.stored(options.backend)
-        stored |= {each.case.name: each.evidence for each in results}
+        stored = corpus.stored() | {each.case.name: each.evidence for each in results}
         text = "".join(json.dumps(stored[name]) + "\n" for name in sorted(stored))
-        corpus.EVIDENCE[options.backend].write_bytes(gzip.compress(text.encode(), mtime=0))
+        corpus.EVIDENCE.write_bytes(gzip.compress(text.encode(), mtime=0))
     faults = [each.grade for each in results if not each.case.is_healthy]
     false_alarm = any(each.case.is_healthy and each.grade != "right" for each in results)
     too_few = faults.count("right") < 0.95 * len(faults)

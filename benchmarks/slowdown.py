@@ -102,6 +102,16 @@ def crowded(order: list[str], cores: list[int]) -> dict[str, float]:
     return {name: mean_steps(2, {name: [cores]})[name] for name in order}
 
 
+def summarize(pairs: list[dict[str, float]]) -> str:
+    slower = [100 * (pair["rankscope"] / pair["torchrun"] - 1) for pair in pairs]
+    step = statistics.mean(pair["torchrun"] for pair in pairs)
+    noise = 2 * statistics.stdev(slower) / len(slower) ** 0.5
+    return (
+        f"steps of {step * 1e3:.1f} ms: {statistics.mean(slower):+.2f}% +- {noise:.2f}% "
+        f"(two standard errors, {len(pairs)} pairs)"
+    )
+
+
 def main() -> None:
     ways = {way.__name__: way for way in (side_by_side, crowded)}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -110,15 +120,7 @@ def main() -> None:
     options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))[:2]
     for way in options.ways or ways:
         orders = (sorted(LAUNCHERS, reverse=bool(pair % 2)) for pair in range(options.pairs))
-        pairs = [ways[way](order, cores) for order in orders]
-        slower = [100 * (pair["rankscope"] / pair["torchrun"] - 1) for pair in pairs]
-        step = statistics.mean(pair["torchrun"] for pair in pairs)
-        noise = 2 * statistics.stdev(slower) / len(slower) ** 0.5
-        print(
-            f"{way}, steps of {step * 1e3:.1f} ms: {statistics.mean(slower):+.2f}% +- {noise:.2f}% "
-            f"(two standard errors, {len(pairs)} pairs)",
-            flush=True,
-        )
+        print(f"{way}, {summarize([ways[way](order, cores) for order in orders])}", flush=True)
 
 
 if __name__ == "__main__":

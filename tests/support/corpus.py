@@ -14,7 +14,7 @@ from support import ROOT, launched
 from support.jobs import RANKSCOPE_RUN
 
 FOLDER = ROOT / "tests/faults"
-EVIDENCE = {"gloo": FOLDER / "evidence.jsonl.gz", "nccl": FOLDER / "evidence-nccl.jsonl.gz"}
+EVIDENCE = FOLDER / "evidence.jsonl.gz"
 DEVICES = {"gloo": "cpu", "nccl": "cuda"}
 HANG_TIMEOUT_S = 8
 _PATH = f"{FOLDER}:{Path(__file__).parent}"
@@ -145,8 +145,7 @@ def last_evidence(job):
     return json.loads(text.replace(sys.base_prefix, "/usr"))
 
 
-def stored(backend):
+def stored():
     """The last evidence of each case, as `benchmarks/faults.py --store` kept it."""
-    path = EVIDENCE[backend]
-    lines = gzip.decompress(path.read_bytes()).splitlines() if path.exists() else ()
+    lines = gzip.decompress(EVIDENCE.read_bytes()).splitlines() if EVIDENCE.exists() else ()
     return {each["case"]: each for each in map(json.loads, lines)}

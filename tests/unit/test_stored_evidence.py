@@ -7,7 +7,7 @@ from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.verdict import decide, diagnose
 from support import corpus
 
-STORED = corpus.stored("gloo")
+STORED = corpus.stored()
 CASES = {case.name: case for case in corpus.cases()}
 
 
