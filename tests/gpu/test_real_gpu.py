@@ -6,8 +6,7 @@ import re
 import pytest
 
 from rankscope._base import names
-from support import BIN
-from support.jobs import FAULTY, fresh_job
+from support.jobs import FAULTY, beside_torchrun
 
 pytestmark = pytest.mark.gpu
 TIMED, STEPPING, BUSY, TRAINER = (
@@ -15,23 +14,15 @@ TIMED, STEPPING, BUSY, TRAINER = (
 )
 
 
-def printed(agent):
-    assert agent.wait() == 0, agent.stderr
-    return [json.loads(line) for line in agent.stdout.splitlines() if line.startswith("{")]
-
-
 def test_steps_are_counted_and_neither_weights_nor_graphs_change(job):
-    agent = job.node(STEPPING, workers=1)
-    with fresh_job() as other:
-        plain = printed(other.node(STEPPING, workers=1, launcher=[BIN / "torchrun"]))
-    ours = printed(agent)
+    ours, plain = beside_torchrun(job, STEPPING)
     assert len(ours) > 20 and [each["same"] for each in ours] == [each["same"] for each in plain]
     assert {each["case"] for each in ours if each["steps"] != 6} == set()
-    assert "failed" not in agent.stderr
+    assert "failed" not in job.agents[0].stderr
 
 
 def test_nothing_waits_for_a_busy_gpu_and_its_values_and_state_arrive(job):
-    [seen] = printed(job.node(BUSY, workers=1))
+    [seen] = job.node(BUSY, workers=1).printed()
     assert seen["went_on"] == {"metrics": True, "timed": True, "step": True}
     values = {each["name"]: each["value"] for each in job.report()["metrics"]}
     assert {values[name] for name in ("float32", "float16", "bfloat16", "float64", "int64")} == {3}
@@ -43,7 +34,7 @@ def test_nothing_waits_for_a_busy_gpu_and_its_values_and_state_arrive(job):
     assert power.attributes[names.HARDWARE_ID] == f"GPU-{seen['uuid']}" and 5 < power.value < 2000
     assert 0 < values[names.GPU_MEMORY] < values[names.GPU_MEMORY_LIMIT]
     assert 0 < values[names.GPU_TEMPERATURE] < 110 and 10**8 < values[names.GPU_CLOCK] < 10**10
-    assert not telemetry.latest("rankscope.dropped")
+    assert not telemetry.latest(names.DROPPED)
 
 
 ON_THE_CPU = """
@@ -61,7 +52,7 @@ dist.destroy_process_group()
 
 def test_a_job_that_leaves_the_gpu_alone_has_cuda_left_unstarted(job):
     (script := job.folder / "train.py").write_text(ON_THE_CPU)
-    printed(job.node(script, workers=1))
+    job.node(script, workers=1).printed()
     assert not job.telemetry().latest(names.GPU_POWER)
 
 
@@ -69,7 +60,7 @@ def test_a_job_that_leaves_the_gpu_alone_has_cuda_left_unstarted(job):
 def test_a_rank_whose_kernels_are_slow_is_named_with_its_phase(job, layout):
     slow = ("--slow=backward", "--rank=1", "--by-ms=100", "--ms", 0, 60, 80, 20, 0)
     agent = job.node(TIMED, "--steps=36", *f"--parallel={layout}".split(), *slow)
-    printed(agent)
+    agent.printed()
     report = job.report()
     truths = {t["rank"]: t for t in map(json.loads, re.findall(r"truth (.*)", agent.stdout))}
     for measured in report["phases"]:

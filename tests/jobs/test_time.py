@@ -6,8 +6,8 @@ import re
 import pytest
 
 from rankscope._base import names
-from support import BIN, cli
-from support.jobs import FAULTY, fresh_job
+from support import cli
+from support.jobs import FAULTY, beside_torchrun
 
 TIMED, STEPPING, DEVICE = (FAULTY.with_name(f"{n}_job.py") for n in ("timed", "stepping", "device"))
 
@@ -17,16 +17,7 @@ def stragglers(report):
 
 
 def test_steps_are_counted_and_neither_weights_nor_graphs_change(job):
-    def cases(agent):
-        assert agent.wait() == 0, agent.stderr
-        return [json.loads(line) for line in agent.stdout.splitlines() if line.startswith("{")]
-
-    with fresh_job() as other:
-        ours = job.node(STEPPING, workers=1)
-        plain, ours = (
-            cases(other.node(STEPPING, workers=1, launcher=[BIN / "torchrun"])),
-            cases(ours),
-        )
+    ours, plain = beside_torchrun(job, STEPPING)
     assert len(ours) > 15 and [each["same"] for each in ours] == [each["same"] for each in plain]
     assert {each["case"] for each in ours if each["steps"] != 6} == set()
     assert "failed" not in job.agents[0].stderr

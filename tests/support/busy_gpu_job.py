@@ -30,18 +30,18 @@ def timed():
     job_device.occupy(0.05)
 
 
-# torch itself waits as it loads each kernel, and as DDP first sorts its buckets.
-for _ in range(3):
-    torch.autograd.grad(model.module(batch).square().mean(), list(model.parameters()))
-job_device.occupy(0)
-went_on = {}
-for name, call in (("metrics", metrics), ("timed", timed), (None, step), ("step", step)):
+def goes_on(call):
     torch.cuda.synchronize()
-    _, ended = job_device.occupy(2 if name else 0)
+    _, ended = job_device.occupy(2)
     for _ in range(10):
         call()
-    went_on[name] = not ended.query()
-del went_on[None]
+    return not ended.query()
+
+
+went_on = {"metrics": goes_on(metrics), "timed": goes_on(timed)}
+for _ in range(10):  # torch itself waits as it loads each kernel, and as DDP sorts its buckets.
+    step()
+went_on["step"] = goes_on(step)
 torch.cuda.synchronize()
 timed()
 print(json.dumps({"went_on": went_on, "uuid": str(torch.cuda.get_device_properties().uuid)}))

@@ -53,6 +53,11 @@ class Agent:
     def wait(self):
         return self.process.wait(200)
 
+    def printed(self):
+        """The JSON lines of its output, once it has succeeded."""
+        assert self.wait() == 0, self.stderr
+        return [json.loads(line) for line in self.stdout.splitlines() if line.startswith("{")]
+
     def findings(self):
         """What the report holds just now."""
         return json.loads(cli("report", self.journal, "--json").stdout)["findings"]
@@ -117,6 +122,14 @@ class Job:
 def fresh_job():
     with tempfile.TemporaryDirectory() as folder, closing(Job(Path(folder))) as job:
         yield job
+
+
+def beside_torchrun(job, script):
+    """What one worker prints under `rankscope run`, and under torchrun."""
+    with fresh_job() as other:
+        ours = job.node(script, workers=1)
+        plain = other.node(script, workers=1, launcher=[BIN / "torchrun"]).printed()
+        return ours.printed(), plain
 
 
 def outcomes(report):
