@@ -216,6 +216,28 @@ def test_a_node_that_is_cut_off_raises_its_own_alarm_and_blames_nobody():
     assert finding.ranks == [] and "no word from 2 ranks" in finding.summary
 
 
+@pytest.mark.parametrize("state", ["training", "waiting"])
+def test_a_node_that_was_cut_off_ends_its_own_findings_once_it_is_back(state):
+    cluster = Cluster()
+    node = cluster.nodes[1]
+    node.link.connected = False
+    [finding] = cluster.run(70, "waiting", "waiting", "waiting").nodes[1].said.began
+    node.link.connected = True
+    cluster.run(10, state, state, state)
+    assert [each.identity for each in node.said.ended] == [finding.identity]
+    assert node.said.gauges[(names.JOB_HUNG,)] == (state == "waiting")
+
+
+def test_a_node_that_goes_silent_with_no_ranks_posted_does_not_stop_the_leader():
+    cluster = Cluster()
+    node = cluster.nodes[2]
+    node.supervisor.remove(node.worker.watched)
+    cluster.run(1)
+    node.up = False
+    [finding] = cluster.run(70, "waiting", "idle").said.began
+    assert (finding.kind, finding.ranks) == ("hang", [1])
+
+
 @pytest.mark.parametrize(
     ("delays", "connected", "state", "killed"),
     [(True, True, "frozen", True), (False, True, "frozen", False), (True, False, "frozen", False)],

@@ -72,7 +72,8 @@ class Leader:
                 ranks += status.ranks
             elif hears_others:
                 ranks += [Rank(r.rank, r.host, "silent", r.idle_s + age) for r in status.ranks]
-                lost.append(LostNode(node, status.ranks[0].host, [r.rank for r in status.ranks]))
+                host = status.ranks[0].host if status.ranks else ""
+                lost.append(LostNode(node, host, [r.rank for r in status.ranks]))
         reasons = {status.stop_reason for status in self._nodes.values()}
         return Evidence(
             ranks,
@@ -95,6 +96,19 @@ class Leader:
         return status._replace(
             usual_own_s=usual_own_s(evidence), wants_detail=_is_abnormal(evidence)
         )
+
+    def hand_back(self, job: JobStatus) -> None:
+        """This node hears node 0 again. End each finding that it made while it was cut off.
+
+        One that still holds stays open until node 0 reports it too.
+        """
+        for finding in list(self._open.values()):
+            is_reported = (finding.kind, finding.severity) in map(tuple, job.findings)
+            if job.verdict or is_reported or (finding.is_stall and job.hung is not None):
+                self._end(finding, self._clock.time(), final=bool(job.verdict), replaced=True)
+        if self._open:
+            found = diagnose(self._evidence(False, hears_others=False))
+            self._update([each for each in found if each.identity in self._open], final=False)
 
     def conclude(self, hears_others: bool) -> JobStatus:
         verdict = decide(evidence := self._evidence(True, hears_others))
@@ -125,10 +139,7 @@ class Leader:
             since, at = self._missed_at.setdefault(identity, (now, self._clock.time()))
             replaced = (has_cause and is_cause(finding)) or not recovered
             if replaced or final or now - since >= _RECOVERY_S:
-                del self._open[identity], self._missed_at[identity]
-                self._tell_cost(finding, final, by_factor=1)
-                self._past_stalls += goodput.stalls_in([replace(finding, ended_at=at)])
-                self._listener.finding_ended(replace(finding, ended_at=at), final, replaced)
+                self._end(finding, at, final, replaced)
         for finding in found:
             known = self._open.get(finding.identity)
             if known is None or _gist(known) != _gist(finding):
@@ -138,6 +149,13 @@ class Leader:
             elif "cost_s" in finding.evidence:
                 self._open[finding.identity] = finding
                 self._tell_cost(finding, final, by_factor=1 if final else 2)
+
+    def _end(self, finding: Finding, at: float, final: bool, replaced: bool) -> None:
+        del self._open[finding.identity]
+        self._missed_at.pop(finding.identity, None)
+        self._tell_cost(finding, final, by_factor=1)
+        self._past_stalls += goodput.stalls_in([replace(finding, ended_at=at)])
+        self._listener.finding_ended(replace(finding, ended_at=at), final, replaced)
 
     def _tell_cost(self, finding: Finding, final: bool, by_factor: int) -> None:
         cost = finding.evidence.get("cost_s", 0.0)

@@ -180,6 +180,7 @@ class Supervisor:
         fields, now = self._read([_LEADERS_KEY]).get(_LEADERS_KEY), self._clock.monotonic()
         if fields and fields["serial"] != self._job.serial:
             self._job, self._job_heard_at = JobStatus.from_json(fields), now
+            leader.hand_back(self._job)
         elif not self._job.verdict and (
             not exchange.connected or now - self._job_heard_at > 2 * leader.silent_after
         ):
