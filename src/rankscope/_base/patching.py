@@ -3,11 +3,16 @@
 import functools
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from rankscope._base.errors import Guard, warn_once
+from rankscope._base.stacks import is_ours
 from rankscope._base.state import process
+
+# A wrapper that re-raises takes its own frame out of the traceback with this. Assigning to
+# `__traceback__` would fail on an exception that is a frozen dataclass.
+set_traceback = BaseException.with_traceback
 
 
 def find(owner: object, name: str, feature: str) -> Any:
@@ -42,18 +47,62 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
     wrapt.register_post_import_hook(guarded, name)
 
 
+class _Builtin:
+    """Stands in for a built-in function.
+
+    A Python function would not do: stored on a class, it would be given `self`.
+    """
+
+    def __init__(self, original: Any, around: Callable[..., Any], name: str) -> None:
+        self.__wrapped__, self._around, self._name = original, around, name
+        self.__doc__, self.__module__ = original.__doc__, original.__module__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._around(self.__wrapped__, *args, **kwargs)
+        except BaseException as error:
+            trace = error.__traceback__
+            while trace and is_ours(trace.tb_frame.f_code.co_filename):
+                trace = trace.tb_next
+            set_traceback(error, trace)
+            raise
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from pkgutil import resolve_name
+
+        return resolve_name, (self._name,)
+
+
 def wrap_builtin(module: ModuleType, name: str, around: Callable[..., Any]) -> None:
-    """Once for the process. Not with wrapt, whose wrappers, unlike the original, do not pickle."""
-    if not first_time(module.__name__, name):
-        return
-    original = getattr(module, name)
+    """Route calls of a built-in function through `around`, which is given the original."""
+    if first_time(module.__name__, name):
+        setattr(module, name, _Builtin(getattr(module, name), around, f"{module.__name__}:{name}"))
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
 
-    wrapper.__module__ = module.__name__
-    setattr(module, name, wrapper)
+def wrap_in_place(function: Any, around: Callable[..., Any]) -> None:
+    """Route calls of a Python function with no parameters through `around`.
+
+    The function keeps its identity, so this also reaches those who have imported it by name.
+    """
+    original = function.__wrapped__ = FunctionType(function.__code__, function.__globals__)
+    function.__kwdefaults__ = {"call": functools.partial(around, original)}
+    function.__code__ = (lambda *, call: call()).__code__
 
 
 def first_time(owner: str, name: str) -> bool:
@@ -68,7 +117,7 @@ def observe(
     before: Callable[..., None] | None = None,
     after: Callable[..., None] | None = None,
 ) -> None:
-    """Be told of each call, and change nothing. `after` is given the result first."""
+    """Be told of each call of a Python function. `after` is given the result first."""
     original = getattr(owner, name, None)
     where = f"{getattr(owner, '__module__', '')}.{owner.__name__}".lstrip(".")
     if original is None or not first_time(where, f"{name} {(before or after).__module__}"):
@@ -83,7 +132,7 @@ def observe(
         try:
             result = original(*args, **kwargs)
         except BaseException as error:  # From Python 3.11, this keeps us out of its traceback.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            set_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
             raise
         if after:
             with guard:

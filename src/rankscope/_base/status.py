@@ -177,6 +177,8 @@ class Error(TypedDict, total=False):
     moves_since: int
     interrupted: bool
     """Whether it threw the program out of its training loop."""
+    expected: bool
+    """The program caught it by its class, did not report it, and exited with 0."""
     shortages: list[str]
 
 

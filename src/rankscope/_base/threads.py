@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
+from rankscope._base import patching
 from rankscope._base.errors import THREAD_PREFIX
 
 Condition = Callable[[], bool]
@@ -14,8 +15,19 @@ _MAX_EXTENSIONS = 15
 _WORK_SLICE_S = 0.0003
 
 
+class _OwnThread(threading.Thread):
+    """One of ours. A job that joins or counts all of its threads must not find it."""
+
+
+def _without_own(list_all: Callable[[], list[threading.Thread]]) -> list[threading.Thread]:
+    return [thread for thread in list_all() if not isinstance(thread, _OwnThread)]
+
+
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=target, name=THREAD_PREFIX + name, daemon=True)
+    if patching.first_time("threading", "enumerate"):
+        patching.wrap_in_place(threading.enumerate, _without_own)
+        patching.wrap_in_place(threading.active_count, lambda _: len(threading.enumerate()))
+    thread = _OwnThread(target=target, name=THREAD_PREFIX + name, daemon=True)
     thread.start()
     return thread
 

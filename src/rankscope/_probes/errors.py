@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 from rankscope._base import exceptions, frames, launch, names, patching, shortages, stacks
 from rankscope._base.errors import Guard, describe, on_own_thread
@@ -17,17 +17,34 @@ from rankscope._base.state import process
 from rankscope._base.status import Error
 from rankscope._instruments import eventlog
 from rankscope._probes.probe import Moment, Probe
+from rankscope._probes.timing.steps import Steps, error_id
 
 _MAX_CONTEXT = 4
 _PROCESS_ENTRY = "/multiprocessing/process.py"
+_END_OF_DATA = (StopIteration, StopAsyncIteration)
+# Handlers for these catch whatever goes wrong.
+_CATCH_ALLS = (Exception, RuntimeError, OSError)
+# In a job with no optimizer, a handler that lasts for so many moves is no longer cleaning up.
+_SURVIVED_MOVES = 4
 _GUARD = Guard("noting an error")
 
 
-def _context(error: BaseException) -> list[tuple[str, str, str]]:
+def _is_failure(error: BaseException | None) -> TypeGuard[Exception]:
+    """Not an exit, nor the end of an iterator."""
+    return isinstance(error, Exception) and not isinstance(error, _END_OF_DATA)
+
+
+def _context(
+    error: BaseException, is_survived: Callable[[BaseException], bool]
+) -> list[tuple[str, str, str]]:
     chain: list[BaseException] = [error]
-    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and len(chain) < 32:
+    while len(chain) < 32:
+        last = chain[-1]
+        earlier = last.__context__ if last.__cause__ is None else last.__cause__
+        if earlier is None or is_survived(earlier):
+            break
         chain.append(earlier)
-    oldest_first = [each for each in chain[:0:-1] if isinstance(each, Exception)][:_MAX_CONTEXT]
+    oldest_first = [each for each in chain[:0:-1] if _is_failure(each)][:_MAX_CONTEXT]
     return [
         (type(each).__name__, exceptions.message(each, 1024), exceptions.location(each))
         for each in oldest_first
@@ -57,6 +74,15 @@ def _interrupted(error: BaseException, callers: Mapping[CodeType, int]) -> bool:
     )
 
 
+def _is_caught_by_name(error: BaseException) -> bool:
+    """Whether the code that caught it names its very class, as in `except EarlyStop`."""
+    kind, trace = type(error), error.__traceback__
+    if trace is None or kind in _CATCH_ALLS:
+        return False
+    code = trace.tb_frame.f_code
+    return kind.__name__ in (*code.co_names, *code.co_varnames, *code.co_freevars)
+
+
 def _has_left_the_job(error: BaseException) -> bool:
     """Whether what caught it is only what called the rank's function, and now reports its end."""
     if not error.__traceback__ or threading.get_ident() != stacks.training_thread():
@@ -80,59 +106,68 @@ class Errors(Probe):
     name = "errors"
 
     def __init__(
-        self,
-        steps: Callable[[], int],
-        callers: Callable[[], Mapping[CodeType, int]],
-        moves: Callable[[], int],
-        on_fatal: Callable[[BaseException], None],
+        self, steps: Steps, moves: Callable[[], int], on_fatal: Callable[[BaseException], None]
     ) -> None:
-        self._steps, self._callers, self._moves = steps, callers, moves
-        self._on_fatal = on_fatal
+        self._steps, self._moves, self._on_fatal = steps, moves, on_fatal
         self.forget()
-        show_thread_error, make_record = threading.excepthook, logging.getLogRecordFactory()
+        show_thread_error = threading.excepthook
 
         def on_thread_error(arguments: Any) -> None:
             self.note(arguments.exc_value, "thread", getattr(arguments.thread, "name", ""))
             show_thread_error(arguments)
 
-        def on_log(*args: Any, **kwargs: Any) -> logging.LogRecord:
-            record = make_record(*args, **kwargs)
-            if (record.levelno or 0) >= logging.ERROR:
-                self.note(sys.exc_info()[1], "handled")
-            return record
-
         threading.excepthook = on_thread_error
-        logging.setLogRecordFactory(on_log)
-        patching.wrap_builtin(traceback, "print_exception", self._around_report)
-        patching.wrap_builtin(traceback, "format_exception", self._around_report)
+        # Not a later call of the logger's: handlers such as loguru's walk the stack for the caller.
+        patching.observe(logging.Logger, "makeRecord", after=self._on_log)
+        for name in ("print_exception", "format_exception"):
+            patching.observe(traceback, name, before=self._on_report)
         patching.wrap_builtin(sys, "exit", self._around_exit)
 
     def forget(self) -> None:
         self.exit_status = 0
         self._latest: dict[str, tuple[Error, int, int]] = {}
         self._last_noted = (0, 0)
+        self._in_flight: tuple[object, int] = (None, 0)
+        """The `error_id` of what the training thread is handling, and the moves before that."""
         self._has_uncaught = False
 
     def _around_exit(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = args[0] if args else None
+        status = given % 256 if isinstance(given, int) else int(given is not None)
         if threading.get_ident() == stacks.training_thread():
-            given = args[0] if args else None
-            self.exit_status = given % 256 if isinstance(given, int) else int(given is not None)
-        self.note(sys.exc_info()[1], "handled")
+            self.exit_status = status
+        self.note(sys.exc_info()[1], "handled", leaves_quietly=status == 0)
         return original(*args, **kwargs)
 
-    def _around_report(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _on_log(self, record: logging.LogRecord, *args: Any, **kwargs: Any) -> None:
+        if (record.levelno or 0) >= logging.ERROR:
+            self._on_report()
+
+    def _on_report(self, *args: Any, **kwargs: Any) -> None:
         self.note(sys.exc_info()[1], "handled")
-        return original(*args, **kwargs)
+
+    def _is_survived(self, error: BaseException) -> bool:
+        """Whether the job has worked on inside its handler, as after a missing checkpoint."""
+        if self._steps.progress():
+            return self._steps.survived is not None and error_id(error) == self._steps.survived
+        seen, moves_then = self._in_flight
+        return error_id(error) == seen and self._moves() - moves_then > _SURVIVED_MOVES
 
     def ends_in_error(self) -> bool:
         """Whether the latest error came after the last step."""
-        return any(steps == self._steps() for _, steps, _ in list(self._latest.values()))
+        return any(steps == self._steps.progress() for _, steps, _ in list(self._latest.values()))
 
-    def note(self, error: BaseException | None, how: str, thread: str = "") -> None:
-        if not isinstance(error, Exception) and (how != "uncaught" or error is None):
+    def note(
+        self, error: BaseException | None, how: str, thread: str = "", leaves_quietly: bool = False
+    ) -> None:
+        if error is None or (how == "handled" and not _is_failure(error)):
+            return
+        if how == "thread" and not isinstance(error, Exception):
             return
         identity = (id(error), id(error.__traceback__))
-        if how == "handled" and (identity == self._last_noted or on_own_thread()):
+        if how == "handled" and (
+            identity == self._last_noted or on_own_thread() or self._is_survived(error)
+        ):
             return
         self._last_noted = identity
         with _GUARD:
@@ -142,8 +177,10 @@ class Errors(Probe):
             found = self._describe(error, how)
             if thread:
                 found["thread"] = thread
+            if leaves_quietly and _is_caught_by_name(error):
+                found["expected"] = True
             self._latest.pop(how, None)
-            self._latest[how] = (found, self._steps(), self._moves())
+            self._latest[how] = (found, self._steps.progress(), self._moves())
 
     def _describe(self, error: BaseException, how: Any) -> Error:
         return {
@@ -152,8 +189,8 @@ class Errors(Probe):
             "message": exceptions.message(error),
             "location": exceptions.location(error),
             "time": time.time(),
-            "context": _context(error),
-            "interrupted": _interrupted(error, self._callers()),
+            "context": _context(error, self._is_survived),
+            "interrupted": _interrupted(error, self._steps.callers),
         }
 
     def note_uncaught(self, error: BaseException) -> None:
@@ -168,15 +205,20 @@ class Errors(Probe):
         eventlog.emit(names.WORKER_EXCEPTION, fields, body=describe(error), severity=ERROR)
 
     def read(self, moment: Moment) -> list[Error] | None:
-        if not (moment.idle_s or moment.in_detail or moment.ending):
+        steps, moves = self._steps.progress(), self._moves()
+        is_wanted = moment.idle_s or moment.in_detail or moment.ending
+        if steps and not is_wanted:
             return None
-        steps, moves = self._steps(), self._moves()
+        current = frames.exceptions().get(stacks.training_thread())
+        current = current[1] if isinstance(current, tuple) else current  # A tuple before 3.12.
+        if error_id(current) != self._in_flight[0]:
+            self._in_flight = (error_id(current), moves)
+        if not is_wanted:
+            return None
         found: list[Error] = [
             error | {"steps_since": steps - steps_then, "moves_since": moves - moves_then}
             for error, steps_then, moves_then in list(self._latest.values())
         ]
-        current = frames.exceptions().get(stacks.training_thread())
-        current = current[1] if isinstance(current, tuple) else current  # A tuple before 3.12.
-        if isinstance(current, Exception) and not self._has_uncaught:
+        if _is_failure(current) and not (self._has_uncaught or self._is_survived(current)):
             found.append(self._describe(current, "in_flight"))
         return found or None

@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any
 
 from rankscope._base import dynamo, names, patching, status
-from rankscope._base.errors import contain
 from rankscope._base.state import process
 from rankscope._base.threads import Deadline
 from rankscope._instruments import cuda, meter, prof
@@ -79,22 +78,20 @@ class Loss(Probe):
             return
 
         @functools.wraps(scale)  # A plain function, which `torch.compile` can trace.
+        @dynamo.never_compiled
         def wrapper(scaler: Any, outputs: Any) -> Any:
             scaled = scale(scaler, outputs)
             if scaled is not outputs:  # It is enabled.
                 self._episodes.has_scaler, self._is_usual = True, False
                 if not prof.compiling():
-                    self._note_scaling(outputs, scaled)
+                    dynamo.eagerly(self._note_scaling, outputs, scaled)
             return scaled
 
         scaler_class.scale = wrapper
 
     def _note_scaling(self, outputs: Any, scaled: Any) -> None:
-        try:
-            if (tensor := _readable(outputs)) is not None and tensor.numel() == 1:
-                self._unscaled.append((weakref.ref(scaled), tensor.detach()))
-        except Exception as error:
-            contain("reading the loss", error)
+        if (tensor := _readable(outputs)) is not None and tensor.numel() == 1:
+            self._unscaled.append((weakref.ref(scaled), tensor.detach()))
 
     def _before_scaling(self, root: Any) -> Any:
         for index, (scaled, tensor) in enumerate(self._unscaled):

@@ -75,9 +75,7 @@ class Worker:
         graphs, calls = CudaGraphs(), Calls()
         self._recorder = recorder = FlightRecorder(graphs.is_capturing)
         steps = Steps(graphs)
-        self._errors = Errors(
-            steps.progress, lambda: steps.callers, lambda: self._monitor.moves, self.end
-        )
+        self._errors = Errors(steps, lambda: self._monitor.moves, self.end)
         self._phases = Phases(
             steps, calls.seconds, lambda: recorder.on_device, is_enabled(Phases.name)
         )

@@ -2,10 +2,12 @@
 
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from rankscope._base import launch, patching
+from rankscope._base.errors import Guard
 from rankscope._base.state import process
 
 _SPAWNED_VARIABLE = "_RANKSCOPE_SPAWNED"
@@ -13,7 +15,7 @@ _SPAWNED_VARIABLE = "_RANKSCOPE_SPAWNED"
 
 def observe_torch() -> None:
     if patching.first_time("torch", "signs of a rank"):
-        patching.observe(os, "waitpid", after=_on_collected)
+        patching.wrap_builtin(os, "waitpid", _waitpid)
         patching.when_imported("torch.distributed.distributed_c10d", _observe_groups)
         patching.when_imported("torch.multiprocessing.spawn", _observe_spawn)
         patching.when_imported("torch.optim.optimizer", _observe_optimizers)
@@ -21,8 +23,11 @@ def observe_torch() -> None:
         patching.when_imported(agents, _observe_agents)
 
 
-def _on_collected(result: tuple[int, int], *args: Any) -> None:
-    process.candidate.on_child_collected(result)
+def _waitpid(waitpid: Callable[..., tuple[int, int]], *args: Any, **kwargs: Any) -> tuple[int, int]:
+    result = waitpid(*args, **kwargs)
+    with Guard("noting how a child process ended"):
+        process.candidate.on_child_collected(result)
+    return result
 
 
 def _observe_groups(c10d: ModuleType) -> None:

@@ -90,7 +90,7 @@ class Backward:
             try:
                 return original(roots, *args, **kwargs)
             except BaseException as error:
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                patching.set_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
                 raise
             finally:
                 self._depth -= 1

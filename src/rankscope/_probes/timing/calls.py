@@ -65,7 +65,7 @@ def timed(original: Callable[..., Any], state: int) -> Callable[..., Any]:
         try:
             return original(**kwargs) if first is _NOTHING else original(first, *args, **kwargs)
         except BaseException as error:  # From Python 3.11, this keeps us out of its traceback.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            patching.set_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
             raise
         finally:
             if outer is not None:

@@ -45,7 +45,7 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
         try:
             return own(self, *args, **kwargs) if own else super(cls, self).__call__(*args, **kwargs)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            patching.set_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
             raise
         finally:
             if outer is not None:

@@ -1,9 +1,11 @@
 """Counting optimizer steps, through torch's global step hooks."""
 
+import functools
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from sys import exc_info
 from threading import get_ident
 from time import perf_counter, time
 from types import CodeType, ModuleType
@@ -29,6 +31,13 @@ def _first_parameter(optimizer: Any) -> Any:
     return None
 
 
+@dynamo.never_compiled
+def error_id(error: BaseException | None) -> object:
+    """Identifies an exception without holding it, which would hold its frames' tensors."""
+    trace = None if error is None else error.__traceback__
+    return trace and (id(error), trace.tb_lasti)
+
+
 class Steps(Probe):
     """A step ends with each update of the lead: the first parameter that was ever updated.
 
@@ -43,6 +52,8 @@ class Steps(Probe):
         self.first_at: float | None = None
         self.callers: dict[CodeType, int] = {}
         """The code that led to the lead's first update, and the offset in each."""
+        self.survived: object = None
+        """The `error_id` of the exception in whose handler the latest step was taken."""
         self.on_lead: list[Callable[[Any], None]] = []
         self._graphs, self._marks, self._usage = graphs, marks.current, cuda.usage
         self._lead: Callable[[], object] = lambda: None
@@ -70,18 +81,28 @@ class Steps(Probe):
 
     def _hook_scaler(self, module: ModuleType) -> None:
         """A step that it skips, after an overflow, took its time like any other."""
-        updates = 0
+        if not (maybe_step := patching.find(module.GradScaler, "_maybe_opt_step", "skipped steps")):
+            return
 
-        def before(*args: Any, **kwargs: Any) -> None:
-            nonlocal updates
+        @dynamo.never_compiled
+        def wrapper(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if prof.compiling():
+                return maybe_step(scaler, optimizer, *args, **kwargs)
             updates = self._updates
+            try:
+                result = maybe_step(scaler, optimizer, *args, **kwargs)
+            except BaseException as error:
+                patching.set_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
+                raise
+            if updates == self._updates and not self._marks.stepped_in_graph:
+                dynamo.eagerly(self._count_skipped, optimizer)
+            return result
 
-        def after(result: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            if updates == self._updates:
-                self._before_update()
-                self._after_update(optimizer)
+        module.GradScaler._maybe_opt_step = functools.update_wrapper(wrapper, maybe_step)
 
-        patching.observe(module.GradScaler, "_maybe_opt_step", before, after)
+    def _count_skipped(self, optimizer: Any) -> None:
+        self._before_update()
+        self._after_update(optimizer)
 
     @dynamo.never_compiled
     def _before_update(self, *_: Any) -> None:
@@ -110,8 +131,10 @@ class Steps(Probe):
         is_alone = is_lead and self._is_updating and not self._others and lead() is optimizer
         is_timed = current.state == OPTIMIZER and current.thread == get_ident()
         # The usual step, with no further call: after a step's work, each one misses the caches.
-        if is_alone and is_timed and self.first_at and not self._usage.captures:
+        is_usual = is_alone and is_timed and self.first_at and not exc_info()[0]
+        if is_usual and not self._usage.captures:
             self._is_updating, current.state, note = False, self._outer, current.note
+            self.survived = None
             self._updates += 1
             self.count += 1
             note((perf_counter(), self._outer & ~WAITING | UPDATED | STEP))
@@ -166,5 +189,6 @@ class Steps(Probe):
         current = marks.current
         self.count += 1
         self.first_at = self.first_at or time()
+        self.survived = error_id(exc_info()[1])
         if current.thread == get_ident() or current.is_autograd_thread():
             current.note((perf_counter(), current.state & ~WAITING | flags | STEP))
