@@ -16,7 +16,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from support import BIN, environment, free_address, until
+from support import BIN, ROOT, environment, free_address, until
 
 # A shell that runs the tests in the background has them ignore these.
 WITH_DEFAULT_SIGNALS = (
@@ -340,6 +340,9 @@ JOBS = {
         """,
         "exitcode  : 1",
         1,
+    ),
+    "uses what we patch in odd ways": Awkward(
+        (ROOT / "tests/support/odd_python.py").read_text(), "all joined"
     ),
     "is run by path, in a spawned process": Awkward(
         "print('out'); print('err', file=sys.stderr); os.system('echo shell')",

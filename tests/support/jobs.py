@@ -3,6 +3,7 @@
 import json
 import subprocess
 import tempfile
+import time
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -30,7 +31,7 @@ class Agent:
                 stdout=out,
                 stderr=err,
             )
-        self._family = {psutil.Process(self.process.pid)}
+        self.family = {psutil.Process(self.process.pid)}
 
     @property
     def stdout(self):
@@ -63,13 +64,13 @@ class Agent:
         return json.loads(cli("report", self.journal, "--json").stdout)["findings"]
 
     def note_family(self):
-        for process in list(self._family):
+        for process in list(self.family):
             with suppress(psutil.Error):
-                self._family.update(process.children(recursive=True))
+                self.family.update(process.children(recursive=True))
 
     def kill_all(self):
         self.note_family()
-        for process in self._family:
+        for process in self.family:
             with suppress(psutil.Error):
                 process.kill()
         self.process.wait()
@@ -130,6 +131,20 @@ def beside_torchrun(job, script):
         ours = job.node(script, workers=1)
         plain = other.node(script, workers=1, launcher=[BIN / "torchrun"]).printed()
         return ours.printed(), plain
+
+
+def suspend(agents, seconds):
+    """Stop all the processes of these `working_job.py` jobs for a time, as Slurm would."""
+    for agent in agents:
+        agent.wait_for("ready to be suspended", count=2)
+    processes = [each for agent in agents for each in agent.family]
+    for act, pause in ((psutil.Process.suspend, seconds), (psutil.Process.resume, 0)):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                act(process)
+        time.sleep(pause)
+    for agent in agents:
+        (agent.journal.parent / "resumed").touch()
 
 
 def outcomes(report):

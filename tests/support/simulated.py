@@ -1,6 +1,7 @@
 """Stand-ins for what this machine lacks: NCCL's flight recorder, and a job of any size."""
 
 import sys
+import time
 
 from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.exits import Exit
@@ -15,11 +16,15 @@ def simulate(folder, *options):
 
 
 class Recorder:
-    """One rank's flight recorder, with the habits of the real one for that backend."""
+    """One rank's flight recorder, with the habits that dumps of real NCCL jobs show.
 
-    def __init__(self, groups, backend="nccl", timing=False):
-        self.groups, self.backend, self.timing = groups, backend, timing
-        self.entries, self.status = [], {}
+    Sends and receives have their own numbers, which they write into the group's counters. They can
+    complete in any order. A dump that a timeout brings about may hold only what is pending.
+    """
+
+    def __init__(self, groups, backend="nccl", timing=False, rank=0):
+        self.groups, self.backend, self.timing, self.rank = groups, backend, timing, rank
+        self.entries, self.status, self.has_captured = [], {}, False
         self._collectives, self._transfers = dict.fromkeys(groups, 0), dict.fromkeys(groups, 0)
 
     def _add(self, group, op, sizes, line, is_p2p):
@@ -30,6 +35,7 @@ class Recorder:
             "p2p_seq_id": self._transfers[group],
             "is_p2p": is_p2p,
             "profiling_name": f"{self.backend}:{op}",
+            "time_created_ns": time.time_ns(),
             "input_sizes": sizes,
             "input_dtypes": ["Float"] * len(sizes),
             "frames": [{"filename": "/job/train.py", "line": line, "name": "step"}],
@@ -62,18 +68,33 @@ class Recorder:
                 self.call(group, line=line)
         return self
 
-    def batch(self, group="0", stage="done"):
-        """Its sends and receives never retire, and it writes its own number into the counters."""
+    def _add_transfer(self, group, kind, peer):
+        """Its name has the two ranks' numbers within the group."""
+        own, other = (list(self.groups[group]).index(each) for each in (self.rank, peer))
+        arrow = "->" if kind == "send" else "<-"
+        return self._add(group, f"{kind} {own}{arrow}{other}", [[8]], 20, True)
+
+    def transfer(self, kind, peer, group="0", stage="done"):
         self._transfers[group] += 1
-        for op in ("send 0->1", "recv 0<-1"):
-            self._add(group, op, [[8]], 20, True)
+        return self._enqueue(self._add_transfer(group, kind, peer), self._transfers[group], stage)
+
+    def batch(self, peer=1, group="0", stage="done"):
+        """Its send and its receive never retire. One more entry has the state of both."""
+        self._transfers[group] += 1
+        for kind in ("send", "recv"):
+            self._add_transfer(group, kind, peer)
         entry = self._add(group, "coalesced", [], 20, False)
         return self._enqueue(entry, self._transfers[group], stage)
 
-    def capture_send(self, group="0"):
+    def capture_send(self, peer=1, group="0"):
         """Inside a CUDA graph: an entry that the watchdog never sees."""
         self._transfers[group] += 1
-        self._add(group, "send 0->1", [[8]], 30, True)
+        self._add_transfer(group, "send", peer)
+        self.has_captured = True
+        return self
+
+    def keep_only_pending(self):
+        self.entries = [entry for entry in self.entries if entry["state"] != "completed"]
         return self
 
     @property
@@ -81,7 +102,7 @@ class Recorder:
         return {"entries": self.entries, "pg_status": self.status}
 
     def part(self):
-        return read_entries(self.backend, self.dump, self.groups)
+        return read_entries(self.backend, self.dump, self.groups, self.has_captured)
 
 
 def rank(number, recorder=None, idle_s=500.0, at="train.py:50", waits_in="", host=None, **parts):
@@ -108,22 +129,18 @@ def three_dimensional(world_size, stuck, tensor=8, stages=10):
     ranks, block = [], tensor * stages
     for number in range(world_size):
         row, column = number // tensor, number % block
-        groups = {"0": range(world_size), "tp": range(row * tensor, (row + 1) * tensor)}
+        groups = {"tp": range(row * tensor, (row + 1) * tensor)}
         groups |= {"dp": range(column, world_size, block)}
-        recorder = Recorder({name: list(each) for name, each in groups.items() if name != "0"})
+        first = number // block * block + number % tensor
+        groups |= {"pp": range(first, first + block, tensor)}
+        recorder = Recorder({name: list(each) for name, each in groups.items()}, rank=number)
         recorder.train(12, ("tp", "dp"))
-        parts = {}
         if number // tensor == stuck // tensor:
             recorder.call("tp", stage="queued") if number != stuck else None
         elif number // block == stuck // block:
             peer = number + (tensor if number < stuck else -tensor)
-            recorder.call("tp").batch("tp", stage="queued")
-            parts["p2p"] = {
-                "counts": [("pp", peer, 12, 13)],
-                "last": [("recv", peer, [8])],
-                "usual": True,
-            }
+            recorder.call("tp").transfer("recv", peer, "pp", "queued")
         else:
             recorder.call("tp").call("dp", line=11, stage="queued")
-        ranks.append(rank(number, recorder, **parts))
+        ranks.append(rank(number, recorder))
     return ranks

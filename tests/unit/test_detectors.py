@@ -54,6 +54,14 @@ def verdict(ranks, **known):
         ("NCCL error: unhandled cuda error, Cuda failure 2 'out of memory'", "cause", "resource"),
         ("CUDA error: uncorrectable NVLink error detected", "either", "hardware"),
         ("OSError: [Errno 28] No space left on device", "cause", "resource"),
+        ("cudaGetDeviceCount() ... Error 802: system not yet initialized", "cause", "hardware"),
+        ("CUDA error: Invalid access of peer GPU memory over nvlink", "either", "hardware"),
+        ("RuntimeError: CUDA driver error: out of memory", "cause", "resource"),
+        ("RuntimeError: Triton Error [CUDA]: out of memory", "cause", "resource"),
+        ("Triton Error [HIP]:  Code: 2, Messsage: out of memory", "cause", "resource"),
+        ("RuntimeError: HIP error: out of memory", "cause", "resource"),
+        ("NVRM: Xid (PCI:0000:01:00): 109, pid=7, name=python", "cause", "hardware"),
+        ("dump signal due to a collective timeout from  rank 7 and", "lost_peer", "unknown"),
     ],
 )
 def test_an_errors_role_and_category(text, role, category):
@@ -64,9 +72,23 @@ def test_common_words_point_at_a_peer_only_in_the_communication_librarys_mouth()
     assert signatures.match("ConnectionResetError: Connection reset by peer") is None
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "NCCL WARN NET/IB : mlx5_0:1 Got non-fatal async event : port error",
+        "NCCL WARN NET/IB : mlx5_0:1 Got async event: port error",
+        "NVRM: Xid (PCI:0000:01:00): 63, row remapper",
+        "Received a dump signal due to a collective timeout from this local rank and we will try",
+    ],
+)
+def test_texts_that_say_nothing_of_a_ranks_part(text):
+    assert signatures.match(text) is None
+
+
 @given(st.sampled_from(signatures.SIGNATURES), st.data())
 def test_every_phrase_is_found_in_a_stream_of_lines(signature, data):
-    line = f"{data.draw(st.text('abc '))} NCCL {data.draw(st.sampled_from(signature.phrases))}"
+    phrase = data.draw(st.sampled_from(signature.phrases))
+    line = f"{data.draw(st.text('abc '))} NCCL Xid (0): 79, {phrase}"
     noise = data.draw(st.lists(st.text("abc 0123")))
     assert [found for _, found in signatures.match_lines([*noise, line, *noise])] == [line]
 
@@ -93,6 +115,16 @@ def test_a_watchdogs_timeout_makes_a_victim_however_much_follows_it():
     assert (
         died_printing("[Rank 0] Watchdog caught collective operation timeout").ending == "timed_out"
     )
+
+
+def test_the_origin_of_an_nccl_error_is_no_victim_for_dumping_its_recorder():
+    origin = died_printing(
+        "NCCL error: unhandled cuda error, NCCL version 2.27.5",
+        "Received a dump signal due to a collective timeout from this local rank and we will try",
+        "Terminating the process after attempting to dump debug info, due to collective timeout",
+    )
+    [finding] = verdict([origin, ended(1, "lost_peer", -6)]).findings
+    assert finding.ranks == [0] and "unhandled cuda error" in finding.summary
 
 
 def test_what_a_rank_printed_and_survived_is_no_cause():
@@ -148,9 +180,16 @@ def test_out_of_memory_is_said_only_on_evidence(counted, detail):
 
 @pytest.mark.parametrize(("error", "blamed"), [("RuntimeError", True), ("KeyError", False)])
 def test_a_full_disk_explains_a_cryptic_error_and_not_a_plain_one(error, blamed):
-    failed = ended(0, "failed", error=error, message="unexpected pos 64 vs 0")
+    failed = ended(0, "failed", error=error, message="unknown error 5")
     [finding] = verdict([failed._replace(parts={"shortages": [". is full"]})]).findings
     assert (". is full" in finding.summary, finding.category == "resource") == (blamed, blamed)
+
+
+@pytest.mark.parametrize("message", ["unexpected pos 64 vs 0", "basic_ios::clear: iostream error"])
+def test_a_failed_write_is_put_down_to_space_with_no_shortage_in_sight(message):
+    [finding] = verdict([ended(0, "failed", error="RuntimeError", message=message)]).findings
+    assert "disk is full, or a quota or file size limit" in finding.summary
+    assert finding.category == "resource"
 
 
 def test_peers_lost_to_a_scale_up_are_no_failure():
@@ -204,6 +243,65 @@ def test_a_rank_with_old_batches_is_still_the_one_that_did_not_arrive():
     ranks = [rank(n, Recorder(WORLD).train().batch()) for n in range(3)]
     ranks[:2] = [rank(n, Recorder(WORLD).train().batch().call(stage="queued")) for n in (0, 1)]
     assert first(ranks).ranks == [2]
+
+
+@pytest.mark.parametrize("only_pending", [False, True])
+def test_a_rank_still_in_a_collective_that_its_peers_have_completed_is_the_stuck_one(only_pending):
+    def recorder(completed):
+        made = Recorder(WORLD).train(completed)
+        for _ in range(30 - completed):
+            made.call(stage="queued")
+        return made.keep_only_pending() if only_pending else made
+
+    finding = first([rank(0, recorder(20)), rank(1, recorder(12)), rank(2, recorder(20))])
+    assert (finding.kind, finding.ranks, finding.certain) == ("hang", [1], True)
+    assert "still in nccl:all_reduce #13, which its peers have completed" in finding.summary
+
+
+def test_the_root_of_a_reduction_is_not_left_behind_by_a_peer_that_has_sent_its_part():
+    def reducing(stage):
+        return Recorder(WORLD).train().call(op="reduce", stage=stage)
+
+    ranks = [rank(0, reducing("queued")), rank(1, reducing("done")), rank(2, queued(0))]
+    assert first(ranks).ranks == [2]
+
+
+def test_a_send_stays_pending_though_a_later_one_to_another_peer_has_completed():
+    sender = Recorder(WORLD).train().transfer("send", 2, stage="queued").transfer("send", 1)
+    waiter = Recorder(WORLD, rank=1).train().transfer("recv", 0).transfer("recv", 0, stage="queued")
+    finding = first([rank(0, sender), rank(1, waiter), rank(2, queued(0))])
+    assert finding.ranks == [2] and "rank 0 waits in send to rank 2" in finding.summary
+
+
+def test_a_collective_stays_pending_though_a_send_with_its_number_has_completed():
+    recorder = Recorder(WORLD).train(2).transfer("send", 1).transfer("send", 1)
+    recorder.call(stage="queued").transfer("send", 1)
+    assert recorder.status["0"]["last_completed_collective"] == 3
+    assert recorder.part()["oldest"] == ("nccl:0:0", 3)
+
+
+def test_a_receive_that_was_posted_ahead_does_not_hide_the_wait_behind_it():
+    groups = {"tp": [0, 1], "pp": [0, 2]}
+    ahead = Recorder(groups).train(5, ["tp"]).transfer("recv", 2, "pp", "queued")
+    stage = Recorder(groups, rank=2).transfer("recv", 0, "pp", "queued")
+    stuck = Recorder(groups, rank=1).train(5, ["tp"])
+    finding = first([rank(0, ahead.call("tp", stage="queued")), rank(1, stuck), rank(2, stage)])
+    assert (finding.kind, finding.ranks) == ("hang", [1])
+
+
+def test_a_send_and_its_receive_that_both_wait_are_no_deadlock():
+    pair = {"0": [0, 1]}
+    sender = Recorder(pair).transfer("send", 1, stage="queued")
+    receiver = Recorder(pair, rank=1).transfer("recv", 0, stage="queued")
+    finding = first([rank(0, sender), rank(1, receiver)])
+    assert (finding.kind, finding.ranks) == ("hang", []) and "network" in finding.advice
+
+
+@pytest.mark.parametrize("waits_in", ["call", ""])
+def test_a_backend_with_no_recorder_is_named_in_the_verdict(waits_in):
+    part = {"pending": False, "unrecorded": "nccl2"}
+    finding = first([rank(n, waits_in=waits_in * bool(n), collectives=part) for n in range(3)])
+    assert not finding.certain and "the nccl2 backend has no flight recorder" in finding.summary
 
 
 def test_counters_that_blocking_wait_has_frozen_say_nothing():
@@ -284,6 +382,12 @@ def test_a_rank_that_is_not_observed_is_not_idle():
     assert first([rank(0), rank(1)]).kind == "hang"
 
 
+def test_a_job_whose_every_rank_is_stopped_is_suspended_and_not_hung():
+    stopped = [rank(n)._replace(condition="stopped") for n in range(2)]
+    assert first(stopped) is None
+    assert first([*stopped, rank(2, waits_in="call")]).ranks == [0, 1]
+
+
 def pausing(idle_s=25, longest=0.5, **stack):
     slow = rank(2, queued(0), idle_s, longest_pause_s=longest)
     slow.parts["stack"] |= stack
@@ -332,6 +436,66 @@ def test_memory_is_a_finding_only_if_it_grows_steadily_toward_the_limit(mebibyte
     finding = first([Rank(3, "a", parts={"memory": memory})])
     assert (finding is not None) == warns
     assert not warns or (finding.ranks == [3] and "in 20 s" in finding.summary)
+
+
+def out_of_memory(number=0, **memory):
+    failed = ended(number, "failed", error="OSError", message="[Errno 12] Cannot allocate memory")
+    return failed._replace(parts={"memory": {"peak": 1100 * 2**20} | memory})
+
+
+LEAK = [(second, size * 2**20) for second, size in enumerate([300, 500, 700, 900, 1100, 200])]
+
+
+@pytest.mark.parametrize(
+    ("memory", "begins", "advice"),
+    [
+        ({"windows": [LEAK]}, "the memory of rank 0 on host a grew by", "keeps every batch"),
+        ({"children": 900 * 2**20}, "rank 0 on host a raised", "fewer loader workers"),
+        ({}, "rank 0 on host a raised", "Use less"),
+    ],
+)
+def test_advice_on_a_lack_of_memory_fits_the_job(memory, begins, advice):
+    [finding] = verdict([out_of_memory(**memory)]).findings
+    assert finding.summary.startswith(begins) and advice in finding.advice
+    assert ("loader" in finding.advice) == ("children" in memory)
+
+
+def test_a_warning_of_growth_outlasts_a_pause_in_it_near_the_limit():
+    memory = {"windows": [LEAK[:5]], "total": LEAK[4][1], "children": 0, "shared": True}
+    memory |= {"free": 2**28, "limit": 2**31}
+    warning = first([Rank(0, "a", parts={"memory": memory})])
+    paused = Rank(0, "a", parts={"memory": memory | {"windows": [[*LEAK[:5], (5, LEAK[4][1])]]}})
+    assert first([paused], open_findings=[warning]) == warning
+    assert first([Rank(0, "a")], open_findings=[warning]) is None
+
+
+# Errors that were caught
+
+
+def finished(number, error=None, time=0.0, **known):
+    errors = [{"how": "handled", "type": "RuntimeError", "message": "", "time": time} | known]
+    errors[0] |= {"steps_since": 0, "moves_since": 0} | (error or {})
+    parts = {"steps": 20} | ({"errors": errors} if error else {})
+    return ended(number, "finished", 0, time)._replace(parts=parts)
+
+
+LOST = {"message": "gloo: Connection closed by peer", "interrupted": True}
+
+
+@pytest.mark.parametrize(
+    "error",
+    [None, {"type": "KeyError", "interrupted": False}, {"type": "KeyError", "expected": True}],
+    ids=["never seen", "caught inside the loop", "caught by name"],
+)
+def test_ranks_that_catch_a_lost_connection_point_at_the_one_that_left(error):
+    [finding] = verdict([finished(0, LOST), finished(1, error, 9.0), finished(2, LOST)]).findings
+    assert (finding.ranks, finding.severity) == ([1], "warning")
+
+
+@pytest.mark.parametrize(("message", "warns"), [("", False), ("CUDA out of memory", True)])
+def test_an_exception_that_ends_training_as_planned_is_no_fault(message, warns):
+    error = {"type": "Done", "message": message, "interrupted": True, "expected": True}
+    assert bool(verdict([finished(0, error), finished(1, error)]).findings) == warns
 
 
 # The frame

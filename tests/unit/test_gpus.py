@@ -198,3 +198,19 @@ def test_a_job_that_outlives_a_gpu_error_has_succeeded():
     verdict = decide(evidence(ranks, at=100.0, final=True))
     assert (verdict.status, verdict.culprit) == ("succeeded", None)
     assert [(f.severity, f.ranks) for f in verdict.findings] == [("warning", [0])]
+
+
+@pytest.mark.parametrize(
+    ("xids", "advice"),
+    [
+        ([94], "needs no reset"),
+        ([109], "reset that GPU"),
+        ([94, 140], "reset that GPU"),
+        ([149], "nvidia-smi nvlink"),
+        ([154], "Recovery Action"),
+        ([119, 79], "reboot"),
+    ],
+)
+def test_the_advice_is_the_gravest_action_that_the_xids_call_for(xids, advice):
+    cause, _ = diagnose(all_waiting({}, {"xids": [(xid, 9_501.0) for xid in xids]}, {}))
+    assert (cause.ranks, cause.category) == ([1], "hardware") and advice in cause.advice

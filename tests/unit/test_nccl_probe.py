@@ -9,6 +9,7 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 
+from rankscope._instruments.cuda import Usage
 from rankscope._probes import collectives
 from rankscope._probes.cuda_graphs import CudaGraphs
 from rankscope._probes.nccl_dump import ask_server
@@ -16,22 +17,24 @@ from rankscope._probes.probe import Moment
 from support import until
 from support.simulated import Recorder
 
-STALLED, ABNORMAL = Moment(5.0, True), Moment(5.0, True, requested=True)
+STALLED, ABNORMAL = Moment(5.0), Moment(5.0, requested=True)
 
 
 class CudaBuild:
-    """A dump of entries asks CUDA about those that are pending, and CUDA may hang."""
+    """A dump of entries asks CUDA about those that have not retired, and CUDA may hang."""
 
     def __init__(self):
         self.recorder = Recorder({"0": [0, 1]}).train()
         self.cuda_answers, self.queries_with_the_gil, self.queries = threading.Event(), 0, 0
+        self.reads = 0
 
     def _dump(self, with_entries):
         dump = self.recorder.dump if with_entries else {"pg_status": self.recorder.status}
         return pickle.dumps(dump)
 
     def _dump_nccl_trace(self, with_entries, with_frames, only_active):
-        self.queries_with_the_gil += with_entries and not self.recorder.entries[-1]["retired"]
+        self.queries_with_the_gil += with_entries
+        self.reads += 1
         return self._dump(with_entries)
 
     def _WorkerServer(self, path):
@@ -48,51 +51,111 @@ class CudaBuild:
         return server
 
 
+class Group:
+    enqueued = 0
+
+    def _get_sequence_number_for_group(self):
+        return self.enqueued
+
+
+def graph_class(*more):
+    methods = dict.fromkeys(("replay", "capture_begin", "capture_end", *more), lambda self: None)
+    return type("Graph", (), methods)
+
+
 @pytest.fixture
 def cuda(monkeypatch):
-    build, torch, graphs = CudaBuild(), ModuleType("torch"), ModuleType("torch.cuda.graphs")
+    build, torch = CudaBuild(), ModuleType("torch")
     torch.__version__, torch._C = "2.13.0+cu130", SimpleNamespace(_distributed_c10d=build)
-    methods = dict.fromkeys(("replay", "capture_begin", "capture_end"), lambda self: None)
-    graphs.CUDAGraph = type("CUDAGraph", (), methods)
-    world = SimpleNamespace(default_pg=0, pg_group_ranks={0: [0, 1]}, pg_names={0: "0"})
+    torch.version = SimpleNamespace(hip=None)
+    graphs, generic = ModuleType("torch.cuda.graphs"), ModuleType("torch.accelerator.graphs")
+    graphs.CUDAGraph, generic.Graph = graph_class("capture_end_pre"), graph_class()
+    world = SimpleNamespace(pg_group_ranks={}, pg_names={}, pg_map={})
     c10d = SimpleNamespace(is_initialized=lambda: True, _world=world)
-    for name, module in (("", torch), (".cuda.graphs", graphs)):
-        monkeypatch.setitem(sys.modules, f"torch{name}", module)
+
+    def make_group(ranks=(0, 1), backend="nccl"):
+        group = Group()
+        world.pg_group_ranks, world.pg_names = {group: list(ranks)}, {group: "0"}
+        world.pg_map = {group: (backend, None)}
+        return group
+
+    for module in (torch, graphs, generic):
+        monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setitem(sys.modules, "torch.distributed.distributed_c10d", c10d)
-    build.graphs, build.graph = CudaGraphs(), graphs.CUDAGraph()
-    build.probe = collectives.FlightRecorder(build.graphs.is_capturing)
+    monkeypatch.setattr("rankscope._instruments.cuda.usage", Usage())
+    build.torch, build.c10d, build.make_group, build.group = torch, c10d, make_group, make_group()
+    build.graphs, build.probe = CudaGraphs(), collectives.FlightRecorder()
+    build.graph, build.generic_graph = graphs.CUDAGraph(), generic.Graph()
     yield build
     build.cuda_answers.set()
+
+
+PENDING, IDLE = ({"on_device": True, "pending": each} for each in (True, False))
 
 
 def test_a_dump_that_hangs_in_cuda_blocks_no_probe_and_is_asked_for_once(cuda):
     cuda.recorder.call(stage="queued")
     before = cuda.probe.progress()
-    assert cuda.probe.read(STALLED) == {"pending": True} and cuda.queries == 0
-    assert [cuda.probe.read(ABNORMAL) for _ in range(3)] == [{"pending": True}] * 3
+    assert cuda.probe.read(STALLED) == PENDING and cuda.queries == 0
+    assert [cuda.probe.read(ABNORMAL) for _ in range(3)] == [PENDING] * 3
     assert cuda.probe.progress() == before and until(lambda: cuda.queries) == 1
     cuda.cuda_answers.set()
     assert until(lambda: cuda.probe.read(ABNORMAL).get("oldest")) == ("nccl:0:0", 6)
     assert (cuda.queries, cuda.queries_with_the_gil) == (1, 0)
 
 
-def test_a_rank_with_nothing_pending_gives_its_entries_at_once(cuda):
-    cuda.probe.progress()
-    assert cuda.probe.read(STALLED)["last"] == ("nccl:0:0", 5) and cuda.queries == 0
+def test_entries_are_never_read_with_the_gil_even_if_the_counters_show_nothing_pending(cuda):
+    cuda.recorder.timing = True
+    cuda.recorder.train().call(stage="queued"), cuda.cuda_answers.set(), cuda.probe.progress()
+    assert cuda.probe.read(Moment(0.0, failing=True, ending=True)) == IDLE and cuda.queries == 0
+    assert until(lambda: cuda.probe.read(ABNORMAL).get("oldest")) == ("nccl:0:0", 11)
+    assert cuda.queries_with_the_gil == 0
 
 
-def test_cuda_is_left_alone_during_a_capture_and_a_replay_is_progress(cuda):
+@pytest.mark.parametrize(
+    ("kind", "end"),
+    [("graph", "capture_end"), ("graph", "capture_end_pre"), ("generic_graph", "capture_end")],
+)
+def test_cuda_is_left_alone_during_a_capture_and_a_replay_is_progress(cuda, kind, end):
     cuda.cuda_answers.set(), cuda.recorder.call(stage="queued"), cuda.probe.progress()
-    cuda.graph.capture_begin()
-    assert cuda.probe.read(ABNORMAL) == {"pending": True} and cuda.queries == 0
-    cuda.graph.capture_end(), cuda.graph.replay(), cuda.graph.replay()
+    (graph := getattr(cuda, kind)).capture_begin()
+    assert cuda.probe.read(ABNORMAL) == PENDING and cuda.queries == 0
+    getattr(graph, end)(), graph.replay(), graph.replay()
     assert until(lambda: cuda.probe.read(ABNORMAL).get("oldest")) and cuda.graphs.progress() == 2
+
+
+def test_on_rocm_progress_is_seen_without_reading_the_recorder(cuda):
+    cuda.torch.version.hip = "7.0"
+    before = cuda.probe.progress()
+    assert cuda.probe.progress() == before
+    cuda.group.enqueued += 1
+    assert cuda.probe.progress() > before and cuda.reads == 0
+
+
+def test_a_group_that_takes_an_old_name_has_its_own_members_and_no_history(cuda):
+    cuda.cuda_answers.set(), cuda.probe.progress()
+    cuda.make_group(ranks=(0, 2))
+    cuda.recorder.groups = {"destroyed": [], "0": [0, 2]}
+    cuda.recorder.call(stage="queued"), cuda.probe.progress()
+    [group] = until(lambda: cuda.probe.read(ABNORMAL).get("groups")).values()
+    assert group["ranks"] == [0, 2] and len(group["recent"]) == 1
+
+
+@pytest.mark.parametrize("switch", ["backend", "variable", "torchcomms"])
+def test_a_backend_that_has_no_recorder_is_told_of(cuda, monkeypatch, switch):
+    cuda.make_group(backend="cpu:gloo,cuda:nccl2" if switch == "backend" else "nccl")
+    cuda.c10d._nccl2_options = None
+    cuda.c10d._use_torchcomms_enabled = lambda: switch == "torchcomms"
+    monkeypatch.setenv("TORCH_DIST_USE_NCCL2", str(int(switch == "variable")))
+    cuda.probe.progress()
+    expected = "torchcomms" if switch == "torchcomms" else "nccl2"
+    assert cuda.probe.read(STALLED)["unrecorded"] == expected
 
 
 def test_counters_that_a_batch_sets_back_are_progress(cuda):
     before = cuda.probe.progress()
     cuda.recorder.batch()
-    assert cuda.probe.progress() > before and cuda.probe.read(Moment(0.0)) == {"pending": False}
+    assert cuda.probe.progress() > before and cuda.probe.read(Moment(0.0)) == IDLE
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ class FakeWorker(Probe):
 
     name, counts = "steps", "training"
 
-    def __init__(self, rank, size, clock, hang_timeout):
+    def __init__(self, rank, size, clock):
         self.state, self.steps, self.pid, self.kills, self.details = "training", 0, 1, [], 0
         self.inbox, self.size = Inbox(pid=1), size
         self.inbox.request_detail = lambda: self.monitor.request_detail()
@@ -41,16 +41,17 @@ class FakeWorker(Probe):
         self.watched.attach(self, clock.now)
         recorder = Probe()
         recorder.name, recorder.read = "collectives", self._collectives
-        self.monitor = Monitor([self, recorder], self._send, hang_timeout, clock=clock.monotonic)
+        self.batches, work = 0, Probe()
+        work.name, work.counts, work.progress = "work", "work", lambda: self.batches
+        self.monitor = Monitor([self, recorder, work], self._send, clock=clock.monotonic)
+        self.signals = []
 
     def _send(self, message):
         self.inbox.statuses.append(json.loads(json.dumps(message)))
 
     def _collectives(self, moment):
         if not moment.in_detail:
-            return None
-        if self.state == "waiting" and not (moment.requested or self.details):
-            return {"pending": True}  # As on NCCL.
+            return {"pending": self.state == "waiting", "on_device": True}
         self.details += 1
         recorder = Recorder({"0": list(range(self.size))}).train()
         return (recorder.call(stage="queued") if self.state == "waiting" else recorder).part()
@@ -65,7 +66,8 @@ class FakeWorker(Probe):
 
     def advance(self):
         self.steps += self.state in ("training", "broken")
-        if self.state != "frozen" and not self.kills:
+        self.batches += self.state == "evaluating"
+        if self.state not in ("frozen", "stopped") and not self.kills:
             self.monitor.report()
 
     def is_running(self):
@@ -74,7 +76,14 @@ class FakeWorker(Probe):
     def kill(self, pid=None):
         self.kills.append(pid)
 
-    is_stopped = signal_if_caught = lambda *_: False
+    def is_stopped(self, pid):
+        return self.state == "stopped"
+
+    def signal_if_caught(self, pid, number):
+        self.signals.append(number)
+
+    end_if_sigterm_waits = lambda *_: None  # noqa: E731
+    true_exit_code = lambda self, code: code  # noqa: E731
     memory = lambda self: None  # noqa: E731
     native_stack = lambda self, pid: []  # noqa: E731
 
@@ -119,7 +128,7 @@ class Cluster:
     def __init__(self, size=3, hang_timeout=60, fails_on_hang=False):
         self.clock, self.nodes, store = Clock(), [], {}
         for rank in range(size):
-            worker = FakeWorker(rank, size, self.clock, hang_timeout)
+            worker = FakeWorker(rank, size, self.clock)
             link, reporter = Link(store) if size > 1 else NoExchange(), Reporter()
             policy, place = Policy(hang_timeout, fails_on_hang), Placement(0, rank, size, size)
             supervisor = Supervisor(
@@ -143,8 +152,13 @@ class Cluster:
                     node.worker.advance(), node.supervisor.step()
         return self
 
+    @property
+    def dumped(self):
+        return [node.worker.details > 0 for node in self.nodes]
+
     def end(self, index, code, reason):
-        node, now = self.nodes[index], self.clock.now
+        node = self.nodes[index]
+        now = node.supervisor.idle_clock.monotonic()
         rank, _ = node.worker.watched.conclude(code, Teardown(now), now)
         node.supervisor.end([rank], reason)
 
@@ -238,20 +252,43 @@ def test_a_node_that_goes_silent_with_no_ranks_posted_does_not_stop_the_leader()
     assert (finding.kind, finding.ranks) == ("hang", [1])
 
 
-@pytest.mark.parametrize(
-    ("delays", "connected", "state", "killed"),
-    [(True, True, "frozen", True), (False, True, "frozen", False), (True, False, "frozen", False)],
-    ids=["our flush lacks the GIL", "the job's own handler", "it has called exec"],
-)
-def test_only_a_worker_that_we_keep_alive_is_killed_before_its_grace_is_up(
-    monkeypatch, delays, connected, state, killed
-):
-    monkeypatch.setattr("rankscope._telemetry.termination.stands_in_for_default", lambda: delays)
-    cluster = Cluster(size=1)
-    [node] = cluster.nodes
-    node.worker.inbox.pid = 1 if connected else None
-    node.supervisor.begin_teardown(signal.SIGTERM)
-    assert bool(cluster.run(25, state) and node.worker.kills) == killed
+def test_an_evaluation_that_outlasts_the_timeout_is_no_hang_and_nobody_is_dumped():
+    cluster = Cluster(fails_on_hang=True).run(600, "evaluating", "waiting", "waiting")
+    assert cluster.said.began == [] and cluster.dumped == [False] * 3
+    assert cluster.run(70, "idle").said.began[-1].ranks == [0]
+
+
+@pytest.mark.parametrize("state", ["idle", "frozen"])
+def test_nothing_costly_is_taken_from_a_rank_before_it_has_been_idle_for_the_timeout(state):
+    cluster = Cluster().run(58, "waiting", state, "waiting")
+    assert not cluster.dumped[1] and cluster.nodes[1].worker.signals == []
+    cluster.run(4)
+    assert cluster.nodes[1].worker.signals if state == "frozen" else cluster.dumped[1]
+
+
+def test_a_slow_collective_brings_about_one_dump_and_not_one_in_each_step():
+    cluster = Cluster().run(8, *["waiting"] * 3).run(1, *["training"] * 3)
+    before = [node.worker.details for node in cluster.nodes]
+    for _ in range(5):
+        cluster.run(8, *["waiting"] * 3).run(1, *["training"] * 3)
+    assert [node.worker.details for node in cluster.nodes] == before
+
+
+def test_ranks_that_wait_while_the_others_train_on_are_dumped():
+    assert Cluster().run(25, "training", "waiting", "waiting").dumped == [False, True, True]
+
+
+def test_time_in_which_the_supervisors_did_not_run_either_is_not_idle_time():
+    cluster = Cluster(fails_on_hang=True).run(1, "idle", "waiting", "waiting")
+    cluster.clock.now += 3600
+    assert cluster.run(10).said.began == [] and cluster.dumped == [False] * 3
+    assert cluster.run(55).said.began[-1].kind == "hang"
+
+
+def test_a_job_that_is_stopped_without_its_supervisors_goes_on_unharmed():
+    cluster = Cluster(fails_on_hang=True).run(600, *["stopped"] * 3)
+    cluster.run(3, "frozen", "stopped", "waiting").run(5, "idle", "idle", "waiting")
+    assert cluster.said.began == [] and not any(node.worker.kills for node in cluster.nodes)
 
 
 @pytest.mark.parametrize(
@@ -290,7 +327,6 @@ def test_an_attempts_spans_stay_near_ten_thousand_at_any_size(nodes):
     assert min(nodes, MAX_TRACED_NODES) * 6 <= spans <= 10_000
 
 
-def test_cuda_is_asked_early_only_if_every_rank_waits():
-    cluster = Cluster().run(15, "waiting", "idle", "waiting")
-    assert [node.worker.details > 0 for node in cluster.nodes] == [False, True, False]
-    assert all(node.worker.details for node in Cluster().run(6, *["waiting"] * 3).nodes)
+def test_a_dump_is_asked_for_early_only_if_every_rank_waits():
+    assert Cluster().run(15, "waiting", "idle", "waiting").dumped == [False] * 3
+    assert Cluster().run(6, *["waiting"] * 3).dumped == [True] * 3

@@ -17,6 +17,7 @@ from rankscope._diagnosis import goodput
 from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.verdict import diagnose
 from rankscope._probes.timing import marks, probe
+from rankscope._probes.timing.gaps import Gaps, computes_loss
 from rankscope._probes.timing.marks import (
     BACKWARD,
     CHECKPOINT,
@@ -59,6 +60,19 @@ def test_the_loss_is_part_of_the_forward_pass_and_a_wait_is_part_of_its_phase():
         *((DATA, 1), (OTHER, 2), (FORWARD, 3), (FORWARD | WAITING, 4), (OTHER, 5)),
         *((BACKWARD, 6), (BACKWARD | WAITING, 7), (OTHER, 8), (OPTIMIZER, 9)),
     ) == {"data": 1, "forward": 12, "backward": 13, "optimizer": 9, "other": 10, "waiting": 11}
+
+
+@pytest.mark.parametrize(
+    ("line", "phase"),
+    [("loss = errors.mean()", "forward"), ("inputs, labels = get_batch()", "other")],
+)
+def test_samples_tell_a_fetch_between_the_passes_from_the_loss(tmp_path, line, phase):
+    (script := tmp_path / "train.py").write_text(f"here = sys._getframe()  # {line}")
+    exec(compile(script.read_text(), str(script), "exec"), scope := {"sys": sys})
+    splitter = Splitter(gaps := Gaps())
+    gaps.note_sample(103.0, computes_loss([scope["here"]], {scope["here"].f_code}))
+    [run] = splitter.split(marked((END, 0), (FORWARD, 1), (OTHER, 5), (BACKWARD, 1), (END, 0)))
+    assert run.phases[names.PHASES.index(phase)][0] >= 5
 
 
 def test_a_closure_is_not_the_optimizers_time():
@@ -110,7 +124,7 @@ def test_phases_add_up_to_each_step_however_the_marks_arrive(stays, at_once):
 class SimulatedRank:
     def __init__(self, number, job):
         self.number, self.queue, self.counters = number, deque([job.now, END]), Counter()
-        self.clock = probe._Clock(self.queue, lambda: self.read(job.now))
+        self.clock = probe._Clock(self.queue, lambda: self.read(job.now), Splitter())
         self.clock._give_way, self.parts, self.upstream = bool, {}, None
 
     def read(self, now):

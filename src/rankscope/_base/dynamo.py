@@ -34,7 +34,7 @@ def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except Exception as error:
-        contain("timing a step", error)
+        contain("observing a step", error)
         return None
     finally:
         set_compiler(compiler)

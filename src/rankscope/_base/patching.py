@@ -4,11 +4,13 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from rankscope._base.errors import Guard, warn_once
 from rankscope._base.stacks import is_ours
 from rankscope._base.state import process
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # A wrapper that re-raises takes its own frame out of the traceback with this. Assigning to
 # `__traceback__` would fail on an exception that is a frozen dataclass.
@@ -47,6 +49,29 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
     wrapt.register_post_import_hook(guarded, name)
 
 
+def _hide_our_frames(error: BaseException) -> None:
+    trace = error.__traceback__
+    while trace and is_ours(trace.tb_frame.f_code.co_filename):
+        trace = trace.tb_next
+    set_traceback(error, trace)
+
+
+def wrap_method(owner: type, name: str, around: Callable[..., Any]) -> None:
+    """Route calls of a method, if there is one, through `around`, which is given the original."""
+    if (original := getattr(owner, name, None)) is None:
+        return
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return around(original, *args, **kwargs)
+        except BaseException as error:
+            _hide_our_frames(error)
+            raise
+
+    setattr(owner, name, wrapper)
+
+
 class _Builtin:
     """Stands in for a built-in function.
 
@@ -55,16 +80,13 @@ class _Builtin:
 
     def __init__(self, original: Any, around: Callable[..., Any], name: str) -> None:
         self.__wrapped__, self._around, self._name = original, around, name
-        self.__doc__, self.__module__ = original.__doc__, original.__module__
+        self.__doc__, self.__module__ = original.__doc__, getattr(original, "__module__", "")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._around(self.__wrapped__, *args, **kwargs)
         except BaseException as error:
-            trace = error.__traceback__
-            while trace and is_ours(trace.tb_frame.f_code.co_filename):
-                trace = trace.tb_next
-            set_traceback(error, trace)
+            _hide_our_frames(error)
             raise
 
     @property  # type: ignore[misc]
@@ -103,6 +125,17 @@ def wrap_in_place(function: Any, around: Callable[..., Any]) -> None:
     original = function.__wrapped__ = FunctionType(function.__code__, function.__globals__)
     function.__kwdefaults__ = {"call": functools.partial(around, original)}
     function.__code__ = (lambda *, call: call()).__code__
+
+
+def as_pybind_method(wrapper: F, original: Any) -> F:
+    """Name a wrapper, and its code, after the method of a C++ class that it stands in for.
+
+    On a Python subclass, pybind11 takes it for an override, and calls it back without end. It does
+    not if the calling frame has the method's name, and the instance as its first argument.
+    """
+    wrapper.__code__ = wrapper.__code__.replace(co_name=original.__name__)
+    functools.update_wrapper(wrapper, original)
+    return wrapper
 
 
 def first_time(owner: str, name: str) -> bool:

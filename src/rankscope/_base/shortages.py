@@ -30,3 +30,8 @@ def own_descriptors() -> list[str]:
     except OSError as error:
         used = limit if error.errno == errno.EMFILE else 0
     return [f"it has used up its {limit:,} file descriptors"] if 0 < limit * 0.95 <= used else []
+
+
+def file_size_limit() -> list[str]:
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return [f"`ulimit -f` limits its files to {limit:,} bytes"] if limit >= 0 else []

@@ -19,13 +19,18 @@ class Status(TypedDict):
     pid: int
     progress: int
     """Rises whenever a probe has seen the worker move."""
+    moves: int
+    """Rises only with training: steps, collectives, sends and receives."""
     has_begun: bool
     """Whether it has shown itself to be a job whose progress can be seen."""
     blind: bool
     """A probe that sees progress has failed, so the lack of it means nothing."""
     failed_probes: dict[str, str]
-    delays_sigterm: bool
-    """Without our flush, SIGTERM would end this process at once."""
+    sigterm_pipe: tuple[int, tuple[int, ...]] | None
+    """The descriptor and inode of a pipe in which SIGTERM waits until our flush gets the GIL.
+
+    That descriptor is open only while the signal would, without us, end the process at once.
+    """
     ended_at: float | None
     """When its code returned or raised."""
     exit_status: int | None
@@ -60,6 +65,10 @@ class Stack(TypedDict):
     waits_in: Literal["call", "library", ""]
     """A call that waits for other ranks, or torch code that probably does."""
     cpu_share: float
+
+
+LongTask = Literal["compiling", "saving"]
+"""Part `work`, while there is no progress. The supervisor sees from outside whether it advances."""
 
 
 class Stretch(TypedDict):
@@ -139,16 +148,26 @@ class Group(TypedDict):
     recent: list[Collective]
 
 
+PendingTransfer = tuple[str, int, bool]
+"""`send` or `recv`, the peer, and whether it is in the rank's oldest pending batch."""
+
+
 class Collectives(TypedDict, total=False):
-    """Part `collectives`. All but `pending` comes only with a stall or an error."""
+    """Part `collectives`. The groups and what follows come only with a stall or an error."""
 
     pending: bool
+    on_device: bool
+    """Its collectives run on a device, so the host can be anywhere while they wait."""
     groups: dict[str, Group]
     oldest: tuple[str, int] | None
     """The group and number of the first pending collective."""
     last: tuple[str, int] | None
     transfer_pending: bool
     """On the device, a send or a receive comes before any pending collective."""
+    transfers: list[PendingTransfer]
+    """Those sends and receives."""
+    unrecorded: str
+    """A backend of the job's whose collectives are in no recorder that we can read."""
 
 
 class Transfers(TypedDict):

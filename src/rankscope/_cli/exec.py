@@ -65,7 +65,7 @@ def main(command: list[str]) -> int:
     link = _hand_over(planned._replace(pid=running.pid), listener, pipes)
     code = running.wait(link)
     if link:
-        parent.wait_for_supervisor(link)
+        code = parent.wait_for_supervisor(link, code)
     return parent.leave_as(code)
 
 

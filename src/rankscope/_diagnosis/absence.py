@@ -8,6 +8,9 @@ from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.wait_graph import WaitGraph, groups_of
 
 _FROZEN = ("stopped", "silent", "unresponsive")
+_MIN_PAUSE_S, _TIMES_LONGEST = 20.0, 5
+# Stacks and dumps are asked for only when the patience is up, and this long is left for them.
+_ANSWER_S = 4.0
 
 
 class Absence(NamedTuple):
@@ -19,8 +22,34 @@ class Absence(NamedTuple):
     idle_s: float
 
 
+def longest_pause_s(evidence: Evidence) -> float:
+    return max((rank.parts.get("longest_pause_s", 0.0) for rank in evidence.ranks), default=0.0)
+
+
+def unusual_pause_s(evidence: Evidence) -> float:
+    """How long a pause must be to lie far beyond this job's own rhythm."""
+    return max(_MIN_PAUSE_S, _TIMES_LONGEST * longest_pause_s(evidence))
+
+
+def awaits_answers(evidence: Evidence, absence: Absence, patience: float) -> bool:
+    """Whether an idle rank's dump, or a suspect's stack, may be about to arrive."""
+
+    def lacks_stack(rank: Rank) -> bool:
+        is_asked = not rank.stack or rank.parts.get("native_stack", ()) is None
+        return is_asked and rank.condition in ("running", "unresponsive")
+
+    def lacks_dump(rank: Rank) -> bool:
+        return "collectives" in rank.parts and "groups" not in rank.parts["collectives"]
+
+    idle = (r for r in evidence.ranks if r.condition == "running" and r.idle_s >= patience / 2)
+    is_incomplete = any(map(lacks_stack, absence.suspects)) or any(map(lacks_dump, idle))
+    return is_incomplete and absence.idle_s < patience + _ANSWER_S
+
+
 def find_absence(evidence: Evidence, patience: float) -> Absence | None:
     """None unless some ranks have waited this long, for ranks that have not moved either."""
+    if {rank.condition for rank in evidence.ranks} - {"exited"} == {"stopped"}:
+        return None  # The job is suspended, as by Ctrl-Z.
     graph, ranks = evidence.derive(WaitGraph), evidence.by_rank
 
     def is_idle(rank: Rank) -> bool:
@@ -42,7 +71,10 @@ def find_absence(evidence: Evidence, patience: float) -> Absence | None:
             key=lambda rank: (stalls.blocking_error(rank) is None, rank.condition not in _FROZEN)
         )
         proven = seen and all_heard and len(free) == len(idle_roots) and not busy
-        return Absence(free, _act(free[0]), proven, waiters, idle if idle >= patience else longest)
+        proven &= unrecorded_backend(evidence) is None
+        return Absence(
+            free, _act(free[0], graph), proven, waiters, idle if idle >= patience else longest
+        )
     everyone = list(ranks.values())
     if not all(map(is_idle, everyone)):
         held_up = graph.behind(busy)
@@ -61,11 +93,18 @@ def find_absence(evidence: Evidence, patience: float) -> Absence | None:
     )
 
 
+def unrecorded_backend(evidence: Evidence) -> str | None:
+    named = ((rank.parts.get("collectives") or {}).get("unrecorded") for rank in evidence.ranks)
+    return next(filter(None, named), None)
+
+
 def is_creating_group(rank: Rank) -> bool:
     return any(frame.endswith(" in new_group") for frame in rank.stack.get("frames", ()))
 
 
-def _act(rank: Rank) -> str:
+def _act(rank: Rank, graph: WaitGraph) -> str:
+    if operation := graph.left_behind.get(rank.rank):
+        return f"has a GPU that is still in {operation}, which its peers have completed"
     recent = [each for group in groups_of(rank).values() for each in group["recent"]]
     if any(each["pending"] and each["started"] is False for each in recent):
         return "has queued a collective that its GPU never reached"

@@ -76,6 +76,7 @@ def detail(error: Error) -> str:
 def meaning(error: Error) -> tuple[FaultCategory, str]:
     """Its category, and what to do."""
     if (signature := signature_of(error)) and not signatures.is_victim(signature):
-        return signature.category, signature.advice
+        meant = f"Most likely {signature.meaning}. " if signature.meaning else ""
+        return signature.category, meant + signature.advice
     where = f" at {error['location']}" if error.get("location") else ""
     return "code", f"Start with the error{where}."

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from rankscope._diagnosis import xids
 from rankscope._diagnosis.finding import FaultCategory
 
 Role = Literal["cause", "either", "lost_peer", "timed_out"]
@@ -16,10 +17,14 @@ class Signature(NamedTuple):
     category: FaultCategory
     phrases: tuple[str, ...]
     advice: str
-    needs_library: bool = False
-    """The words are common, and count only beside the name of a communication library."""
+    beside: re.Pattern[str] | None = None
+    """What the text must also hold, where the phrases alone are too common."""
+    meaning: str = ""
+    """For a text that does not say what happened."""
 
 
+_LIBRARY = re.compile(r"gloo|nccl|c10d|TCPStore|Dist(Network|Store|Backend)Error", re.IGNORECASE)
+_HARDWARE_XID = re.compile(rf"Xid \(.*?\): ({'|'.join(map(str, xids.HARDWARE))}),")
 _DRAIN = "Take this host out of the pool, and look for Xid errors in its `dmesg`."
 _PEER = "Look at the other ranks and hosts first, and then at the network between them."
 
@@ -27,15 +32,19 @@ _PEER = "Look at the other ranks and hosts first, and then at the network betwee
 # come first; and NCCL calls a lost peer a system error, so victims come before the vague rows.
 SIGNATURES = (
     Signature("cuda_ecc", "cause", "hardware", ("uncorrectable ECC error",), _DRAIN),
-    Signature(
-        "gpu_lost", "cause", "hardware", ("fallen off the bus", "GPU is lost", "NVRM: Xid"), _DRAIN
-    ),
+    Signature("gpu_lost", "cause", "hardware", ("fallen off the bus", "GPU is lost"), _DRAIN),
+    Signature("hardware_xid", "cause", "hardware", ("NVRM: Xid",), _DRAIN, beside=_HARDWARE_XID),
     Signature(
         "cuda_out_of_memory",
         "cause",
         "resource",
         ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED",
-         "Cuda failure 2 'out of memory'", "Cuda failure 'out of memory'", "HIP out of memory"),
+         "Cuda failure 2 'out of memory'", "Cuda failure 'out of memory'", "HIP out of memory",
+         "driver error: out of memory", "[CUDA]: out of memory", "CUDA_ERROR_OUT_OF_MEMORY",
+         "cudaErrorMemoryAllocation", "HIP error: out of memory", "hipErrorOutOfMemory",
+         "Code: 2, Messsage: out of memory", "Code: 2, Message: out of memory",
+         "HIP failure 'out of memory'", "HIPBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED",
+         "XPU out of memory"),
         "Use less GPU memory on this rank: a smaller batch, shorter samples, or checkpointing.",
     ),
     Signature(
@@ -70,6 +79,14 @@ SIGNATURES = (
         "Check `nvidia-smi`, the driver and CUDA_VISIBLE_DEVICES on this host.",
     ),
     Signature(
+        "fabric_manager",
+        "cause",
+        "hardware",
+        ("system not yet initialized", "cudaErrorSystemNotReady", "CUDA_ERROR_SYSTEM_NOT_READY"),
+        "NVSwitch is not ready. Check that nvidia-fabricmanager runs on this host, and that its "
+        "version is the driver's.",
+    ),
+    Signature(
         "wrong_gpu",
         "cause",
         "code",
@@ -81,7 +98,7 @@ SIGNATURES = (
         "infiniband_fatal",
         "cause",
         "network",
-        ("async fatal event", "async event : port error", "async event: port error"),
+        ("async fatal event",),
         "This host's network adapter or its link has failed. Check `ibstat`.",
     ),
     Signature(
@@ -100,6 +117,14 @@ SIGNATURES = (
         "Free some space, or write somewhere else.",
     ),
     Signature(
+        "write_failed",
+        "cause",
+        "resource",
+        ("unexpected pos ", "iostream error", "PytorchStreamWriter failed writing file"),
+        "Check the free space, the quota and `ulimit -f` where the file was being written.",
+        meaning="a write failed: the disk is full, or a quota or file size limit was reached",
+    ),
+    Signature(
         "descriptors",
         "cause",
         "resource",
@@ -112,7 +137,7 @@ SIGNATURES = (
         "resource",
         ("Cannot allocate memory", "can't allocate memory", "std::bad_alloc", "MemoryError",
          "is killed by signal: Killed"),
-        "The host probably ran out of memory. Use fewer loader workers, or ask for more.",
+        "The host probably ran out of memory. Use less, or ask for more.",
     ),
     Signature(
         "loader_worker_died",
@@ -156,7 +181,7 @@ SIGNATURES = (
         ("Timed out waiting", "Timed out after", "wait timeout after", "Socket Timeout",
          "Wait timeout"),
         _PEER,
-        needs_library=True,
+        beside=_LIBRARY,
     ),
     Signature(
         "gloo_timeout",
@@ -169,8 +194,9 @@ SIGNATURES = (
         "nccl_dump_signal",
         "lost_peer",
         "unknown",
-        ("Observed flight recorder dump signal", "dump signal due to a collective timeout",
-         "timeout from another rank"),
+        # Not "from this local rank", which also follows an error of the rank's own.
+        ("Observed flight recorder dump signal", "collective timeout from  rank",
+         "collective timeout from rank", "timeout from another rank"),
         _PEER,
     ),
     Signature(
@@ -186,7 +212,7 @@ SIGNATURES = (
         "network",
         ("No route to host", "Network is unreachable", "Connection timed out"),
         "Check the network between the hosts, and NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME.",
-        needs_library=True,
+        beside=_LIBRARY,
     ),
     Signature(
         "lost_peer",
@@ -197,15 +223,16 @@ SIGNATURES = (
          "remote process exited", "RemoteError", "ommunicator was aborted", "ailed to recv",
          "Read error"),
         _PEER,
-        needs_library=True,
+        beside=_LIBRARY,
     ),
-    Signature("nvlink", "either", "hardware", ("uncorrectable NVLink error",),
+    Signature("nvlink", "either", "hardware",
+              ("uncorrectable NVLink error", "peer GPU memory over nvlink"),
               "The fault is in this GPU, its peer or the link. Check `nvidia-smi nvlink -e`."),
     Signature(
         "watchdog_stuck",
         "either",
         "unknown",
-        ("watchdog got stuck", "Terminating the process after attempting to dump"),
+        ("watchdog got stuck", "due to ProcessGroupNCCL watchdog hang"),
         "A CUDA call, or a thread that holds the GIL, has hung on this rank.",
     ),
     Signature(
@@ -229,7 +256,6 @@ SIGNATURES = (
 )  # fmt: skip
 
 BY_NAME = {signature.name: signature for signature in SIGNATURES}
-_LIBRARY = re.compile(r"gloo|nccl|c10d|TCPStore|Dist(Network|Store|Backend)Error", re.IGNORECASE)
 _PHRASES = [phrase for signature in SIGNATURES for phrase in signature.phrases]
 # Every phrase holds one of these, so most output is passed over after a few quick searches.
 _CLUES = (
@@ -252,7 +278,7 @@ _BY_CLUE = {clue: [phrase for phrase in _PHRASES if clue in phrase] for clue in 
 def match(text: str) -> Signature | None:
     for signature in SIGNATURES:
         found = any(phrase in text for phrase in signature.phrases)
-        if found and (not signature.needs_library or _LIBRARY.search(text)):
+        if found and (signature.beside is None or signature.beside.search(text)):
             return signature
     return None
 

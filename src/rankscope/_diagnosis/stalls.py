@@ -121,7 +121,7 @@ def _stack_groups(evidence: Evidence, suspects: Sequence[int]) -> list[dict[str,
     graph, accused = evidence.derive(WaitGraph), set(suspects)
 
     def key(rank: Rank) -> tuple[Any, ...]:
-        frames = (*rank.stack.get("frames", ()), *rank.parts.get("native_stack", ()))
+        frames = (*rank.stack.get("frames", ()), *(rank.parts.get("native_stack") or ()))
         return rank.condition, rank.rank in graph.waits, _last_collective(graph, rank), frames
 
     found = classes(evidence.by_rank.values(), key)

@@ -1,11 +1,17 @@
 """Who waits for whom. Ranks that wait in one operation share a node, so it grows with the job."""
 
+import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rankscope._base.status import Collective, Group, members
 from rankscope._diagnosis import errors, signatures
 from rankscope._diagnosis.evidence import Evidence, Rank
+
+# No member can complete one of these before every other has taken its part.
+_NEEDS_ALL = re.compile(r"all_?(reduce|gather)|reduce_scatter|barrier")
+# Keeps the graph from growing with the square of the job's size.
+_MAX_ALSO_AWAITED = 64
 
 
 class Wait(NamedTuple):
@@ -36,6 +42,10 @@ def operation_name(group: Group, collective: Collective) -> str:
     return f"{group['backend']}:{collective['op']} #{collective['seq']}{group_name(group)}"
 
 
+def _transfer_name(kind: str, peer: int) -> str:
+    return f"recv from rank {peer}" if kind == "recv" else f"send to rank {peer}"
+
+
 def gave_up(rank: Rank) -> bool:
     """Whether its wait has ended in an error that points at a peer."""
     if rank.ending in ("lost_peer", "timed_out"):
@@ -49,21 +59,58 @@ class WaitGraph:
         self._ranks = evidence.by_rank
         self._absent: dict[tuple[str, int], Wait] = {}
         self._posted: dict[int, dict[tuple[str, int], tuple[int, int]]] = {}
+        self._completed_by: dict[tuple[str, int], tuple[int, int]] = {}
+        self.left_behind = {
+            number: operation
+            for number, rank in self._ranks.items()
+            if (operation := self._completed_without(rank))
+        }
+        """Ranks whose devices are stuck in an operation that their peers have completed."""
         self.waits = {
             number: wait for number, rank in self._ranks.items() if (wait := self._wait_of(rank))
         }
 
+    def _completed_without(self, rank: Rank) -> str | None:
+        oldest = tuple((rank.parts.get("collectives") or {}).get("oldest") or ())
+        for key, group in sorted(groups_of(rank).items(), key=lambda each: each[0] not in oldest):
+            own = next((each for each in group["recent"] if each["pending"]), None)
+            if own is None or group["backend"] != "nccl":
+                continue
+            if (place := (key, own["seq"])) not in self._completed_by:
+                everyone = members(group)
+                done = sum(self._has_completed(each, *place) for each in everyone)
+                self._completed_by[place] = (done, len(everyone))
+            done, size = self._completed_by[place]
+            if done and (_NEEDS_ALL.search(own["op"]) or (place == oldest and done == size - 1)):
+                return operation_name(group, own)
+        return None
+
+    def _has_completed(self, number: int, key: str, seq: int) -> bool:
+        """A collective that has failed or timed out is retired too, and does not count."""
+        rank = self._ranks.get(number)
+        if rank is None or key not in groups_of(rank):
+            return False
+        if own := find_collective(rank, key, seq):
+            return not (own["pending"] or gave_up(rank))
+        return groups_of(rank)[key]["recent"][0]["seq"] > seq
+
     def _wait_of(self, rank: Rank) -> Wait | None:
         parts, failed = rank.parts, gave_up(rank)
+        if rank.rank in self.left_behind:
+            return None
         if rank.ending == "failed" or (rank.condition != "running" and not failed):
             return None
         recorded, waits_in = parts.get("collectives") or {}, rank.stack.get("waits_in")
         is_blocked = bool(waits_in) or failed
-        oldest = None if recorded.get("transfer_pending") else recorded.get("oldest")
+        if recorded.get("transfers"):
+            return self._device_transfer_wait(rank)
+        if recorded.get("transfer_pending"):
+            return self._transfer_wait(rank) or Wait("")
+        oldest = recorded.get("oldest")
         # NCCL's device waits while its host goes on, and then blocks on any line at all.
         if oldest and (is_blocked or oldest[0].startswith("nccl")):
             return self._collective_wait(rank, *oldest)
-        if (is_blocked or recorded.get("transfer_pending")) and (wait := self._transfer_wait(rank)):
+        if is_blocked and (wait := self._transfer_wait(rank)):
             return wait
         if failed and recorded.get("last") and "p2p" not in parts:
             wait = self._collective_wait(rank, *recorded["last"])
@@ -87,6 +134,33 @@ class WaitGraph:
             self._absent[key, seq] = Wait("", absent, True, group["backend"], (key, seq))
         return self._absent[key, seq]._replace(operation=operation_name(group, own))
 
+    def _device_transfer_wait(self, rank: Rank) -> Wait:
+        """A send or a receive can be asynchronous, so the collective after it may be the wait."""
+        recorded = rank.parts["collectives"]
+        unanswered = [
+            (kind, peer)
+            for kind, peer, _ in recorded["transfers"]
+            if not self._is_ready_for(peer, "recv" if kind == "send" else "send", rank.rank)
+        ]
+        awaited = [peer for _, peer in unanswered]
+        if recorded["oldest"] and (behind := self._collective_wait(rank, *recorded["oldest"])):
+            key, seq = recorded["oldest"]
+            absent = (behind.awaited or ())[:_MAX_ALSO_AWAITED]
+            awaited += [each for each in absent if self._is_elsewhere(each, key, seq)]
+        kind, peer = (unanswered or recorded["transfers"])[0][:2]
+        return Wait(_transfer_name(kind, peer), list(dict.fromkeys(awaited)), True, "nccl")
+
+    def _is_ready_for(self, number: int, kind: str, peer: int) -> bool:
+        """Whether this send or receive is the first thing that the rank's device has to do."""
+        if number not in self._ranks or number in self.left_behind:
+            return False
+        transfers = (self._ranks[number].parts.get("collectives") or {}).get("transfers", ())
+        return (kind, peer, True) in map(tuple, transfers)
+
+    def _is_elsewhere(self, number: int, key: str, seq: int) -> bool:
+        rank = self._ranks.get(number)
+        return rank is None or number in self.left_behind or not find_collective(rank, key, seq)
+
     def _has_arrived(self, number: int, key: str, seq: int) -> bool:
         rank = self._ranks.get(number)
         group = groups_of(rank).get(key) if rank else None
@@ -94,6 +168,8 @@ class WaitGraph:
             return False
         if group["backend"] != "nccl":
             return True
+        if number in self.left_behind:
+            return False
         # Its host has queued it. Its device comes to it only after what was queued before.
         recorded, own = rank.parts["collectives"], find_collective(rank, key, seq)
         if own is None or not own["pending"]:
@@ -132,9 +208,7 @@ class WaitGraph:
         if not unmatched:
             return None
         peer = next((p for p in reversed(list(lately)) if p in unmatched), next(iter(unmatched)))
-        operation = (
-            f"recv from rank {peer}" if unmatched[peer] == "recv" else f"send to rank {peer}"
-        )
+        operation = _transfer_name(unmatched[peer], peer)
         on_device = (rank.parts.get("collectives") or {}).get("transfer_pending")
         return Wait(operation, list(unmatched), proven, "nccl" if on_device else "gloo")
 

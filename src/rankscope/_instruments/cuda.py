@@ -22,27 +22,40 @@ class Usage:
         """Every event. To free one in a forked child would abort the child."""
         self.captures = 0
         """How many graphs are being captured by any thread, of those since `watch_captures`."""
-        self._graph_class = None
+        self.has_captured = False
+        self.on_captured: Callable[[Any], None] = lambda graph: None
+        self._capturing: set[int] = set()
+        self._watched: set[type] = set()
 
-    def watch_captures(self, graph: Any) -> None:
-        if self._graph_class is not graph:
-            self._graph_class = graph
-            patching.wrap(graph, "capture_begin", "sign of other threads' captures", self._begin)
-            patching.wrap(graph, "capture_end", "sign of other threads' captures", self._end)
+    def watch_captures(self, graph_class: Any) -> None:
+        if graph_class in self._watched:
+            return
+        self._watched.add(graph_class)
+        patching.wrap_method(graph_class, "capture_begin", self._begin)
+        # torch 2.14 can end a capture in two halves, and the stream is free after the first.
+        for name in ("capture_end", "capture_end_pre"):
+            patching.wrap_method(graph_class, name, self._end)
 
-    def _begin(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.captures += 1
+    def _note(self, graph: Any, is_capturing: bool) -> None:
+        (self._capturing.add if is_capturing else self._capturing.discard)(id(graph))
+        self.captures, self.has_captured = len(self._capturing), True
+
+    def _begin(self, begin: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+        was_capturing = id(graph) in self._capturing
+        self._note(graph, True)
         try:
-            return begin(*args, **kwargs)
+            return begin(graph, *args, **kwargs)
         except BaseException:
-            self.captures -= 1
+            self._note(graph, was_capturing)
             raise
 
-    def _end(self, end: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _end(self, end: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return end(*args, **kwargs)
+            return end(graph, *args, **kwargs)
         finally:
-            self.captures = max(self.captures - 1, 0)
+            if id(graph) in self._capturing:
+                self._note(graph, False)
+                self.on_captured(graph)
 
 
 usage = Usage()
@@ -60,6 +73,8 @@ def is_capturing() -> bool:
     if not (cuda := in_use()):
         return False
     usage.watch_captures(cuda.CUDAGraph)
+    if graph_class := getattr(sys.modules.get("torch.accelerator"), "Graph", None):
+        usage.watch_captures(graph_class)
     return bool(usage.captures or cuda.is_current_stream_capturing())
 
 

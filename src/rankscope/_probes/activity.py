@@ -1,10 +1,22 @@
-"""Signs of life other than training: `@prof` calls and imports."""
+"""Signs of life other than steps and collectives: batches, model calls, `@prof` calls, imports."""
 
 import sys
+from types import FrameType
 
+from rankscope._base import frames, stacks, status
 from rankscope._instruments.sites import Profiler
-from rankscope._probes.probe import Probe
+from rankscope._probes.probe import Moment, Probe
+from rankscope._probes.timing import marks
 from rankscope._telemetry import runtime
+
+_MODULE_FILE = "/torch/nn/modules/module.py"
+_COMPILED_GRAPHS = ("<eval_with_key>", "/torchinductor_")
+_COMPILER = (
+    "/torch/_dynamo/convert_frame.py",
+    "/torch/_inductor/compile_fx.py",
+    "/torch/utils/cpp_extension.py",
+    "/triton/compiler/",
+)
 
 
 def _profiler() -> Profiler | None:
@@ -25,7 +37,50 @@ class Calls(Probe):
 class Imports(Probe):
     """Importing can take minutes on a shared file system."""
 
-    name, counts = "imports", "start-up"
+    name, counts = "imports", "work"
 
     def progress(self) -> int:
         return len(sys.modules)
+
+
+def _place_in_model(innermost_first: list[FrameType]) -> object:
+    """The module that is being called, or the line of a compiled graph. None outside a model."""
+    for frame in innermost_first:
+        code = frame.f_code
+        if code.co_name == "_call_impl" and code.co_filename.endswith(_MODULE_FILE):
+            return id(frames.local(frame, "self"))
+        if any(part in code.co_filename for part in _COMPILED_GRAPHS):
+            return code, frame.f_lasti
+    return None
+
+
+class Work(Probe):
+    """Batches and passes, as in an evaluation or in gradient accumulation.
+
+    The timed calls count them. Where those show nothing, as in one long pass, samples of the stack
+    show whether the worker gets on from one module to another.
+    """
+
+    name, counts = "work", "work"
+
+    def __init__(self) -> None:
+        self._is_still = False
+        self._place: object = None
+        self._places_seen = 0
+
+    def progress(self) -> int:
+        return marks.current.calls + self._places_seen
+
+    def sample(self) -> None:
+        if self._is_still:
+            before, self._place = self._place, _place_in_model(frames.outward(stacks.main_frame()))
+            self._places_seen += self._place not in (None, before)
+
+    def read(self, moment: Moment) -> status.LongTask | None:
+        self._is_still = moment.idle_s >= status.INTERVAL_S
+        if not moment.idle_s:
+            return None
+        if marks.current.state == marks.CHECKPOINT:
+            return "saving"
+        files = {frame.f_code.co_filename for frame in frames.outward(stacks.main_frame())}
+        return "compiling" if any(part in file for file in files for part in _COMPILER) else None

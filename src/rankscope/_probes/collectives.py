@@ -1,27 +1,29 @@
 """Where a worker stands in its collectives, from torch's flight recorder.
 
-The recorder's counters take microseconds to read. Its entries take tens of milliseconds, so they
-are read once for each stall.
+The recorder's counters take microseconds to read. Its entries can take a second, with the GIL held,
+so they are read only in a stall that the supervisor finds abnormal, or as the worker fails.
 """
 
 import os
 import pickle
 import re
 import sys
-from collections.abc import Callable
+import time
+import weakref
 from types import ModuleType
 from typing import Any
 
 from rankscope._base import frames, patching, stacks
 from rankscope._base.errors import Guard
 from rankscope._base.status import Collectives
-from rankscope._probes.flight_recorder import Counters, read_counters, read_entries
+from rankscope._instruments import cuda
+from rankscope._probes.flight_recorder import Counters, Entry, read_counters, read_entries
 from rankscope._probes.nccl_dump import NcclDump
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.stack import may_wait
 
 _BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-_DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+_RECORDED_BACKENDS = {"gloo", "nccl", "nccl-legacy", "fake", "undefined"}
 _CUDA_PATIENCE_S = 0.3
 
 
@@ -38,48 +40,101 @@ def _c10d() -> Any:
     return module if getattr(module, "is_initialized", bool)() else None
 
 
+def _backends(c10d: Any, group: Any) -> set[str]:
+    """Those that really carry a group's collectives. Two of torch's switches replace `nccl`."""
+    if getattr(c10d, "_use_torchcomms_enabled", bool)():
+        return {"torchcomms"}
+    found = {each.rpartition(":")[2] for each in str(c10d._world.pg_map[group][0]).split(",")}
+    if os.environ.get("TORCH_DIST_USE_NCCL2") == "1" and hasattr(c10d, "_nccl2_options"):
+        return {"nccl2" if each == "nccl" else each for each in found}
+    return found
+
+
+class Groups:
+    """The process groups that there have been. One may be destroyed before it is asked about."""
+
+    def __init__(self) -> None:
+        self.ranks: dict[str, list[int]] = {}
+        self.backends: set[str] = set()
+        self.reused_after_ns: dict[str, int] = {}
+        """For a name that a later group has taken, the last time that it was not yet taken."""
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._looked_ns = 0
+
+    def update(self, c10d: Any) -> None:
+        world, now = c10d._world, time.time_ns()
+        for group, ranks in list(world.pg_group_ranks.items()):
+            if group not in self._known and group in world.pg_map and group in world.pg_names:
+                if (name := world.pg_names[group]) in self.ranks:
+                    self.reused_after_ns[name] = self._looked_ns
+                self.ranks[name] = list(ranks)
+                self.backends |= _backends(c10d, group)
+                self._known.add(group)
+        self._looked_ns = now
+
+    def without_destroyed(self, entries: list[Entry]) -> list[Entry]:
+        """Leaves out the entries of a group whose name now means another."""
+        gone = {
+            entry["pg_id"]
+            for entry in entries
+            if entry["time_created_ns"] < self.reused_after_ns.get(entry["process_group"][0], 0)
+        }
+        return [entry for entry in entries if entry["pg_id"] not in gone]
+
+
 class FlightRecorder(Probe):
     name, counts = "collectives", "training"
 
-    def __init__(self, is_capturing: Callable[[], bool]) -> None:
-        self._is_capturing = is_capturing
+    def __init__(self) -> None:
         self._native: Any = None
-        self._world: Any = None
-        self._moves = 0
+        self._groups = Groups()
+        self._moves = self._enqueued = 0
         self._counters: dict[str, tuple[bytes, Counters]] = {}
         self._detail: tuple[int, Collectives] | None = None
         self._nccl_dump: tuple[int, NcclDump] | None = None
-        self._ranks: dict[str, list[int]] = {}
-        self._groups_seen: object = None
 
     def turn_on(self) -> None:
         patching.when_imported("torch", turn_recorder_on)
 
     @property
     def on_device(self) -> bool:
-        """Whether NCCL is in use, under which the device waits while the host goes on."""
-        return "nccl" in self._counters
+        """Whether the device waits for peers while the host goes on, as under NCCL."""
+        named = any("ccl" in backend for backend in self._groups.backends)
+        return named or "nccl" in self._counters
 
     def is_waiting(self) -> bool:
         """After two of gloo's collectives end out of order, its counters show one as pending."""
         if not any(counters.pending for _, counters in self._counters.values()):
             return False
-        if self.on_device:
+        if "nccl" in self._counters:
             return True
         stack = frames.outward(stacks.main_frame())
         return may_wait(next((f for f in stack if not stacks.is_ours(f.f_code.co_filename)), None))
 
     def progress(self) -> int:
-        if module := _c10d():
-            self._native = self._native or sys.modules["torch"]._C._distributed_c10d
-            self._world = module._world
-            self._note_groups(self._world)
-        for backend, name in _DUMPS.items() if self._native else ():
-            # gloo has no recorder before torch 2.8, and NCCL's is only in CUDA builds.
-            stuck = backend == "nccl" and self._nccl_dump and not self._nccl_dump[1].done
-            if (dump := getattr(self._native, name, None)) and not stuck:
-                self._update(backend, dump(False, False, False))
+        if not ((c10d := _c10d()) or self._native):
+            return 0
+        torch = sys.modules["torch"]
+        self._native = torch._C._distributed_c10d
+        if c10d:
+            self._groups.update(c10d)
+        # gloo has no recorder before torch 2.8, and NCCL's is only in CUDA builds.
+        if dump := getattr(self._native, "_dump_fr_trace", None):
+            self._update("gloo", dump(False, False, False))
+        if getattr(torch.version, "hip", None):
+            # On ROCm every read of the recorder has RCCL dump and log its communicators.
+            before, self._enqueued = self._enqueued, self._count_enqueued(c10d)
+            self._moves += self._enqueued != before
+            return self._moves
+        is_stuck = self._nccl_dump and not self._nccl_dump[1].done
+        if (dump := getattr(self._native, "_dump_nccl_trace", None)) and not is_stuck:
+            self._update("nccl", dump(False, False, False))
         return self._moves
+
+    def _count_enqueued(self, c10d: Any) -> int:
+        groups = list(c10d._world.pg_map) if c10d else ()
+        on_nccl = (group for group in groups if _backends(c10d, group) == {"nccl"})
+        return sum(group._get_sequence_number_for_group() for group in on_nccl)
 
     def _update(self, backend: str, raw: bytes) -> None:
         last = self._counters.get(backend)
@@ -90,51 +145,49 @@ class FlightRecorder(Probe):
                 self._moves += last is None or last[1].total != counters.total
                 self._counters[backend] = (raw, counters)
 
-    def _note_groups(self, world: Any) -> None:
-        """Members are kept, since a group may be destroyed by the time that they are needed."""
-        seen = (id(world.default_pg), len(world.pg_group_ranks))
-        if seen != self._groups_seen:
-            for group, ranks in list(world.pg_group_ranks.items()):
-                if (name := world.pg_names.get(group)) is not None:
-                    self._ranks[name] = list(ranks)
-            self._groups_seen = seen
-
     def read(self, moment: Moment) -> Collectives | None:
-        if moment.in_detail and self._native and not (self._detail and self._is_current()):
-            self._read_detail(moment.requested)
-        if self._detail and self._is_current() and self._detail[1]:
-            return self._detail[1]
-        return {"pending": self.is_waiting()} if self._counters else None
+        if self._detail and self._detail[0] != self._moves:
+            self._detail = None
+        if self._native and not self._detail and (moment.requested or moment.failing):
+            self._read_detail(moment)
+        part: Collectives = {"on_device": True} if self.on_device else {}
+        if unrecorded := self._groups.backends - _RECORDED_BACKENDS:
+            part["unrecorded"] = min(unrecorded)
+        if self._detail and self._detail[1]:
+            return part | self._detail[1]
+        return part | {"pending": self.is_waiting()} if self._counters or part else None
 
-    def _is_current(self) -> bool:
-        return self._detail is not None and self._detail[0] == self._moves
-
-    def _read_detail(self, requested: bool) -> None:
+    def _read_detail(self, moment: Moment) -> None:
         dumps: dict[str, bytes] = {}
         # To name the frames, torch imports its compiler. That takes seconds, and is not ours to do.
         with_frames = "_inductor" in vars(sys.modules["torch"])
-        if hasattr(self._native, _DUMPS["nccl"]):
-            if (raw := self._read_nccl(with_frames, requested)) is None:
+        if self.on_device and hasattr(self._native, "_dump_nccl_trace"):
+            # The server prints as it starts, which an ordinary error should not bring about.
+            is_wanted = moment.requested or (moment.ending and self.is_waiting())
+            if not is_wanted or (raw := self._read_nccl(with_frames)) is None:
                 return
             dumps["nccl"] = raw
-        if dump := getattr(self._native, _DUMPS["gloo"], None):
+        if dump := getattr(self._native, "_dump_fr_trace", None):
             dumps["gloo"] = dump(True, with_frames, False)
-        parts = [read_entries(b, pickle.loads(raw), self._ranks) for b, raw in dumps.items() if raw]
+        parts = [self._interpret(backend, raw) for backend, raw in dumps.items() if raw]
         parts = sorted(
             (p for p in parts if p["groups"] or p["pending"]), key=lambda p: p["pending"]
         )
         groups = {key: group for part in parts for key, group in part["groups"].items()}
         self._detail = (self._moves, parts[-1] | {"groups": groups} if parts else {})
 
-    def _read_nccl(self, with_frames: bool, requested: bool) -> bytes | None:
-        """None while it cannot be had, and empty if it never will."""
-        if self._is_capturing():  # A query from any thread would break the capture.
-            return None
-        is_outstanding = self._nccl_dump is not None and not self._nccl_dump[1].done
-        if not is_outstanding and not (self.on_device and self._counters["nccl"][1].pending):
-            # CUDA is asked only about what is pending.
-            return bytes(getattr(self._native, _DUMPS["nccl"])(True, with_frames, False))
-        if not requested:
+    def _interpret(self, backend: str, raw: bytes) -> Collectives:
+        dump = pickle.loads(raw)
+        dump["entries"] = self._groups.without_destroyed(dump.get("entries", []))
+        return read_entries(backend, dump, self._groups.ranks, cuda.usage.has_captured)
+
+    def _read_nccl(self, with_frames: bool) -> bytes | None:
+        """None while it cannot be had, and empty if it never will.
+
+        Always through the server. Even if the counters show nothing pending, a dump asks CUDA
+        about any entry that has not retired.
+        """
+        if cuda.usage.captures:  # A query from any thread would break the capture.
             return None
         if self._nccl_dump is None or (
             self._nccl_dump[1].done and self._nccl_dump[0] != self._moves

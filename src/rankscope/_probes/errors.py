@@ -2,6 +2,7 @@
 
 import dis
 import logging
+import os
 import sys
 import threading
 import time
@@ -96,6 +97,17 @@ def _has_left_the_job(error: BaseException) -> bool:
     return any(map(_is_users, passed)) and not any(map(_is_users, stacks.walk(catcher)))
 
 
+def _folder_being_written(error: BaseException) -> str | None:
+    """If it was raised in `torch.save`, whose errors name neither the file nor the cause."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        code = frame.f_code
+        if code.co_name == "save" and code.co_filename.endswith("/torch/serialization.py"):
+            file = frame.f_locals.get("f")
+            path = file if isinstance(file, str | os.PathLike) else getattr(file, "name", "")
+            return os.path.dirname(os.path.abspath(str(path)))
+    return None
+
+
 def _is_users(frame: FrameType) -> bool:
     return stacks.is_users(frame.f_code.co_filename)
 
@@ -110,13 +122,7 @@ class Errors(Probe):
     ) -> None:
         self._steps, self._moves, self._on_fatal = steps, moves, on_fatal
         self.forget()
-        show_thread_error = threading.excepthook
-
-        def on_thread_error(arguments: Any) -> None:
-            self.note(arguments.exc_value, "thread", getattr(arguments.thread, "name", ""))
-            show_thread_error(arguments)
-
-        threading.excepthook = on_thread_error
+        patching.wrap_builtin(threading, "excepthook", self._around_thread_hook)
         # Not a later call of the logger's: handlers such as loguru's walk the stack for the caller.
         patching.observe(logging.Logger, "makeRecord", after=self._on_log)
         for name in ("print_exception", "format_exception"):
@@ -124,12 +130,16 @@ class Errors(Probe):
         patching.wrap_builtin(sys, "exit", self._around_exit)
 
     def forget(self) -> None:
-        self.exit_status = 0
+        self.exit_status: int | None = None
         self._latest: dict[str, tuple[Error, int, int]] = {}
         self._last_noted = (0, 0)
         self._in_flight: tuple[object, int] = (None, 0)
         """The `error_id` of what the training thread is handling, and the moves before that."""
         self._has_uncaught = False
+
+    def _around_thread_hook(self, show: Callable[[Any], None], arguments: Any) -> None:
+        self.note(arguments.exc_value, "thread", getattr(arguments.thread, "name", ""))
+        show(arguments)
 
     def _around_exit(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = args[0] if args else None
@@ -200,6 +210,8 @@ class Errors(Probe):
         self.note(error, "uncaught")
         found = self._latest["uncaught"][0]
         found["shortages"] = shortages.own_descriptors() + shortages.full_disks(["/dev/shm"])
+        if (folder := _folder_being_written(error)) is not None:
+            found["shortages"] += shortages.file_size_limit() + shortages.full_disks([folder])
         fields = exceptions.attributes(error)
         found["traceback"] = fields[names.STACKTRACE]
         eventlog.emit(names.WORKER_EXCEPTION, fields, body=describe(error), severity=ERROR)

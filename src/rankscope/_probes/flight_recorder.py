@@ -1,16 +1,20 @@
 """Making sense of a dump of torch's flight recorder. Nothing here calls torch."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rankscope._base import stacks
 from rankscope._base.state import process
-from rankscope._base.status import Collective, Collectives, Group
+from rankscope._base.status import Collective, Collectives, Group, PendingTransfer
 
 _RECENT = 12
 _MAX_GROUPS = 12
 _MAX_TENSORS = 4
 _MAX_LISTED_RANKS = 512
+_MAX_TRANSFERS = 32
+# As `nccl:send 0->3`, with ranks in the group.
+_TRANSFER = re.compile(r":(send|recv) \d+(?:->|<-)(\d+)")
 
 Entry = dict[str, Any]
 
@@ -55,51 +59,105 @@ def _frames(entry: Entry) -> list[stacks.StackFrame]:
     return [(f["filename"], f["line"], f["name"]) for f in reversed(entry.get("frames") or ())]
 
 
-def _is_transfer(entry: Entry, batches: set[tuple[str, int]]) -> bool:
-    batch = (entry["process_group"][0], entry["p2p_seq_id"])
-    is_batch = entry["profiling_name"].endswith(":coalesced") and batch in batches
-    return bool(entry["is_p2p"]) or (is_batch and not entry["input_sizes"])
+def _batch_ends(entries: Sequence[Entry]) -> dict[int, int]:
+    """By position, the entry that speaks for each send or receive.
+
+    That is its own, or for a batch the `coalesced` entry that follows: only that one has a state.
+    """
+    ends: dict[int, int] = {}
+    open_batches: dict[str, list[int]] = {}
+    for at, entry in enumerate(entries):
+        batch = open_batches.setdefault(entry["process_group"][0], [])
+        if batch and entries[batch[0]]["p2p_seq_id"] != entry["p2p_seq_id"]:
+            batch.clear()
+        if entry["profiling_name"].endswith(":coalesced") and (batch or entry["is_p2p"]):
+            ends |= dict.fromkeys([*batch, at], at)
+            batch.clear()
+        elif entry["is_p2p"]:
+            ends[at] = at
+            batch.append(at)
+        else:
+            batch.clear()
+    return ends
 
 
-def _pending(backend: str, entries: Sequence[Entry], statuses: Mapping[str, Any]) -> set[int]:
-    """The positions of the entries that are really still to finish."""
-    if backend == "gloo":
-        return {at for at, entry in enumerate(entries) if not entry["retired"]}
-    # The operations inside a batch, and those captured in a CUDA graph, are never retired.
-    # A group works in order, so nothing is pending before an entry that was, or in an idle group.
-    pending, done = set(), set()
+def _pending_on_device(
+    dump: Mapping[str, Any], transfers: Mapping[int, int], has_captured: bool
+) -> set[int]:
+    """The positions of NCCL's entries that are really still to finish.
+
+    A group's collectives end in order, so one that never retires, as inside a batch, is over if a
+    later one is. Sends and receives end in any order, and have numbers of their own.
+    """
+    entries, pending = dump.get("entries", []), set()
+    finished: set[tuple[int, bool]] = set()
     for at, entry in reversed(list(enumerate(entries))):
-        group, status = entry["process_group"][0], statuses.get(str(entry["pg_id"]))
-        unwatched = not status or int(status["last_enqueued_collective"]) < 0
-        idle = status and status["last_enqueued_collective"] == status["last_completed_collective"]
-        if entry["retired"] or entry["state"] == "completed" or (idle and not unwatched):
-            done.add(group)
-        elif group not in done and (not unwatched or at == len(entries) - 1):
+        status = dump.get("pg_status", {}).get(str(entry["pg_id"]))
+        stream = (entry["pg_id"], at in transfers)
+        if transfers.get(at, at) != at:
+            is_pending = transfers[at] in pending
+        elif entry["retired"] or entry["state"] == "completed":
+            finished.add(stream)
+            is_pending = False
+        elif not status or int(status["last_enqueued_collective"]) < 0:
+            # With TORCH_NCCL_BLOCKING_WAIT nothing retires, and the host waits for each in turn.
+            is_pending = at == len(entries) - 1
+        elif at in transfers and has_captured:  # One that went into a CUDA graph never retires.
+            is_last = int(status["last_enqueued_collective"]) == entry["p2p_seq_id"]
+            is_busy = status["last_enqueued_collective"] != status["last_completed_collective"]
+            is_pending = is_busy and is_last
+        else:
+            is_pending = at in transfers or stream not in finished
+        if is_pending:
             pending.add(at)
     return pending
 
 
+def _pending_transfers(
+    entries: Sequence[Entry],
+    leading: Mapping[int, int],
+    ranks_by_name: Mapping[str, Sequence[int]],
+) -> list[PendingTransfer]:
+    first = min(leading.values(), default=None)
+    found: list[PendingTransfer] = []
+    for at, end in leading.items():
+        named = _TRANSFER.search(entries[at]["profiling_name"])
+        ranks = ranks_by_name.get(entries[at]["process_group"][0], ())
+        if named and int(named[2]) < len(ranks):
+            found.append((named[1], ranks[int(named[2])], end == first))
+    return found[:_MAX_TRANSFERS]
+
+
 def read_entries(
-    backend: str, dump: Mapping[str, Any], ranks_by_name: Mapping[str, Sequence[int]]
+    backend: str,
+    dump: Mapping[str, Any],
+    ranks_by_name: Mapping[str, Sequence[int]],
+    has_captured: bool = False,
 ) -> Collectives:
+    """`has_captured` says that the process has captured a CUDA graph."""
     entries: list[Entry] = dump.get("entries", [])
-    pending = _pending(backend, entries, dump.get("pg_status", {}))
-    batches = {(e["process_group"][0], e["p2p_seq_id"]) for e in entries if e["is_p2p"]}
+    transfers = _batch_ends(entries)
+    if backend == "gloo":
+        pending = {at for at, entry in enumerate(entries) if not entry["retired"]}
+    else:
+        pending = _pending_on_device(dump, transfers, has_captured)
     timed = any(e["state"] == "started" or "duration_ms" in e for e in entries)
-    found: Collectives = {"groups": {}, "oldest": None, "last": None, "transfer_pending": False}
+    found: Collectives = {"groups": {}, "oldest": None, "last": None}
+    leading: dict[int, int] = {}
     by_group: dict[str, list[tuple[int, bool | None]]] = {}
     seen: set[tuple[int, int]] = set()
     first_at: dict[int, int] = {}
     previous, oldest, last = 0, None, None
     for at, entry in enumerate(entries):
-        if _is_transfer(entry, batches):
-            found["transfer_pending"] |= at in pending and oldest is None
+        if at in transfers:
+            if at in pending and oldest is None:
+                leading[at] = transfers[at]
             continue
         name = entry["process_group"][0]
         site = tuple(_frames(entry)) or str(entry["input_sizes"])
         call = hash((name, entry["profiling_name"], site))
         history = by_group.setdefault(name, [])
-        if history and entry["collective_seq_id"] < entries[history[-1][0]]["collective_seq_id"]:
+        if history and entry["pg_id"] != entries[history[-1][0]]["pg_id"]:
             history.clear()  # The group was destroyed, and its name used again.
         history.append((at, (previous, call) in seen if len(seen) > 1 else None))
         seen.add((previous, call))
@@ -139,7 +197,9 @@ def read_entries(
         return key_of(entries[at]["process_group"][0]), entries[at]["collective_seq_id"]
 
     found["oldest"], found["last"] = reference(oldest), reference(last)
-    found["pending"] = bool(pending)
+    found["pending"], found["transfer_pending"] = bool(pending), bool(leading)
+    if leading:
+        found["transfers"] = _pending_transfers(entries, leading, ranks_by_name)
     return found
 
 

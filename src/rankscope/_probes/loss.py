@@ -80,7 +80,11 @@ class Loss(Probe):
         @functools.wraps(scale)  # A plain function, which `torch.compile` can trace.
         @dynamo.never_compiled
         def wrapper(scaler: Any, outputs: Any) -> Any:
-            scaled = scale(scaler, outputs)
+            try:
+                scaled = scale(scaler, outputs)
+            except BaseException as error:
+                patching.set_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
+                raise
             if scaled is not outputs:  # It is enabled.
                 self._episodes.has_scaler, self._is_usual = True, False
                 if not prof.compiling():

@@ -13,15 +13,12 @@ from rankscope._base.threads import start_thread
 from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import termination
 
-_DETAIL_AFTER_S = 2.0
-
 
 class Monitor:
     def __init__(
         self,
         probes: Sequence[Probe],
         send: Callable[[status.Status], None],
-        hang_timeout: float,
         is_waiting: Callable[[], bool] = bool,
         sample_interval: Callable[[], float] = lambda: math.inf,
         clock: Callable[[], float] = time.monotonic,
@@ -30,7 +27,6 @@ class Monitor:
         """How many times training has been seen to advance."""
         self._probes, self._send = probes, send
         self._is_waiting, self._interval, self._clock = is_waiting, sample_interval, clock
-        self._detail_after = min(_DETAIL_AFTER_S, hang_timeout / 2) or None
         self._seen = {probe.name: 0 for probe in probes}
         self._progress = 0
         self._moved_at = clock()
@@ -46,7 +42,8 @@ class Monitor:
         self._stopped = True
 
     def request_detail(self) -> None:
-        self._requested = True
+        """A request that has crossed with news of progress is out of date."""
+        self._requested = self._clock() - self._moved_at >= status.INTERVAL_S
 
     def _run(self) -> None:
         jitter = random.Random()  # A fixed interval could fall into step with the training loop.
@@ -80,7 +77,7 @@ class Monitor:
                 self._seen[probe.name] = seen
                 moved.add(probe.counts)
         self.moves += "training" in moved
-        self._has_begun |= bool(moved - {"start-up"})
+        self._has_begun |= bool(moved - {"work"})
         # A thread of the job may stay busy while the main one waits in vain.
         return "training" in moved or (bool(moved) and not self._is_waiting()), blind
 
@@ -93,14 +90,8 @@ class Monitor:
         if ending and self._ended_at is None:
             self._ended_at = time.time()
         self._failing |= failing
-        idle = now - self._moved_at
-        stalled = self._detail_after is not None and idle >= self._detail_after
-        moment = Moment(
-            idle,
-            stalled or self._failing,
-            self._ended_at is not None,
-            self._requested or (ending and failing),
-        )
+        is_ending = self._ended_at is not None
+        moment = Moment(now - self._moved_at, self._requested, self._failing, is_ending)
         parts = {probe.name: self._ask(probe, probe.read, moment) for probe in self._probes}
         failed, self._failed = self._failed, {}
         self._send(
@@ -108,10 +99,11 @@ class Monitor:
                 "version": status.VERSION,
                 "pid": os.getpid(),
                 "progress": self._progress,
+                "moves": self.moves,
                 "has_begun": self._has_begun,
                 "blind": blind,
                 "failed_probes": failed,
-                "delays_sigterm": termination.stands_in_for_default(),
+                "sigterm_pipe": termination.sigterm_pipe(),
                 "ended_at": self._ended_at,
                 "exit_status": None,
                 "parts": {name: part for name, part in parts.items() if part is not None},

@@ -4,9 +4,9 @@ from collections import Counter, deque
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
-from rankscope._base import patching
-from rankscope._base.errors import contain
+from rankscope._base import dynamo, patching
 from rankscope._base.status import Transfers
 from rankscope._instruments import prof
 from rankscope._probes.probe import Moment, Probe
@@ -31,6 +31,7 @@ class PointToPoint(Probe):
         self.upstream: int | None = None
         """In a pipeline, the stage before: the peer for which it waits first in a step."""
         self._ranks: dict[str, list[int]] = {}
+        self._known: WeakSet[Any] = WeakSet()
         patching.when_imported("torch.distributed.distributed_c10d", self._hook)
 
     def _hook(self, c10d: ModuleType) -> None:
@@ -43,23 +44,22 @@ class PointToPoint(Probe):
         # A plain function, which `torch.compile` can trace through and wrapt's wrapper it cannot.
         def counted(group: Any, *args: Any, **kwargs: Any) -> Any:
             if not prof.compiling() and len(args) > 1:
-                try:
-                    self._note(
-                        name[:4], group, -1 if name == "recv_anysource" else args[1], args[0]
-                    )
-                except Exception as error:
-                    contain("counting a send or a receive", error)
-            return original(group, *args, **kwargs)
+                peer = -1 if name == "recv_anysource" else args[1]
+                dynamo.eagerly(self._note, name[:4], group, peer, args[0])
+            try:
+                return original(group, *args, **kwargs)
+            except BaseException as error:
+                patching.set_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
+                raise
 
-        counted.__name__, counted.__doc__ = name, original.__doc__
-        return counted
+        return dynamo.never_compiled(patching.as_pybind_method(counted, original))
 
     def _note(self, kind: str, group: Any, peer: int, tensors: Any) -> None:
         name = self._c10d._world.pg_names.get(group)
         if name is None:
             return
-        if name not in self._ranks:
-            self._ranks[name] = self._c10d.get_process_group_ranks(group)
+        if group not in self._known:
+            self._meet(group, name)
         if (step := self._steps_done()) != self._step:
             self._step = step
             self.upstream = self._global(name, peer) if kind == "recv" else None
@@ -72,6 +72,13 @@ class PointToPoint(Probe):
         self._last.append((operation, tensors[0].shape))
         self._total += 1
 
+    def _meet(self, group: Any, name: str) -> None:
+        """It may have the name of a group that was destroyed, whose counts then mean nothing."""
+        self._known.add(group)
+        self._counts = Counter({key: n for key, n in self._counts.items() if key[1] != name})
+        self._last = deque((each for each in self._last if each[0][1] != name), self._last.maxlen)
+        self._ranks[name] = self._c10d.get_process_group_ranks(group)
+
     def progress(self) -> int:
         return self._total
 
@@ -79,7 +86,7 @@ class PointToPoint(Probe):
         return self._ranks[name][peer] if peer >= 0 else -1
 
     def read(self, moment: Moment) -> Transfers | None:
-        if not (self._total and (moment.idle_s or moment.in_detail)):
+        if not (self._last and (moment.idle_s or moment.in_detail)):
             return None
         counts, last = dict(self._counts), list(self._last)
         latest_first = [operation for operation, _ in reversed(last)] + list(counts)

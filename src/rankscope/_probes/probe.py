@@ -6,11 +6,15 @@ from typing import Any, Literal, NamedTuple
 class Moment(NamedTuple):
     idle_s: float
     """How long the worker has made no progress."""
-    in_detail: bool = False
-    """It has stalled for long enough, or is failing, so costly reads are worth their while."""
-    ending: bool = False
     requested: bool = False
-    """The stall is known to be abnormal, so even a read that the job can notice is in order."""
+    """The supervisor has found its stall abnormal."""
+    failing: bool = False
+    ending: bool = False
+
+    @property
+    def in_detail(self) -> bool:
+        """Whether a read may cost the worker time."""
+        return self.requested or self.failing
 
 
 class Probe:
@@ -18,8 +22,12 @@ class Probe:
 
     name = ""
     """The key of its part in the worker's status."""
-    counts: Literal["training", "activity", "start-up", ""] = ""
-    """What `progress` counts. Only training shows that a rank which waits for others has moved."""
+    counts: Literal["training", "activity", "work", ""] = ""
+    """What `progress` counts.
+
+    Only training shows that a rank which waits for others has moved. Work alone does not show
+    that this is a job whose silence means a hang.
+    """
 
     def progress(self) -> int:
         """A number that changes whenever the worker moves."""

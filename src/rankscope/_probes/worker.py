@@ -6,15 +6,14 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from types import TracebackType
 from typing import Any
 
 from rankscope._base import identity, patching, status
 from rankscope._base.errors import Guard
-from rankscope._base.settings import hang_timeout, is_enabled
+from rankscope._base.settings import is_enabled
 from rankscope._base.state import process
 from rankscope._probes import frameworks
-from rankscope._probes.activity import Calls, Imports
+from rankscope._probes.activity import Calls, Imports, Work
 from rankscope._probes.channel import Channel, RankTaken, send_secrets
 from rankscope._probes.collectives import FlightRecorder
 from rankscope._probes.cuda_graphs import CudaGraphs
@@ -63,23 +62,23 @@ class Worker:
         self._channel: Channel | None = None
         self._on_message: Callable[[dict[str, Any]], None] = lambda message: None
         self._probes = self._make_probes()
-        self._monitor = Monitor((), self._send, 0)
+        self._monitor = Monitor((), self._send)
         self._records = LogSender() if is_enabled("logging") else None
-        self._print_exception = sys.excepthook
-        sys.excepthook = self._on_uncaught
+        patching.wrap_builtin(sys, "excepthook", self._on_uncaught)
         os.register_at_fork(after_in_child=lambda: self._channel.close() if self._channel else None)
         if sys.__stderr__ and not faulthandler.is_enabled():
             faulthandler.enable(2)
 
     def _make_probes(self) -> list[Probe]:
         graphs, calls = CudaGraphs(), Calls()
-        self._recorder = recorder = FlightRecorder(graphs.is_capturing)
+        self._recorder = recorder = FlightRecorder()
         steps = Steps(graphs)
         self._errors = Errors(steps, lambda: self._monitor.moves, self.end)
         self._phases = Phases(
             steps, calls.seconds, lambda: recorder.on_device, is_enabled(Phases.name)
         )
-        probes = [graphs, calls, Imports(), self._errors, self._phases, Versions(steps.progress)]
+        probes = [graphs, calls, Imports(), Work(), self._errors, self._phases]
+        probes.append(Versions(steps.progress))
         on_backward: Observer = self._phases.on_backward
         if is_enabled(Steps.name):
             steps.hook()
@@ -90,11 +89,12 @@ class Worker:
         if is_enabled(Loss.name):
             probes.append(loss := Loss(steps.progress, self._phases.note_tensors))
             on_backward = loss.on_backward
-        if is_enabled(Loss.name) or is_enabled(Phases.name):
-            Backward(steps, on_backward, is_timed=is_enabled(Phases.name))
+        has_transfers: Callable[[], int] = int
         if is_enabled(PointToPoint.name):
             probes.append(transfers := PointToPoint(steps.progress))
-            self._phases.upstream = lambda: transfers.upstream
+            self._phases.upstream, has_transfers = lambda: transfers.upstream, transfers.progress
+        if is_enabled(Loss.name) or is_enabled(Phases.name):
+            Backward(steps, on_backward, is_enabled(Phases.name), has_transfers)
         return probes + [kind() for kind in (MainStack, Usage, Gpu) if is_enabled(kind.name)]
 
     def attach(self, channel: Channel, on_message: Callable[[dict[str, Any]], None] | None) -> None:
@@ -105,7 +105,7 @@ class Worker:
             self._records.channel = channel
         self._phases.attach()
         is_waiting, interval = self._recorder.is_waiting, self._phases.sample_interval
-        self._monitor = Monitor(self._probes, self._send, hang_timeout(), is_waiting, interval)
+        self._monitor = Monitor(self._probes, self._send, is_waiting, interval)
         self._monitor.start()
         process.on_exit.append(self._on_exit)
         if status.STACK_SIGNAL and process.training_thread is None:  # It dumps the main thread.
@@ -126,7 +126,12 @@ class Worker:
         """As far as the process can tell. `raise SystemExit(3)` passes for 0."""
         if process.exit_status is not None or not self._has_ended:
             return process.exit_status
-        return self._errors.exit_status
+        return self._errors.exit_status or 0
+
+    @property
+    def has_named_status(self) -> bool:
+        """Whether it has called `sys.exit`, or raised an error that nothing caught."""
+        return self._errors.exit_status is not None
 
     def _send(self, message: status.Status) -> None:
         if not self._channel or self._pid != os.getpid():
@@ -137,10 +142,10 @@ class Worker:
             self._monitor.request_detail() if "detail" in each else self._on_message(each)
 
     def _on_uncaught(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+        self, show: Callable[..., None], kind: type, error: BaseException, trace: object
     ) -> None:
         self.end(error)
-        self._print_exception(kind, error, trace)
+        show(kind, error, trace)
 
     def _on_exit(self, fatal_signal: int | None) -> None:
         if fatal_signal:

@@ -116,17 +116,11 @@ class Attempt:
             self._streams.tail({(sources[key], name): path for (key, name), path in files.items()})
         return {stream: pipe.path for stream, pipe in pipes.items()}
 
-    def watch(self, pids: Mapping[int, int]) -> None:
+    def watch(self, processes: Mapping[int, Processes]) -> None:
         """It can be called again, for workers that were added since."""
-        workers = [self.workers[key] for key in pids]
-        for worker, pid in zip(workers, pids.values(), strict=True):
-            worker.attach(Processes(pid), time.monotonic())
-        if self.supervisor:
-            self.supervisor.add(workers)
-            return
-        supervisor = Supervisor(
+        supervisor = self.supervisor or Supervisor(
             self.place,
-            workers,
+            [],
             self._exchange,
             self.reporter,
             self._node.policy,
@@ -134,8 +128,12 @@ class Attempt:
             self._server.poll,
             memory.memory_limit,
         )
-        start_thread("supervisor", lambda: self._supervise(supervisor))
-        self.supervisor = supervisor
+        for key, each in processes.items():
+            self.workers[key].attach(each, supervisor.idle_clock.monotonic())
+        supervisor.add([self.workers[key] for key in processes])
+        if self.supervisor is None:
+            start_thread("supervisor", lambda: self._supervise(supervisor))
+            self.supervisor = supervisor
 
     def _serve_stacks(self, supervisor: Supervisor) -> StackServer | None:
         with Guard("listening for `rankscope stacks`"):
@@ -144,6 +142,7 @@ class Attempt:
                     address(self._node.journal, self.place.attempt),
                     lambda: list(self.workers.values()),
                     supervisor.looking,
+                    supervisor.idle_clock.monotonic,
                     self._server.poll,
                     self.reporter.mask,
                 )
@@ -168,12 +167,12 @@ class Attempt:
         self, stop_signal: int, alive: Collection[int], reason: str | None = "failed"
     ) -> None:
         """`stop_signal` is 0 if it is not known that one was sent. Other nodes hear `reason`."""
-        self._stop_signal = stop_signal = stop_signal or self._stop_signal
+        self._stop_signal = stop_signal or self._stop_signal
         self._teardown_began = time.time()
         for key in alive:
             self.workers[key].alive_at_teardown = True
         if self.supervisor:
-            self.supervisor.begin_teardown(stop_signal, reason)
+            self.supervisor.begin_teardown(reason)
 
     def end(self, codes: Mapping[int, int | None], reason: str | None, overran: bool) -> None:
         """The workers are gone. `reason` says why the launcher stopped them, if it did."""
@@ -194,7 +193,9 @@ class Attempt:
             self._server.poll()
             supervisor.gpus.finish(has_failed=reason in ("failed", "hang"))
             for key, worker in self.workers.items():
-                rank, texts = worker.conclude(codes.get(key), teardown, time.monotonic())
+                rank, texts = worker.conclude(
+                    codes.get(key), teardown, supervisor.idle_clock.monotonic()
+                )
                 rank = supervisor.gpus.complete(rank)
                 ended.append(
                     (Rank.from_json(self.reporter.mask(rank.to_json())), worker.span, texts)

@@ -35,7 +35,7 @@ class Job:
         parts = (pipeline.cleaner, pipeline.tracer, pipeline.registry)
         timeline = Timeline(*parts, pipeline.send_event, pipeline.send_spans)
         chosen = pipeline.settings
-        policy = Policy(settings.hang_timeout(), settings.fails_on_hang(), chosen.shutdown_timeout)
+        policy = Policy(settings.hang_timeout(), settings.fails_on_hang())
         exporter = Exporter(pipeline.identity, chosen, pipeline.masker, pipeline.congested)
         node = Node(exporter, policy, journal)
         url = settings.webhook_url()

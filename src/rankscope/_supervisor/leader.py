@@ -12,12 +12,12 @@ from rankscope._diagnosis.evidence import Evidence, LostNode, Rank
 from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.paces import usual_own_s
 from rankscope._diagnosis.verdict import Verdict, decide, diagnose, is_cause
+from rankscope._supervisor.dump_policy import DumpPolicy
 from rankscope._supervisor.exchange import JobStatus, NodeStatus
 from rankscope._supervisor.timeline import Placement
 
 # Workers also stir as they die of a timeout. A recovery is what outlasts that.
 _RECOVERY_S = 4.0
-_ALL_WAITING_S = 4.0
 
 
 class Clock(Protocol):
@@ -47,6 +47,7 @@ class Leader:
         self._missed_at: dict[tuple[str, str], tuple[float, float]] = {}
         self._cost_told: dict[tuple[str, str], float] = {}
         self._past_stalls: list[tuple[float, float | None]] = []
+        self._dumps = DumpPolicy()
         self._serial = 0
 
     def hear(self, statuses: Mapping[int, NodeStatus]) -> None:
@@ -94,7 +95,7 @@ class Leader:
             self._update(diagnose(evidence), final=False)
         status = self._status(evidence, None)
         return status._replace(
-            usual_own_s=usual_own_s(evidence), wants_detail=_is_abnormal(evidence)
+            usual_own_s=usual_own_s(evidence), wants_detail=self._dumps.is_due(evidence)
         )
 
     def hand_back(self, job: JobStatus) -> None:
@@ -162,15 +163,6 @@ class Leader:
         if cost > by_factor * self._cost_told[finding.identity]:
             self._cost_told[finding.identity] = cost
             self._listener.cost_changed(finding, final)
-
-
-def _is_abnormal(evidence: Evidence) -> bool:
-    """In an innocent pause, such as a checkpoint, some rank is busy outside any collective."""
-    waits = [r.idle_s for r in evidence.ranks if (r.parts.get("collectives") or {}).get("pending")]
-    if not (waits and evidence.hang_timeout):
-        return False
-    all_wait = len(waits) == evidence.world_size and min(waits) >= _ALL_WAITING_S
-    return all_wait or max(waits) >= evidence.hang_timeout / 2
 
 
 def _gist(finding: Finding) -> tuple[object, ...]:

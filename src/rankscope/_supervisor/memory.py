@@ -72,14 +72,14 @@ class MemoryHistory:
 
     def __init__(self) -> None:
         self.total = self.children = 0
-        self._recent: deque[int] = deque(maxlen=_SAMPLES)
+        self._recent: deque[tuple[int, int]] = deque(maxlen=_SAMPLES)
         self._windows: list[deque[tuple[float, int]]] = [
             deque(maxlen=_SAMPLES) for _ in _INTERVALS_S
         ]
 
     def add(self, now: float, own: int, children: int, is_training: bool) -> None:
         self.total, self.children = own + children, children
-        self._recent.append(self.total)
+        self._recent.append((self.total, children))
         for window, interval in zip(self._windows, _INTERVALS_S, strict=True):
             if is_training and (not window or now - window[-1][0] >= 0.9 * interval):
                 window.append((round(now, 1), self.total))
@@ -87,8 +87,14 @@ class MemoryHistory:
     @property
     def peak(self) -> int:
         """Of its last few seconds, since a child that is killed takes its share along."""
-        return max(self._recent, default=0)
+        return max(self._recent, default=(0, 0))[0]
 
     def growing(self) -> list[Any]:
         """The windows of times and sizes in which it has grown."""
         return [list(w) for w in self._windows if w and w[-1][1] - w[0][1] > _WORTH_SAYING]
+
+    def at_the_end(self) -> dict[str, Any]:
+        """A worker that fails frees its memory first, so the last sample says little."""
+        peak, children = max(self._recent, default=(0, 0))
+        windows = [list(w) for w in self._windows if w and peak - w[0][1] > _WORTH_SAYING]
+        return {"peak": peak, "children": children, "windows": windows}

@@ -7,13 +7,18 @@ import resource
 import shutil
 import signal
 import subprocess
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
 
 from rankscope._base.stacks import StackFrame
+from rankscope._base.status import Status
 
 _PY_SPY_PATIENCE_S = 10
+# How long a worker's thread may take to get the GIL and act on SIGTERM.
+_SIGTERM_PATIENCE_S = 1.5
 
 
 def _read(path: str) -> bytes:
@@ -27,6 +32,17 @@ def _read(path: str) -> bytes:
 def _pages(pid: int) -> list[int]:
     """The address space, what is resident, and how much of that is files, in bytes."""
     return [int(pages) * mmap.PAGESIZE for pages in _read(f"/proc/{pid}/statm").split()[:3]]
+
+
+def _has_unread_sigterm(pid: int, descriptor: int, pipe: Sequence[int]) -> bool:
+    """Look into the pipe to which Python's C handler writes the number of each signal."""
+    path = f"/proc/{pid}/fd/{descriptor}"
+    with suppress(OSError):
+        if os.stat(path)[1:3] == tuple(pipe):  # Otherwise the number is another file's by now.
+            with open(os.open(path, os.O_RDWR | os.O_NONBLOCK), "r+b", buffering=0) as file:
+                file.write(numbers := file.read(256) or b"")
+                return signal.SIGTERM in numbers
+    return False
 
 
 def _py_spy(pid: int, *options: str) -> str:
@@ -55,6 +71,9 @@ class Processes:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
+        self.died_of_sigterm = False
+        """We killed it in SIGTERM's place."""
+        self._sigterm_seen_at: float | None = None
         self._inherited: dict[int, int] = {}
         try:
             self._process: psutil.Process | None = psutil.Process(pid)
@@ -74,6 +93,42 @@ class Processes:
             if fields[0] == b"Z":
                 return os.waitstatus_to_exitcode(int(fields[49]))
         return None
+
+    def end_if_sigterm_waits(self, pid: int | None, latest: Status | None) -> None:
+        """Our flush on SIGTERM needs the GIL. Without us, a worker that holds it would be dead."""
+        pipe = latest["sigterm_pipe"] if latest else None
+        if not (pid and pipe and _has_unread_sigterm(pid, *pipe)) or self.is_stopped(pid):
+            self._sigterm_seen_at = None
+        elif self._sigterm_seen_at is None:
+            self._sigterm_seen_at = time.monotonic()
+        elif time.monotonic() - self._sigterm_seen_at >= _SIGTERM_PATIENCE_S:
+            self.died_of_sigterm = True
+            self.kill(pid)
+
+    def true_exit_code(self, code: int | None) -> int | None:
+        is_ours = self.died_of_sigterm and code in (None, -signal.SIGKILL)
+        return -signal.SIGTERM if is_ours else code
+
+    def cpu_s(self) -> float:
+        """Of the worker and its descendants, those that have ended included."""
+        total = 0.0
+        for process in self._family():
+            with suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])
+        return total
+
+    def bytes_written(self) -> int:
+        total = 0
+        for process in self._family():
+            with suppress(psutil.Error):
+                total += process.io_counters().write_chars
+        return total
+
+    def _family(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            if self._process:
+                return [self._process, *self._process.children(recursive=True)]
+        return []
 
     def is_stopped(self, pid: int) -> bool:
         try:
@@ -123,13 +178,13 @@ class Processes:
 
     def kill(self, pid: int | None = None) -> None:
         """One process, or else the worker and all its descendants."""
-        with suppress(OSError, psutil.Error):
-            if pid is not None:
+        if pid is not None:
+            with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
-            elif self._process:
-                for process in (self._process, *self._process.children(recursive=True)):
-                    with suppress(psutil.Error):
-                        process.kill()
+            return
+        for process in self._family():
+            with suppress(psutil.Error):
+                process.kill()
 
     def native_stack(self, pid: int) -> list[str]:
         """The main thread's C frames inside its last Python call, where py-spy can get them."""

@@ -34,10 +34,11 @@ class StackServer:
         address: str,
         workers: Callable[[], Sequence[WatchedWorker]],
         looking: AbstractContextManager[Any],
+        clock: Callable[[], float],
         hear_workers: Callable[[], None],
         mask: Callable[[Any], Any],
     ) -> None:
-        self._workers, self._looking = workers, looking
+        self._workers, self._looking, self._clock = workers, looking, clock
         self._hear_workers, self._mask = hear_workers, mask
         self._closed = False
         self._listener = socket.socket(socket.AF_UNIX)
@@ -64,12 +65,12 @@ class StackServer:
             for worker in workers:
                 worker.ask_for_stack()
         found: dict[int, dict[str, Any]] = {}
-        give_up_at = time.monotonic() + PATIENCE_S
+        give_up_at = self._clock() + PATIENCE_S
         while len(found) < len(workers):
             time.sleep(_POLL_S)
             self._hear_workers()
             with self._looking:
-                now = time.monotonic()
+                now = self._clock()
                 for index, worker in enumerate(workers):
                     if index not in found and (told := worker.stack(now, now >= give_up_at)):
                         found[index] = told

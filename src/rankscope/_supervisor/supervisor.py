@@ -1,6 +1,5 @@
 """Watching one attempt's workers on one node, a step at a time. It starts no thread itself."""
 
-import signal
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +11,7 @@ from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.paces import latest_own_s
 from rankscope._diagnosis.verdict import Verdict
 from rankscope._supervisor import exchange as protocol
+from rankscope._supervisor.clock import RunningClock
 from rankscope._supervisor.exchange import Exchange, JobStatus, NodeStatus
 from rankscope._supervisor.gpus import Gpus
 from rankscope._supervisor.leader import Clock, Leader, Listener
@@ -30,8 +30,6 @@ _LEADERS_KEY = "job"
 class Policy(NamedTuple):
     hang_timeout: float
     fails_on_hang: bool = False
-    flush_timeout: float = 2.0
-    """How long a worker may take to flush on SIGTERM."""
 
 
 class Reporter(Listener, Protocol):
@@ -60,11 +58,13 @@ class Supervisor:
         self._reporter, self._policy, self._clock = reporter, policy, clock
         self._hear_workers, self._memory_limit = hear_workers, memory_limit
         self._period = max(status.INTERVAL_S, place.nodes / _POSTS_PER_SECOND)
-        self._leader = Leader(place, policy.hang_timeout, self._period, reporter, clock)
+        self.idle_clock = RunningClock(clock, self._period)
+        """The workers' methods take their `now` from it."""
+        self._leader = Leader(place, policy.hang_timeout, self._period, reporter, self.idle_clock)
         self._status = NodeStatus(0, ())
-        self._job, self._job_heard_at = JobStatus(), clock.monotonic()
+        self._job, self._job_heard_at = JobStatus(), self.idle_clock.monotonic()
         self._next_round = 0.0
-        self._teardown: tuple[float, int] | None = None
+        self._is_tearing_down = False
         self._stop_reason: str | None = None
         self._ending: NodeStatus | None = None
         self._settling_since = self._concluded_at = self._give_up_at = float("inf")
@@ -85,9 +85,8 @@ class Supervisor:
     def remove(self, worker: WatchedWorker) -> None:
         self._workers = [each for each in self._workers if each is not worker]
 
-    def begin_teardown(self, stop_signal: int, reason: str | None = "failed") -> None:
-        self._stop_reason = reason
-        self._teardown = (self._clock.monotonic(), stop_signal)
+    def begin_teardown(self, reason: str | None = "failed") -> None:
+        self._stop_reason, self._is_tearing_down = reason, True
 
     def end(self, ranks: Sequence[Rank], reason: str | None) -> None:
         """The workers are gone. The verdict follows in later steps, so no restart waits for it."""
@@ -119,27 +118,20 @@ class Supervisor:
 
     def _look(self) -> None:
         self._hear_workers()
-        self.gpus.listen(in_use=not self._teardown)
-        now, timeout = self._clock.monotonic(), self._policy.hang_timeout
+        self.gpus.listen(in_use=not self._is_tearing_down)
+        now, timeout = self.idle_clock.monotonic(), self._policy.hang_timeout
         for worker in self._workers:
             worker.look(now)
-        if self._teardown:
-            began, stop_signal = self._teardown
-            if stop_signal == signal.SIGTERM and now - began > self._policy.flush_timeout + 1:
-                for worker in self._workers:
-                    worker.end_overdue_flush(now)
-        if self._teardown or self.ended_a_hang:
+            if self._is_tearing_down:
+                worker.fetch_stack_if_frozen(now)
+        if self._is_tearing_down or self.ended_a_hang:
             reason = "failed" if self.ended_a_hang else self._stop_reason
             self._status = self._status._replace(serial=self._status.serial + 1, stop_reason=reason)
             return
         workers = self._workers
         ranks = [self._evidence(worker, now) for worker in workers]
         for worker, rank in zip(workers, ranks, strict=True):
-            if (
-                timeout
-                and rank.idle_s >= timeout / 2
-                and any(each.has_begun or each.stack.get("waits_in") for each in ranks)
-            ):
+            if 0 < timeout <= rank.idle_s and any(map(_has_begun, ranks)):
                 worker.investigate(now)
         self._status = NodeStatus(self._status.serial + 1, ranks)
 
@@ -177,7 +169,7 @@ class Supervisor:
             if not leader.heard_all_ends:
                 exchange.post(_LEADERS_KEY, self._job.to_json())
             return
-        fields, now = self._read([_LEADERS_KEY]).get(_LEADERS_KEY), self._clock.monotonic()
+        fields, now = self._read([_LEADERS_KEY]).get(_LEADERS_KEY), self.idle_clock.monotonic()
         if fields and fields["serial"] != self._job.serial:
             self._job, self._job_heard_at = JobStatus.from_json(fields), now
             leader.hand_back(self._job)
@@ -197,9 +189,9 @@ class Supervisor:
 
     def _act(self) -> None:
         for worker in self._workers if self._job.wants_detail else ():
-            worker.request_detail()
+            worker.request_detail_if_waiting()
         is_due = self._policy.fails_on_hang and self._job.hung is not None
-        if is_due and not (self.ended_a_hang or self._teardown):
+        if is_due and not (self.ended_a_hang or self._is_tearing_down):
             self.ended_a_hang = True
             warn("ending this attempt, as RANKSCOPE_ON_HANG=fail asks")
             with self.looking:
@@ -207,7 +199,7 @@ class Supervisor:
                     worker.kill()
 
     def _show(self) -> None:
-        gauge, job, now = self._reporter.gauge, self._job, self._clock.monotonic()
+        gauge, job, now = self._reporter.gauge, self._job, self.idle_clock.monotonic()
         self._reporter.show(job)
         gauge(names.JOB_HUNG, int(job.hung is not None), {})
         paces = {rank.rank: latest_own_s(rank) for rank in self._status.ranks}
@@ -254,3 +246,7 @@ class Supervisor:
         self._reporter.attempt_ended(self._job.verdict)
         self._concluded_at = self._clock.monotonic()
         return not (leads and exchange.connected and ending.stop_reason)
+
+
+def _has_begun(rank: Rank) -> bool:
+    return rank.has_begun or bool(rank.stack.get("waits_in"))

@@ -21,6 +21,8 @@ _STALL_S = 2 * status.INTERVAL_S
 _CLEAN_UP_CALLS = 3
 _WARM_UP_STEPS = 3
 _MEMORY_INTERVAL_S = 0.9
+# The least that a long task must get done in a second: CPU seconds, and bytes written.
+_LEAST_RATES = {"compiling": 0.1, "saving": 2**18}
 
 
 class Teardown(NamedTuple):
@@ -34,12 +36,6 @@ class Teardown(NamedTuple):
     out_of_memory: bool = False
     signal: int = signal.SIGTERM
     shortages: tuple[str, ...] = ()
-
-
-def lacks_detail(parts: dict[str, Any]) -> bool:
-    """Whether it has a collective pending, and has not said which."""
-    recorded = parts.get("collectives") or {}
-    return bool(recorded.get("pending")) and "groups" not in recorded
 
 
 def _calls(parts: dict[str, Any]) -> int | None:
@@ -70,6 +66,9 @@ class WatchedWorker:
         self._inbox = inbox
         self._status: status.Status | None = None
         self._heard_at = self._moved_at = self._measured_at = 0.0
+        self._trained_at, self._is_stopped = 0.0, False
+        self._task: tuple[status.LongTask, float, float] | None = None
+        """What it was last seen doing, when, and how much of that was done."""
         self._seen_alive = time.time()
         self._moves, self._longest_pause = 0, 0.0
         self._stall: tuple[Rank, int] | None = None
@@ -78,7 +77,8 @@ class WatchedWorker:
         """Parts that we got from outside, during this stall."""
 
     def attach(self, processes: Processes, now: float) -> None:
-        self.processes, self._heard_at, self._moved_at = processes, now, now
+        self.processes = processes
+        self._heard_at = self._moved_at = self._trained_at = now
 
     @property
     def _parts(self) -> dict[str, Any]:
@@ -92,6 +92,7 @@ class WatchedWorker:
 
     def look(self, now: float) -> None:
         news = take(self._inbox.statuses, 64)
+        self._note_stop(now, has_spoken=bool(news))
         for each in news:
             self._receive(each, now)
         if not (self.running and self.processes):
@@ -99,13 +100,42 @@ class WatchedWorker:
         self.running = (bool(news) and self._inbox.pid is not None) or self.processes.is_running()
         if self.running:
             self._seen_alive = time.time()
+            self.processes.end_if_sigterm_waits(self._inbox.pid, self._status)
             if now - self._measured_at >= _MEMORY_INTERVAL_S and (used := self.processes.memory()):
                 self._measured_at = now
                 is_training = self._parts.get("steps", 0) >= _WARM_UP_STEPS or self._moves > 4
                 self.memory.add(now, *used, is_training and now - self._moved_at < 30)
+                self._follow_long_task(self.processes, now)
+
+    def _note_stop(self, now: float, has_spoken: bool) -> None:
+        """Once it runs again, the time for which a signal had stopped it is not idle time."""
+        pid, processes, was_stopped = self._inbox.pid, self.processes, self._is_stopped
+        is_silent = not has_spoken and now - self._heard_at > _UNRESPONSIVE_S
+        self._is_stopped = bool(is_silent and pid and processes and processes.is_stopped(pid))
+        if was_stopped and not self._is_stopped and pid:
+            self._moved_at, self._heard_at = self._moved_at + now - self._heard_at, now
+
+    def _follow_long_task(self, processes: Processes, now: float) -> None:
+        """Compiling and saving make no call that a probe counts, but the kernel sees the work."""
+        task, before, self._task = self._parts.get("work"), self._task, None
+        if not task or self._parts.get("collectives", {}).get("pending"):
+            return
+        done = processes.cpu_s() if task == "compiling" else processes.bytes_written()
+        self._task = (task, now, done)
+        if (
+            before
+            and before[0] == task
+            and done - before[2] >= _LEAST_RATES[task] * (now - before[1])
+        ):
+            self._moved_at, self._stall = now, None
 
     def _receive(self, new: status.Status, now: float) -> None:
-        old, self._status, self._heard_at = self._status, new, now
+        old = self._status
+        if old and old["pid"] == new["pid"] and old["ended_at"] and not new["ended_at"]:
+            return  # Its monitor's thread had begun this one before the last was sent.
+        self._status, self._heard_at = new, now
+        if not old or old["moves"] != new["moves"]:
+            self._trained_at = now
         self._stack_requested = False
         self._fetched.pop("stack", None)
         if old and (old["pid"], old["progress"]) == (new["pid"], new["progress"]):
@@ -131,8 +161,7 @@ class WatchedWorker:
             return "unobserved"
         if now - self._heard_at <= _UNRESPONSIVE_S:
             return "running"
-        is_stopped = self.processes is not None and self.processes.is_stopped(self._inbox.pid)
-        return "stopped" if is_stopped else "unresponsive"
+        return "stopped" if self._is_stopped else "unresponsive"
 
     def evidence(self, now: float) -> Rank:
         current = self._current(now)
@@ -147,6 +176,7 @@ class WatchedWorker:
             self._parts
             | self._fetched
             | {"moves": self._moves, "longest_pause_s": self._longest_pause}
+            | {"untrained_s": round(now - self._trained_at, 1)}
         )
         if "errors" in parts:
             parts["errors"] = [
@@ -167,11 +197,14 @@ class WatchedWorker:
         ):
             return current
         stall, moves = self._stall
-        calls, before = _calls(current.parts), _calls(stall.parts) or 0
-        if self._moves > moves + 2 if calls is None else calls > before + _CLEAN_UP_CALLS:
+        calls, before = _calls(current.parts), _calls(stall.parts)
+        if calls is None or before is None:
+            if self._moves > moves + 2:
+                return current
+            if calls is not None:  # Its recorder was read only as it failed.
+                return stall._replace(parts=current.parts | {"stack": stall.stack})
+        elif calls > before + _CLEAN_UP_CALLS:
             return current
-        if calls is not None and _calls(stall.parts) is None:  # Too short to have been read.
-            return stall._replace(parts=current.parts | {"stack": stall.stack})
         kept = ("errors", "printed", "loss", "phases")
         later = {key: current.parts[key] for key in kept if key in current.parts}
         return stall._replace(parts=stall.parts | later)
@@ -179,24 +212,33 @@ class WatchedWorker:
     def _ended_badly(self, current: Rank) -> bool:
         return not (self._status and self._status["ended_at"]) or gave_up(current)
 
-    def request_detail(self) -> None:
-        if lacks_detail(self._parts):
+    def request_detail_if_waiting(self) -> None:
+        pending = self._parts.get("collectives", {}).get("pending")
+        if pending or self._parts.get("stack", {}).get("waits_in"):
+            self._request_detail()
+
+    def _request_detail(self) -> None:
+        if "groups" not in self._parts.get("collectives", {}):
             self._inbox.request_detail()
 
     def investigate(self, now: float) -> None:
-        """Ask, once in a long stall, for what the worker cannot tell us itself."""
+        """It has been idle for the hang timeout. Get what is too costly to take from it earlier."""
         pid, processes, fetched = self._inbox.pid, self.processes, self._fetched
         if pid is None or processes is None:
             return
+        self.fetch_stack_if_frozen(now)
         condition = self._condition(now)
-        if condition == "unresponsive":
-            self._fetch_stack()
-        pending = self._parts.get("collectives", {}).get("oldest")
+        pending = self._parts.get("collectives", {}).get("pending")
         is_waiting = pending or self._parts.get("stack", {}).get("waits_in")
         is_stuck = condition == "unresponsive" or (condition == "running" and not is_waiting)
         if is_stuck and "native_stack" not in fetched:
-            fetched["native_stack"] = []
+            self._request_detail()
+            fetched["native_stack"] = None
             start_thread("py-spy", lambda: fetched.update(native_stack=processes.native_stack(pid)))
+
+    def fetch_stack_if_frozen(self, now: float) -> None:
+        if self._condition(now) == "unresponsive":
+            self._fetch_stack()
 
     def _fetch_stack(self) -> None:
         """One call sends the signal, and a later one reads what it made the worker write."""
@@ -241,22 +283,16 @@ class WatchedWorker:
             self.killed_by_us = self.alive_at_teardown = True
             self.processes.kill()
 
-    def end_overdue_flush(self, now: float) -> None:
-        """Our flush on SIGTERM needs the GIL. Without us the worker would be dead by now."""
-        delayed = self._status and self._status["delays_sigterm"] and not self.killed_by_us
-        if delayed and self.processes and self._condition(now) == "unresponsive":
-            self.killed_by_us = True
-            self.processes.kill(self._inbox.pid)
-
     def conclude(self, code: int | None, teardown: Teardown, now: float) -> tuple[Rank, Attributes]:
         """The last evidence, and the longer texts that go with it."""
         self.running = False
         self.look(now)
+        code = self.processes.true_exit_code(code) if self.processes else code
         ended_at = self._status["ended_at"] if self._status else None
         if ended_at and ended_at > teardown.began and self.alive_at_teardown:
             ended_at = None
         current = self._current(now)
-        parts = current.parts | {"memory": {"peak": self.memory.peak}}
+        parts = current.parts | {"memory": self.memory.at_the_end()}
         parts |= {"shortages": list(teardown.shortages)} if teardown.shortages else {}
         told = errors.fatal_error(self._parts) or {}
         if (

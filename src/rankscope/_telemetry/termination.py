@@ -3,6 +3,7 @@
 import _signal
 import ctypes
 import os
+import select
 import signal
 import sys
 import threading
@@ -12,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from rankscope._base import identity, patching
-from rankscope._base.descriptors import move_aside
+from rankscope._base.descriptors import SharedFile, inode, move_aside
 from rankscope._base.errors import Guard
 from rankscope._base.state import process
 from rankscope._base.threads import start_thread
@@ -34,6 +35,9 @@ class _LikeDefault(int):
     Frameworks chain to, or defer to, any handler that they find. They must not find this one.
     """
 
+    pipe: SharedFile
+    """Closed with this handler, which tells the supervisor at once that the job has replaced it."""
+
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if watch := process.signal_watch:
             outside_fold(lambda: watch.die(number))
@@ -41,6 +45,13 @@ class _LikeDefault(int):
 
 def stands_in_for_default(number: int = signal.SIGTERM) -> bool:
     return isinstance(_signal.getsignal(number), _LikeDefault)
+
+
+def sigterm_pipe() -> tuple[int, tuple[int, ...]] | None:
+    handler, watch = _signal.getsignal(signal.SIGTERM), process.signal_watch
+    if not (watch and isinstance(handler, _LikeDefault) and watch.is_in_place(signal.SIGTERM)):
+        return None
+    return handler.pipe.descriptor, inode(handler.pipe.descriptor)
 
 
 def _is_loader_worker() -> bool:
@@ -82,9 +93,16 @@ class _Watch:
                 self._stand_in(number)
 
     def _stand_in(self, number: int) -> Any:
-        previous = _signal.signal(number, _LikeDefault(signal.SIG_DFL))
+        handler = _LikeDefault(signal.SIG_DFL)
+        handler.pipe = SharedFile()
+        if number == signal.SIGTERM and identity.assignment():
+            handler.pipe.descriptor = move_aside(os.dup(self.reader))
+        previous = _signal.signal(number, handler)
         self._python_handler = _get_c_handler(number)
         return previous
+
+    def is_in_place(self, number: int) -> bool:
+        return stands_in_for_default(number) and _get_c_handler(number) == self._python_handler
 
     def precede_handler(self) -> None:
         """Flush ahead of a SIGTERM handler that was there before us."""
@@ -116,8 +134,11 @@ class _Watch:
             self._flush()
 
     def _listen(self) -> None:
+        # A blocking read would take a signal without the GIL, and hide it from the supervisor.
+        poller = select.poll()
+        poller.register(self.reader, select.POLLIN)
         with Guard("listening for signals"):
-            while numbers := os.read(self.reader, 256):
+            while poller.poll()[0][1] & select.POLLIN and (numbers := os.read(self.reader, 256)):
                 self._act_on(numbers)
 
     def _act_on(self, numbers: bytes) -> None:
@@ -126,7 +147,7 @@ class _Watch:
         except OSError:
             pass  # The job has none, or it is full and so will wake the job anyway.
         for number in self.numbers.intersection(numbers):
-            if stands_in_for_default(number) and _get_c_handler(number) == self._python_handler:
+            if self.is_in_place(number):
                 self.die(number)
             elif number == signal.SIGTERM:
                 with Guard("flushing on SIGTERM"):

@@ -5,6 +5,7 @@ import signal
 
 from rankscope._base.text import rank_list, size
 from rankscope._diagnosis import errors, signatures
+from rankscope._diagnosis.detectors import memory_growth
 from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.exits import Exit
 from rankscope._diagnosis.finding import FaultCategory, Finding
@@ -24,6 +25,10 @@ def _slack(each: Exit) -> float:
 
 def _signature(each: Exit) -> signatures.Signature | None:
     return signatures.match(f"{each.error_type}: {each.message}")
+
+
+def _is_out_of_memory(each: Exit) -> bool:
+    return each.out_of_memory or _signature(each) is signatures.BY_NAME["host_memory"]
 
 
 def _is_vague(each: Exit) -> bool:
@@ -76,7 +81,7 @@ def detect(evidence: Evidence) -> list[Finding]:
     return [_first_failure(evidence, first, others, [rank for rank in alike if rank != first.rank])]
 
 
-def _meaning(rank: Rank, ended: Exit) -> tuple[str, FaultCategory, str]:
+def _meaning(evidence: Evidence, rank: Rank, ended: Exit) -> tuple[str, FaultCategory, str]:
     """What to add to the summary, the category, and the advice."""
     uncaught = errors.fatal_error(rank.parts) or {}
     short = list(dict.fromkeys([*uncaught.get("shortages", ()), *rank.parts.get("shortages", ())]))
@@ -84,6 +89,10 @@ def _meaning(rank: Rank, ended: Exit) -> tuple[str, FaultCategory, str]:
         errors.signature_of(uncaught) if ended.error_type and uncaught else None
     )
     signature = None if signatures.is_victim(signature) else signature
+    if _is_out_of_memory(ended):
+        return _lack_of_memory(evidence, rank)
+    if signature and signature.meaning:
+        short = [signature.meaning, *short]
     is_known = signature is not None and signature.category not in ("resource", "unknown")
     if short and not is_known and not _PLAIN_ERRORS.fullmatch(ended.error_type):
         advice = signature.advice if signature else "The host's shortage is the likely cause."
@@ -99,20 +108,36 @@ def _meaning(rank: Rank, ended: Exit) -> tuple[str, FaultCategory, str]:
     if ended.code in (-signal.SIGKILL, None):
         peak = (rank.parts.get("memory") or {}).get("peak")
         used = f", while using {size(peak)}" if peak else ""
-        if ended.out_of_memory:
-            return used, "resource", "Ask for more memory, or use less: loader workers count too."
         return used, "unknown", "The usual senders are the kernel, for memory, and the scheduler."
     if ended.cause == "signal":
         return "", "unknown", "Native code crashed, or something signalled it. See its last output."
     return "", "code", "It left by itself. Its last output may say why."
 
 
+def _lack_of_memory(evidence: Evidence, rank: Rank) -> tuple[str, FaultCategory, str]:
+    memory = rank.parts.get("memory") or {}
+    used = f", while using {size(memory['peak'])}" if memory.get("peak") else ""
+    if memory_growth.leak_on_host(evidence, rank):
+        return used, "resource", memory_growth.FIND_THE_LEAK
+    if memory.get("children", 0) > memory.get("peak", 0) / 4:
+        share = f"{used}, {size(memory['children'])} of it in its child processes"
+        return share, "resource", "Use fewer loader workers, or ask for more memory."
+    return used, "resource", "The host ran out of memory. Use less, or ask for more."
+
+
+def _after_leak(evidence: Evidence, ended: Exit) -> str:
+    """How a summary begins if a leak has led to this failure."""
+    rank = evidence.by_rank[ended.rank]
+    leak = _is_out_of_memory(ended) and memory_growth.leak_on_host(evidence, rank)
+    return f"{leak} until it ran out, and " if leak else ""
+
+
 def _first_failure(
     evidence: Evidence, first: Exit, others: list[Exit], alike: list[int]
 ) -> Finding:
     rank = evidence.by_rank[first.rank]
-    addition, category, advice = _meaning(rank, first)
-    summary = f"{rank.name} {first.act}{addition}"
+    addition, category, advice = _meaning(evidence, rank, first)
+    summary = f"{_after_leak(evidence, first)}{rank.name} {first.act}{addition}"
     if _signature(first) is signatures.BY_NAME["gloo_sizes"]:  # No records say whose size is odd.
         summary = f"ranks gave one collective unequal tensors, and on the smaller one {summary}"
         return Finding("collective_mismatch", "error", summary, advice, category)
@@ -157,13 +182,13 @@ def _named_by_all(evidence: Evidence, first: Exit, alike: list[int]) -> Finding 
 
 
 def _common_failure(evidence: Evidence, first: Exit, alike: list[int]) -> Finding:
-    addition, category, advice = _meaning(evidence.by_rank[first.rank], first)
+    addition, category, advice = _meaning(evidence, evidence.by_rank[first.rank], first)
     everyone = len(alike) == evidence.world_size
     who = "every rank" if everyone else f"each of {rank_list(alike)}"
     return Finding(
         "common_failure",
         "error",
-        f"{who} {first.act}{addition}",
+        f"{_after_leak(evidence, first)}{who} {first.act}{addition}",
         f"No one rank or host is to blame. {advice}",
         category,
         certain=everyone,

@@ -6,17 +6,12 @@ from dataclasses import replace
 from rankscope._base.text import plural
 from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.finding import FaultCategory, Finding
-from rankscope._diagnosis.xids import category_of, describe_xid
+from rankscope._diagnosis.xids import advice_for, category_of, describe_xid
 
 _MAX_FINDINGS = 8
 _STALLED_S = 10.0
 # An error this long before the job stopped is one that it had survived.
 _RECENT_S = 60.0
-_ADVICE = {
-    "hardware": "Take host {host} out of the pool, and have that GPU checked.",
-    "code": "Rerun with CUDA_LAUNCH_BLOCKING=1 to find the kernel. If only this GPU does it, "
-    "suspect the GPU.",
-}
 
 
 def detect(evidence: Evidence) -> list[Finding]:
@@ -49,12 +44,14 @@ def _finding(evidence: Evidence, rank: Rank, category: FaultCategory) -> Finding
         facts |= {"ecc_errors": count or 0, "lost": bool(gpu.get("lost"))}
     if not troubles:
         return None
+    # A contained memory error is counted as an ECC error too, and needs no reset.
+    is_broken = bool(facts.get("lost") or (facts.get("ecc_errors") and not xids))
     which = f"GPU {gpu['index']}" if "index" in gpu else "the GPU"
     return Finding(
         "gpu_error",
         "warning",
         f"{which} of {rank.name} {', and '.join(troubles)}",
-        _ADVICE[category].format(host=rank.host),
+        advice_for(list(xids), rank.host, is_broken),
         category,
         [rank.rank],
         True,

@@ -2,13 +2,16 @@
 
 from rankscope._base.text import rank_list
 from rankscope._diagnosis import departures, stalls
-from rankscope._diagnosis.absence import Absence, find_absence, is_creating_group
+from rankscope._diagnosis.absence import (
+    Absence,
+    awaits_answers,
+    find_absence,
+    is_creating_group,
+    unrecorded_backend,
+)
 from rankscope._diagnosis.evidence import Evidence
 from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.wait_graph import WaitGraph
-
-# How much longer than the timeout we wait for the stack of a rank that holds the GIL.
-_STACK_GRACE_S = 2.5
 
 
 def detect(evidence: Evidence) -> list[Finding]:
@@ -19,16 +22,11 @@ def detect(evidence: Evidence) -> list[Finding]:
     if not timeout or not any(rank.idle_s >= timeout for rank in evidence.ranks):
         return []
     absence = find_absence(evidence, timeout)
-    if absence is None or (known is None and _lacks_stacks(absence, timeout)):
+    if absence is None or (known is None and awaits_answers(evidence, absence, timeout)):
         return []
     if known and set(stalls.numbers(absence.suspects)) >= set(known.ranks) and known.ranks:
         return [known]
     return [_finding(evidence, absence)]
-
-
-def _lacks_stacks(absence: Absence, timeout: float) -> bool:
-    awaited = (r.condition in ("running", "unresponsive") and not r.stack for r in absence.suspects)
-    return any(awaited) and absence.idle_s < timeout + _STACK_GRACE_S
 
 
 def _at_the_end(evidence: Evidence, known: Finding | None) -> list[Finding]:
@@ -65,7 +63,8 @@ def _finding(evidence: Evidence, absence: Absence) -> Finding:
     parts += [*stalls.whereabouts(first), *waiting]
     parts += [f"{rank_list(rivals)} may equally be the cause"] if rivals else []
     if not absence.proven:
-        parts.append("this verdict is weaker, as the flight recorder does not back it")
+        reason = _lack_of_recorder(evidence) or "the flight recorder does not back it"
+        parts.append(f"this verdict is weaker, as {reason}")
     detail = "; ".join(parts)
     kind, _, category, advice = error or ("hang", "", "unknown", _advice(absence))
     return Finding(
@@ -80,6 +79,11 @@ def _finding(evidence: Evidence, absence: Absence) -> Finding:
     )
 
 
+def _lack_of_recorder(evidence: Evidence) -> str | None:
+    backend = unrecorded_backend(evidence)
+    return backend and f"the {backend} backend has no flight recorder that rankscope can read"
+
+
 def _advice(absence: Absence) -> str:
     first = absence.suspects[0]
     if first.condition == "stopped":
@@ -87,7 +91,7 @@ def _advice(absence: Absence) -> str:
     if first.condition == "silent":
         return f"Check that host {first.host} is up, and can be reached."
     if "GPU" in absence.act:
-        return "A kernel before it has not finished. Look for Xid errors in that host's `dmesg`."
+        return "Its GPU is stuck, or has faulted. Look for Xid errors in that host's `dmesg`."
     return f"Read the stack of rank {first.rank}. The other ranks are only waiting for it."
 
 
@@ -99,6 +103,7 @@ def _without_suspect(
     placed = next((rank for rank in evidence.by_rank.values() if rank.stack.get("place")), None)
     parts = [f"{stalled}, and the evidence does not single out a rank", *waiting]
     parts += [f"rank {placed.rank} is at {placed.stack['place']}"] if placed else []
+    parts += filter(None, [_lack_of_recorder(evidence)])
     advice = "Compare the ranks' stacks, and look at what they all depend on."
     if any(map(is_creating_group, evidence.ranks)):
         advice = "Every rank must call new_group for every group, in the same order, member or not."

@@ -4,12 +4,15 @@ import re
 
 from rankscope._base.text import seconds
 from rankscope._diagnosis import stalls
-from rankscope._diagnosis.absence import find_absence
+from rankscope._diagnosis.absence import (
+    awaits_answers,
+    find_absence,
+    longest_pause_s,
+    unusual_pause_s,
+)
 from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.finding import Finding
 
-_MIN_PAUSE_S = 20.0
-_TIMES_LONGEST = 5
 _MIN_STEPS = 10
 # A thread that even wakes ten times a second uses more.
 _BLOCKED_CPU_SHARE = 0.0002
@@ -34,8 +37,7 @@ def _is_at_work(rank: Rank) -> bool:
 def detect(evidence: Evidence) -> list[Finding]:
     if evidence.final or not evidence.hang_timeout:
         return []
-    longest = max((rank.parts.get("longest_pause_s", 0.0) for rank in evidence.ranks), default=0.0)
-    patience = max(_MIN_PAUSE_S, _TIMES_LONGEST * longest)
+    patience = unusual_pause_s(evidence)
     trained = (
         rank.parts.get("moves", 0) >= 4 or rank.parts.get("steps", 0) >= _MIN_STEPS
         for rank in evidence.ranks
@@ -51,10 +53,12 @@ def detect(evidence: Evidence) -> list[Finding]:
         return []
     if known := evidence.open("long_pause"):
         return known
+    if awaits_answers(evidence, absence, patience):
+        return []
     ranks = stalls.numbers(absence.suspects)
     parts = [f"{first.name} {f'{error[1]}, and ' if error else ''}has not moved"]
     parts += [*stalls.whereabouts(first), *stalls.who_waits(evidence, absence.waiters, ranks)]
-    usual = f"no earlier pause was over {seconds(max(longest, 1))}"
+    usual = f"no earlier pause was over {seconds(max(longest_pause_s(evidence), 1))}"
     return [
         Finding(
             "long_pause",

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from rankscope._base.text import seconds, size
+from rankscope._diagnosis import errors
 from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.finding import Finding
 
@@ -11,6 +12,7 @@ _HORIZON_S = 1800.0
 _MIN_GROWTH = 512 * 2**20
 _MIN_SAMPLES = 4
 _MAX_RANKS = 4
+FIND_THE_LEAK = "Look for a list or a cache that keeps every batch, output or loss."
 
 
 def _rate(rank: Rank) -> tuple[float, float] | None:
@@ -49,7 +51,38 @@ def detect(evidence: Evidence) -> list[Finding]:
         left_s = memory["free"] / (by_host[rank.host] if memory["shared"] else per_second)
         if left_s < _HORIZON_S * (2 if str(rank.rank) in known else 1):
             found.append(known.get(str(rank.rank)) or _finding(rank, growth, per_second, left_s))
+    keys = {finding.key for finding in found}
+    found += [each for key, each in known.items() if key not in keys and _lasts(each, evidence)]
     return sorted(found, key=lambda finding: finding.key not in known)[:_MAX_RANKS]
+
+
+def _lasts(finding: Finding, evidence: Evidence) -> bool:
+    """Growth falters near the limit, and a rank that fails frees its memory. Neither is a cure."""
+    for rank in evidence.pick(finding.ranks):
+        if rank.condition != "running" or errors.fatal_error(rank.parts):
+            return True
+        if memory := rank.parts.get("memory"):
+            return bool(memory["free"] / finding.evidence["bytes_per_s"] < 2 * _HORIZON_S)
+    return False
+
+
+def leak_on_host(evidence: Evidence, failed: Rank) -> str | None:
+    """The growth that came before a rank ran out of memory: its own, or else a neighbour's."""
+    warned = {
+        each.ranks[0]: each.evidence["bytes_per_s"] for each in evidence.open("memory_growth")
+    }
+    for rank in (failed, *(each for each in evidence.ranks if each.host == failed.host)):
+        windows = (rank.parts.get("memory") or {}).get("windows", ())
+        rates = filter(None, map(_rate_up_to_peak, windows))
+        if per_second := next(rates, warned.get(rank.rank)):
+            return f"the memory of {rank.name} grew by {size(60 * per_second)} a minute"
+    return None
+
+
+def _rate_up_to_peak(samples: list[tuple[float, int]]) -> float | None:
+    sizes = [used for _, used in samples]
+    found = _steady_rate(samples[: sizes.index(max(sizes)) + 1], max(sizes))
+    return found[1] if found else None
 
 
 def _finding(rank: Rank, growth: float, per_second: float, left_s: float) -> Finding:
@@ -63,7 +96,7 @@ def _finding(rank: Rank, growth: float, per_second: float, left_s: float) -> Fin
         "warning",
         f"the memory of {rank.name} has grown by {size(growth)} to {size(used)}{share}; at this "
         f"rate it reaches the limit of {size(memory['limit'])} in {seconds(left_s)}",
-        "Save a checkpoint. Then look for a list or a cache that keeps every batch or loss.",
+        f"Save a checkpoint now. {FIND_THE_LEAK}",
         "resource",
         [rank.rank],
         evidence={"bytes": used, "bytes_per_s": per_second, "limit_bytes": memory["limit"]},

@@ -16,6 +16,7 @@ from rankscope._base.launch import Place
 from rankscope._base.state import process
 from rankscope._base.threads import start_thread
 from rankscope._launchers import remove_boot_variables
+from rankscope._launchers.command import exit_status
 from rankscope._launchers.command.hooks import observe_torch
 from rankscope._launchers.command.plan import CLAIMED_VARIABLE, COMMAND_VARIABLE, ROOT_VARIABLE
 from rankscope._probes import worker
@@ -108,6 +109,8 @@ class Candidate:
         is_command = self._is_watch or os.environ.get(COMMAND_VARIABLE) == str(os.getppid())
         if is_new and not is_command:
             message["streams"] = [inode(1), inode(2)]
+        if is_new and (self._is_watch or not is_command):
+            message["status_file"] = exit_status.leave_at_exit()
         if is_new:
             worker.attach(self._address, self._pid, self._take)
         # The command starts ahead of the supervisor, and must not wait for it.

@@ -17,7 +17,7 @@ from rankscope._base import identity, names, secrets, settings
 from rankscope._base.errors import Guard
 from rankscope._base.threads import Deadline, start_thread
 from rankscope._launchers.command.observer import Observer
-from rankscope._launchers.command.plan import Plan
+from rankscope._launchers.command.plan import DIED_OF_SIGTERM, Plan
 from rankscope._supervisor.job import Job
 from rankscope._supervisor.pipes import CONSOLES, Pipe
 from rankscope._supervisor.status_server import Notice, StatusServer, answer
@@ -88,6 +88,7 @@ class Supervision:
         observer = Observer(plan, job, self._server, self._streams, settings.hang_timeout())
         first = {"kind": "first", "place": plan.place}
         command = observer.members.claim(plan.pid, plan.pid, first, set())
+        self._command = observer.members.processes[plan.pid]
         start_thread("workers", self._hear_workers)
         start_thread("parent", self._hear_parent)
         pause = 0.0
@@ -108,7 +109,7 @@ class Supervision:
                 if observer.knows_job_id or now - began > _JOB_ID_S:
                     self._streams.exporter = job.exporter
                 if self._command_ended_at and now - self._command_ended_at > _ORPHANS_S:
-                    self._release_parent()
+                    self._tell_parent(b"leave")
         shown = self._streams.finish()
         Deadline(2.0, lambda: self._streams.progress).wait(shown)
         with Guard("recording the end of the job"):
@@ -116,14 +117,18 @@ class Supervision:
         Deadline(float("inf")).wait(shown)
         self._server.close()
 
-    def _release_parent(self) -> None:
+    def _tell_parent(self, word: bytes) -> None:
         with suppress(OSError):
-            self._link.send(b"leave", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            self._link.send(word, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _note_command_exit(self, observer: Observer, code: int) -> None:
-        if observer.command_code is None:
-            observer.command_code, self._command_ended_at = code, time.monotonic()
-            observer.members.note_exit(self._plan.pid, code)
+        if observer.command_code is not None:
+            return
+        if self._command.true_exit_code(code) != code:
+            code = -signal.SIGTERM
+            self._tell_parent(DIED_OF_SIGTERM)
+        observer.command_code, self._command_ended_at = code, time.monotonic()
+        observer.members.note_exit(self._plan.pid, code)
 
     def _take_news(self, observer: Observer, pause: float) -> list[Any]:
         """Returns the replies, to be sent once the observer has taken its step."""

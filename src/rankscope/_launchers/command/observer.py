@@ -82,9 +82,8 @@ class Observer:
     def note_signal(self, number: int, key: int) -> None:
         self.signalled_at = time.monotonic()
         status = self._shared[0].inbox(key).latest
-        if self.attempt and number == signal.SIGTERM and status and status["delays_sigterm"]:
-            # So that our flush does not keep it alive.
-            self._begin_teardown(self.attempt, self.signalled_at, number)
+        if self.attempt and number == signal.SIGTERM and status and status["sigterm_pipe"]:
+            self._begin_teardown(self.attempt, self.signalled_at, number)  # It is about to die.
 
     def hand_over(self, key: int) -> str | None:
         """To a torchrun agent. Returns the id for its job, if the lines so far are that job's."""
@@ -196,7 +195,7 @@ class Observer:
                 claim.key, rank, rank - min(self._ranks) if local_rank is None else local_rank
             )
             self.members.inbox(claim).tell(self.news_for(claim.key))
-        attempt.watch({claim.key: self.members.processes[claim.key].pid for claim in new.values()})
+        attempt.watch({claim.key: self.members.processes[claim.key] for claim in new.values()})
 
     def _stands_in(self, rank: int) -> bool:
         holder = self._ranks[rank]
@@ -262,7 +261,7 @@ class Observer:
 
     # The end of an attempt
 
-    def _surroundings(self, attempt: Attempt, now: float) -> Surroundings:
+    def _surroundings(self, attempt: Attempt) -> Surroundings:
         place, supervisor = attempt.place, attempt.supervisor
         assert supervisor
         running = [attempt.workers[c.key] for c in self._ranks.values() if not c.has_ended]
@@ -274,14 +273,17 @@ class Observer:
             supervisor.job.failing and not is_apart and self._ending.began_at is None,
             place.nodes > 1,
             len(self._ranks) < place.world_size // place.nodes,
-            min((worker.idle_s(now) for worker in running), default=0.0),
+            min(
+                (worker.idle_s(supervisor.idle_clock.monotonic()) for worker in running),
+                default=0.0,
+            ),
         )
 
     def _begin_teardown(
         self, attempt: Attempt, now: float, stop_signal: int = 0, alive: Collection[int] = ()
     ) -> None:
         """Every task, this one too, ends its attempt on hearing of a failure."""
-        reason = self._ending.reason(self._surroundings(attempt, now), now)
+        reason = self._ending.reason(self._surroundings(attempt), now)
         attempt.begin_teardown(stop_signal, alive, "failed" if reason == "error" else reason)
 
     def _follow(self, attempt: Attempt, now: float) -> None:
@@ -289,7 +291,7 @@ class Observer:
         formed = [claim.formed_at for claim in claims if claim.formed_at]
         if formed and now - min(formed) > _UNHEARD_AFTER_S + 3 * attempt.place.nodes / 100:
             self._say_what_is_unseen(attempt)
-        is_over = self._ending.is_over(claims, self._surroundings(attempt, now), now)
+        is_over = self._ending.is_over(claims, self._surroundings(attempt), now)
         if self._ending.began_at is not None and not was_troubled:
             self._begin_teardown(attempt, now)
         if is_over:
@@ -300,7 +302,7 @@ class Observer:
         assert attempt
         if meeting := self.meeting:
             Deadline(_MEETING_S).wait(lambda: meeting.table is not None)
-        reason = self._ending.reason(self._surroundings(attempt, now), now)
+        reason = self._ending.reason(self._surroundings(attempt), now)
         self._begin_teardown(attempt, now, alive=self._ending.stopped(claims))
         attempt.end(codes, reason, overran=True)
         for claim in claims:

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from rankscope._base.streams import say
+from rankscope._launchers.command.plan import DIED_OF_SIGTERM
 
 _PR_SET_PDEATHSIG = 1
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
@@ -153,12 +154,20 @@ def _raise(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [number])
 
 
-def wait_for_supervisor(link: socket.socket) -> None:
-    """While it shows the last lines and the verdict, unless we are told again to stop."""
+def wait_for_supervisor(link: socket.socket, code: int) -> int:
+    """While it shows the last lines and the verdict, unless we are told again to stop.
+
+    Returns the command's exit code, as it would have been without us.
+    """
     deadline = time.monotonic() + _LAST_WAIT_S
     while time.monotonic() < deadline and not signal.sigtimedwait(_stop_requests(), 0):
         if select.select([link], [], [], 0.1)[0]:
-            return
+            with suppress(OSError):
+                if link.recv(16) == DIED_OF_SIGTERM:
+                    code = -signal.SIGTERM
+                    continue
+            break
+    return code
 
 
 def leave_as(code: int) -> int:

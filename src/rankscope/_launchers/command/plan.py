@@ -20,6 +20,9 @@ CLAIMED_VARIABLE = "_RANKSCOPE_CLAIMED"
 # RANKSCOPE_DIR as the user meant it, for a torchrun agent under the command.
 ROOT_VARIABLE = "_RANKSCOPE_ROOT"
 
+# To the command's parent: the supervisor has killed the command in place of a SIGTERM.
+DIED_OF_SIGTERM = b"sigterm"
+
 _SUPERVISOR = os.path.join(os.path.dirname(__file__), "main.py")
 
 

@@ -1,5 +1,6 @@
 """`watch()`: a worker that no wrapper could start gets itself a supervisor."""
 
+import dis
 import json
 import os
 import select
@@ -10,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from types import TracebackType
 from typing import Any
 
-from rankscope._base import identity, launch, settings
+from rankscope._base import frames, identity, launch, settings
 from rankscope._base.descriptors import inode, move_aside
 from rankscope._base.errors import Guard
 from rankscope._base.helpers import address_of, is_listening, listen
@@ -69,6 +70,7 @@ class _Watch(AbstractContextManager[None]):
         planned = planned._replace(pid=os.getpid(), is_watch=True, master=master)
         planned = planned._replace(is_one_rank=launch.spawn_index() is not None)
         self._pid, self._ending = os.getpid(), threading.Lock()
+        self._outermost = frames.outward(sys._getframe())[-1]
         self._consoles: dict[int, tuple[int, tuple[int, ...]]] = {}
         with listen() as listener:
             self._address = address_of(listener)
@@ -127,8 +129,15 @@ class _Watch(AbstractContextManager[None]):
             self._end(None)
 
     def _on_exit(self, fatal_signal: int | None) -> None:
-        if fatal_signal is None:
+        if fatal_signal is None and not self._ends_in_unseen_exit():
             self._end(None)
+
+    def _ends_in_unseen_exit(self) -> bool:
+        """After a `raise SystemExit`, only the supervisor can learn the status, at our end."""
+        script = self._outermost
+        has_returned = "RETURN" in dis.opname[script.f_code.co_code[script.f_lasti]]
+        is_known = process.worker.has_named_status or process.exit_status is not None
+        return process.training_thread is None and not (has_returned or is_known)
 
     def _end(self, error: BaseException | None) -> None:
         if os.getpid() != self._pid or not self._ending.acquire(blocking=False):

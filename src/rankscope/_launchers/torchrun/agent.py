@@ -19,6 +19,7 @@ from rankscope._launchers.torchrun.store_table import StoreTable, can_share
 from rankscope._supervisor.attempt import Attempt
 from rankscope._supervisor.exchange import Exchange, NoExchange, TableExchange
 from rankscope._supervisor.job import Job
+from rankscope._supervisor.processes import Processes
 from rankscope._supervisor.timeline import MAX_TRACED_NODES, Placement
 
 # How long torch waits, unless told otherwise, before it kills a worker that will not stop.
@@ -106,7 +107,7 @@ class ObservedAgent:
         with Guard("watching the workers"):
             context = patching.find(self._agent, "_pcontext", "verdicts or hang detection")
             if context and self._prepared:
-                self._prepared.watch(context.pids())
+                self._prepared.watch({key: Processes(pid) for key, pid in context.pids().items()})
                 patching.wrap(context, "close", "verdicts", _Teardown(self._prepared).around_close)
         return pids
 

@@ -43,7 +43,9 @@ ON_HOST: list[Call] = [
 _COLLECTIVES = """
     allreduce allreduce_coalesced allgather _allgather_base allgather_into_tensor_coalesced
     reduce_scatter _reduce_scatter_base reduce_scatter_tensor_coalesced alltoall alltoall_base
-    broadcast reduce gather scatter barrier send recv
+    broadcast reduce gather scatter barrier send recv allgather_coalesced
+    all_gather_single all_gather_single_coalesced all_to_all_single
+    reduce_scatter_single reduce_scatter_single_coalesced
 """
 # NCCL runs a blocking collective on the caller's stream, and FSDP waits for streams of its own.
 ON_DEVICE: list[Call] = [
@@ -58,12 +60,17 @@ _NOTHING: Any = object()
 def timed(original: Callable[..., Any], state: int) -> Callable[..., Any]:
     current = marks.current
     enter, leave = current.enter_wait if state == WAITING else current.enter, current.leave
+    # An empty loader, or a queue that is polled in vain, raises and so is not counted.
+    gives_batch = state == DATA and original.__name__ != "__iter__"
 
     # A plain function, which `torch.compile` can trace through.
     def wrapper(first: Any = _NOTHING, /, *args: Any, **kwargs: Any) -> Any:
         outer = None if prof.compiling() else enter(state)
         try:
-            return original(**kwargs) if first is _NOTHING else original(first, *args, **kwargs)
+            result = original(**kwargs) if first is _NOTHING else original(first, *args, **kwargs)
+            if gives_batch and outer is not None:
+                current.calls += 1
+            return result
         except BaseException as error:  # From Python 3.11, this keeps us out of its traceback.
             patching.set_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
             raise
@@ -71,9 +78,7 @@ def timed(original: Callable[..., Any], state: int) -> Callable[..., Any]:
             if outer is not None:
                 leave(outer)
 
-    # By its name and first argument, pybind11 knows not to call it back as an override.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=original.__name__)
-    return functools.update_wrapper(dynamo.never_compiled(wrapper), original)
+    return dynamo.never_compiled(patching.as_pybind_method(wrapper, original))
 
 
 def time_method(owner: Any, name: str, state: int) -> None:

@@ -37,6 +37,7 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
         if not prof.compiling():
             current, state = marks.current, FORWARD if is_grad_enabled() else NO_GRAD
             outer = current.state
+            current.calls += 1
             if outer == OTHER and get_ident() == current.thread and not current.stepped_in_graph:
                 current.state, note = state, current.note
                 note((perf_counter(), state))
@@ -61,11 +62,23 @@ class Models:
         self.in_compiled_function = False
         """The job has been seen in one, where its modules' calls do not show."""
         self._classes: set[type] = set()
+        self._inner_classes: list[type] = []
         for module in _KNOWN:
             patching.when_imported(module, self._wrap_known)
 
     def _wrap_known(self, module: ModuleType) -> None:
-        self._wrap(getattr(module, _KNOWN[module.__name__]))
+        self._wrap(cls := getattr(module, _KNOWN[module.__name__]))
+        if cls.__name__ == "DistributedDataParallel":
+            patching.observe(cls, "__init__", after=self._note_inner_class)
+
+    def _note_inner_class(self, result: None, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        self._inner_classes = [*self._inner_classes[-_MAX_CLASSES:], type(wrapper.module)]
+
+    def wrap_inner(self) -> None:
+        """Evaluation often calls the model inside DDP directly. Until then, that costs no step."""
+        has_compiled = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
+        while self._inner_classes and not has_compiled:  # A changed class could fail its guards.
+            self._wrap(self._inner_classes.pop())
 
     def _wrap(self, cls: Any) -> bool:
         is_plain = isinstance(vars(cls).get("__call__", _timed_call), type(_timed_call))

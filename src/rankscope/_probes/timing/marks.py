@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from threading import get_ident
 from time import perf_counter, perf_counter_ns
+from types import CodeType
 
 from rankscope._base import dynamo
 
@@ -45,6 +46,10 @@ class Marks:
         self.queue: deque[float] = deque(maxlen=_MAX_QUEUED)
         """Times and codes in turn. Tuples that lasted would bring on garbage collections."""
         self.note: Callable[[Mark], None] = self.queue.extend
+        self.loop: set[CodeType] = set()
+        """The functions that led to the first backward pass."""
+        self.calls = 0
+        """How many batches have been drawn and passes begun."""
         self.stepped_in_graph = False
         """Set by compiled code, which can call nothing of ours. `settle` then counts that step."""
         self.settle: Callable[[int], None] = lambda coming: None

@@ -18,6 +18,7 @@ from rankscope._probes.timing import calls, marks
 from rankscope._probes.timing.device import DeviceMarks
 from rankscope._probes.timing.export import StepExport
 from rankscope._probes.timing.forward import Models
+from rankscope._probes.timing.gaps import Gaps, computes_loss
 from rankscope._probes.timing.loaders import Loaders
 from rankscope._probes.timing.marks import BETWEEN
 from rankscope._probes.timing.pace import Counters, Pace
@@ -29,6 +30,8 @@ from rankscope._telemetry.pipeline import Pipeline
 
 # Samples in quick succession: until the first step, and then after it and after each find.
 _FIRST_SAMPLES, _MORE_SAMPLES = 400, 30
+# A worker that seems to stand still may be running a model that has not been found yet.
+_STILL_S, _SEARCH_S, _STILL_SAMPLES = 0.8, 10.0, 50
 _DENSE_S, _YOUNG_LOADER_S, _LOADER_S = 0.01, 0.025, 0.1
 _AT_ONCE = 4096
 _WARM_UP_STEPS = 3
@@ -48,8 +51,10 @@ def _cpu_wait_s(thread: int | None) -> float:
 class _Clock:
     """The steps by one clock, the host's or the device's."""
 
-    def __init__(self, queue: deque[float], read: Callable[[], Counters]) -> None:
-        self.splitter, self.pauses, self.pace = Splitter(), Pauses(), Pace(read)
+    def __init__(
+        self, queue: deque[float], read: Callable[[], Counters], splitter: Splitter
+    ) -> None:
+        self.splitter, self.pauses, self.pace = splitter, Pauses(), Pace(read)
         self.training_s, self._give_way = 0.0, Pacer()
         self._queue, self._read, self._has_stepped = queue, read, False
         self._collected_s = self._collected_lately = 0.0
@@ -89,7 +94,8 @@ class Phases(Probe):
         self.upstream: Callable[[], int | None] = lambda: None
         self._is_on_host = True
         self._device: _Clock | None = None
-        self._host = _Clock(marks.current.queue, self._counters)
+        self._gaps = Gaps()
+        self._host = _Clock(marks.current.queue, self._counters, Splitter(self._gaps))
         if is_enabled:
             self._models, self._loaders = Models(), Loaders()
             calls.time_calls(calls.ON_HOST)
@@ -114,7 +120,8 @@ class Phases(Probe):
             return
         self._is_on_host = False
         if tensors[0].is_cuda and marks.current.thread:
-            self._device = _Clock(DeviceMarks(tensors[0].get_device()).queue, self._counters)
+            queue = DeviceMarks(tensors[0].get_device()).queue
+            self._device = _Clock(queue, self._counters, Splitter(self._gaps, is_host=False))
 
     def sample_interval(self) -> float:
         if not self._may_train():
@@ -140,7 +147,9 @@ class Phases(Probe):
         if self._steps.count and not self._has_stepped:
             self._dense, self._has_stepped = _MORE_SAMPLES, True
         if frame and before == current.state and before in BETWEEN:
-            stack = frames.outward(frame)[::-1]
+            now, stack = time.perf_counter(), frames.outward(frame)
+            self._gaps.note_sample(now, computes_loss(stack, current.loop))
+            stack.reverse()
             if self._models.look(stack) or (self._steps.count and self._loaders.look(frame)):
                 self._dense = max(self._dense, _MORE_SAMPLES)
 
@@ -148,6 +157,9 @@ class Phases(Probe):
         if pipeline := runtime.started():
             pipeline.attachment(self._join)
         self._advance()
+        if self._is_enabled and marks.current.state in BETWEEN and moment.idle_s >= _STILL_S:
+            self._models.wrap_inner()
+            self._dense = max(self._dense, _STILL_SAMPLES * (moment.idle_s < _SEARCH_S))
         if pipeline and moment.ending:  # A watch detaches before its last flush.
             self._export_totals(pipeline)
         if not (self._is_enabled and (self._steps.count or self._host.pace.steps)):

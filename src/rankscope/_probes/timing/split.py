@@ -11,6 +11,7 @@ from itertools import groupby, pairwise
 from operator import add, sub
 from typing import Any, NamedTuple
 
+from rankscope._probes.timing.gaps import Gaps
 from rankscope._probes.timing.marks import (
     BACKWARD,
     BETWEEN,
@@ -61,7 +62,7 @@ def phase_of(state: int) -> int:
 
 
 @lru_cache(maxsize=64)
-def _interpret(codes: tuple[int, ...], guesses_forward: bool) -> list[int]:
+def _interpret(codes: tuple[int, ...], guesses_forward: bool, gaps_hold_loss: bool) -> list[int]:
     """What lay between the marks. Time that no wrapped call covers goes by what is around it."""
     states, last = [], OPTIMIZER
     for code, following in pairwise(codes):
@@ -75,7 +76,10 @@ def _interpret(codes: tuple[int, ...], guesses_forward: bool) -> list[int]:
         elif coming in (FORWARD, BACKWARD):
             # The loss, and what joins one module to the next, belong to the forward pass.
             is_unseen = coming == BACKWARD and (last == DATA or guesses_forward)
-            state = FORWARD if last == FORWARD or is_unseen else OTHER
+            if last == FORWARD:
+                state = FORWARD if coming == FORWARD or gaps_hold_loss else OTHER
+            else:
+                state = FORWARD if is_unseen else OTHER
         elif coming in (DATA, NO_GRAD):  # Even in an optimizer's closure.
             state = OTHER
         states.append(state)
@@ -83,6 +87,13 @@ def _interpret(codes: tuple[int, ...], guesses_forward: bool) -> list[int]:
     for at in range(passes[0], passes[-1] + 1) if passes else ():
         states[at] |= EVALUATING
     return states
+
+
+@lru_cache(maxsize=64)
+def _gaps_in(codes: tuple[int, ...]) -> set[int]:
+    """The positions of what lies between a forward and a backward pass."""
+    pairs = zip(_interpret(codes, False, True), _interpret(codes, False, False), strict=True)
+    return {at for at, (with_loss, without) in enumerate(pairs) if with_loss != without}
 
 
 def _add_up(columns: Sequence[Sequence[float]], count: int) -> list[float]:
@@ -93,7 +104,9 @@ def _add_up(columns: Sequence[Sequence[float]], count: int) -> list[float]:
 
 
 class Splitter:
-    def __init__(self) -> None:
+    def __init__(self, gaps: Gaps | None = None, is_host: bool = True) -> None:
+        """The samples in `gaps` have the host's times."""
+        self._gaps, self._is_host = gaps or Gaps(), is_host
         self.guesses = _GUESSES
         """For so many steps, what leads up to a backward pass is taken for a forward pass."""
         self._times: list[float] = []
@@ -146,8 +159,12 @@ class Splitter:
             if codes[end] >= SKIPPED:
                 self._skipped = codes[end] // SKIPPED
                 continue
-            states = _interpret(tuple(codes[start : end + 1]), self.guesses > 0)
-            yield self._run(times[start : steps[-1][1] + 1], states)
+            pattern, moments = tuple(codes[start : end + 1]), times[start : steps[-1][1] + 1]
+            if self._is_host:
+                self._gaps.match(moments, _gaps_in(pattern), end - start)
+            yield self._run(
+                moments, _interpret(pattern, self.guesses > 0, self._gaps.hold_the_loss)
+            )
             self.guesses -= len(steps) * self._has_stepped
 
     def _run(self, times: Sequence[float], states: Sequence[int]) -> Run:
@@ -187,7 +204,7 @@ class Splitter:
         """Replace the marks of a step without end by one for each state."""
         times, codes = self._times, self._codes
         totals: dict[int, float] = defaultdict(float)
-        states = _interpret.__wrapped__(tuple(codes), self.guesses > 0)
+        states = _interpret.__wrapped__(tuple(codes), self.guesses > 0, self._gaps.hold_the_loss)
         for state, (since, until) in zip(states, pairwise(times), strict=True):
             totals[state] += until - since
         self._times, self._codes = [times[0]], [*(s | FIXED for s in sorted(totals)), codes[-1]]
