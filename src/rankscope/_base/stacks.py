@@ -14,7 +14,7 @@ StackFrame = tuple[str, int, str]
 MAX_FRAMES = 24
 _PRINTED = re.compile(r'File "(.+)", line (\d+),? in (.+)')
 _RANKSCOPE = __file__.rsplit("/", 2)[0] + "/"
-_INSTALLED = re.compile(r"-packages/|/lib(?:64)?/python3\.\d+t?/|^<")
+_INSTALLED = re.compile(r"-packages/|/lib(?:64)?/python3\.\d+t?/|/torchinductor_|^<")
 
 
 def training_thread() -> int:

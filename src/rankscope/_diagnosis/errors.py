@@ -59,7 +59,8 @@ def gist(message: str) -> str:
     """One line of a message. A loader's worker puts its own error last, after a traceback."""
     lines = [line.strip() for line in message.strip().split("\n")]
     is_relayed = "Original Traceback" in message
-    line = f"{lines[0]} {lines[-1]}" if is_relayed else lines[0]
+    line = " ".join(lines[: 1 + lines[0].endswith(":")])
+    line = f"{lines[0]} {lines[-1]}" if is_relayed else line
     return line if len(line) <= 300 else f"{line[:300].rpartition(' ')[0] or line[:300]} ..."
 
 
