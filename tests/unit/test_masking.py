@@ -7,10 +7,16 @@ import string
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from opentelemetry import trace
 
 import rankscope
 from rankscope._base import secrets
 from rankscope._base.masking import Masker
+from rankscope._diagnosis.evidence import Evidence, Rank
+from rankscope._diagnosis.signatures import SIGNATURES
+from rankscope._diagnosis.verdict import decide
+from support import corpus
+from support.tokens import leaked, tokens
 
 
 @pytest.mark.parametrize(
@@ -22,6 +28,14 @@ from rankscope._base.masking import Masker
         ("DB_PASSWORD", "swordfish", True),
         ("SIGNING_KEY", "q8Zr4TmW", True),
         ("SLACK_WEBHOOK_URL", "https://hooks.example/T1/B2", True),
+        ("DB_PWD", "swordfish", True),
+        ("HF_TOKENS", "hf_abcdefgh", True),
+        ("OPENAI_API_KEYS", "k3y-1a2b", True),
+        ("DB_CONNECTION_STRING", "host:5432/q8Zr4TmW", True),
+        ("PWD", "relative-0f", False),
+        ("OLDPWD", "/No/Such-0f", False),
+        ("MAX_TOKENS", "1.5B/step", False),
+        ("SORT_KEYS", "length,id", False),
         ("SORT_KEY", "status", False),
         ("METRIC_KEY", "val_loss", False),
         ("CACHE_KEY", "train-split-2", False),
@@ -104,6 +118,52 @@ def test_names_that_differ_only_in_a_masked_part_stay_apart(captured):
     counters = [m.value for m in captured.metrics if m.kind == "counter"]
     assert sorted(counters) == [1, 1, 1, 2, 2, 11]
     assert "-1111" not in repr(captured.metrics) and "-2222" not in repr(captured.metrics)
+
+
+def test_each_secret_of_a_list_or_a_connection_string_is_masked_alone():
+    secrets.learn(secrets.in_variable("HF_TOKENS", "first-1111,second-2222"))
+    secrets.learn(secrets.in_variable("DB_CONNECTION_STRING", "Server=db;Password=third-3333"))
+    assert Masker().mask("second-2222 third-3333 Server=db") == "*** *** Server=db"
+
+
+def test_a_field_is_masked_by_its_name_in_events_spans_and_labels(captured):
+    fields = {"api_key": "first-1111", "pad_token": "<pad>", "said": tokens()["GitHub"]}
+    nested = {"db": {"password": "pw1"}, "hub_tokens": ["second-2222"]}
+    rankscope.record(rankscope.Event("e", "WORKER", metadata=fields | nested))
+    with rankscope.span("s"):
+        trace.get_current_span().set_attributes(fields)
+    rankscope.put_metric("seen", 1, kind="counter", attributes=fields)
+    [counter] = [metric for metric in captured.metrics if metric.name == "seen"]
+    [span] = [each for each in captured.spans if each.name == "s"]
+    for item in (captured.events[0], span, counter):
+        assert [item.attributes[name][:3] for name in fields] == ["***", "<pa", "***"]
+    found = captured.events[0].attributes
+    assert (found["db"], found["hub_tokens"]) == ({"password": "***"}, ["***"])
+
+
+def test_evidence_is_masked_under_any_key():
+    secrets.learn(["swordfish"])
+    token = tokens()["GitHub"]
+    masker = Masker([re.compile(r"ticket-\d+")])
+    evidence = {"new": [{"deeper": (f"a {token}", "swordfish", "ticket-7")}], token: {"op": token}}
+    masked = masker.mask_data(evidence)
+    assert masked["new"] == [{"deeper": ["a ***", "***", "***"]}]
+    assert leaked([token], repr(masked)) == []
+
+
+def test_no_verdict_changes_even_if_our_own_words_are_passwords():
+    words = "uncaught handled thread running stopped exited finished failed library frames errors"
+    secrets.learn([*words.split(), "in_flight", "lost_peer", "timed_out", "broadcast", "memory"])
+    masker = Masker([re.compile(r"gloo:\d|^call$|^send$|^all_reduce$")])
+    masker.spared = [phrase for each in SIGNATURES for phrase in each.phrases]
+
+    def verdict(ranks):
+        ranks = list(map(Rank.from_json, ranks))
+        found = decide(Evidence(ranks, len(ranks), hang_timeout=corpus.HANG_TIMEOUT_S, final=True))
+        return found.status, [(f.kind, f.ranks, f.certain, f.category) for f in found.findings]
+
+    for name, stored in corpus.stored().items():
+        assert verdict(masker.mask_data(stored["ranks"])) == verdict(stored["ranks"]), name
 
 
 @given(st.text(), st.text(string.ascii_letters + string.digits, min_size=4), st.text())

@@ -4,8 +4,18 @@ import traceback
 
 from rankscope._base import names, stacks
 from rankscope._base.errors import Guard, describe
+from rankscope._base.masking import QUICK_S, Masker
 from rankscope._base.records import Attributes
+from rankscope._base.state import process
 from rankscope._base.values import shorten
+
+
+def _shorten(text: str, limit: int) -> str:
+    """Masked first, as the half of a secret that a cut leaves could not be recognized."""
+    if len(text) > limit:
+        masker = process.pipeline.masker if process.pipeline else Masker()
+        text = masker.mask_now(text, QUICK_S)
+    return shorten(text, limit)
 
 
 def location(error: BaseException) -> str:
@@ -19,7 +29,7 @@ def location(error: BaseException) -> str:
 
 
 def message(error: BaseException, limit: int = 4096) -> str:
-    return shorten(describe(error).partition(": ")[2], limit)
+    return _shorten(describe(error).partition(": ")[2], limit)
 
 
 def attributes(error: BaseException) -> Attributes:
@@ -31,5 +41,5 @@ def attributes(error: BaseException) -> Attributes:
     }
     with Guard("noting an error"):
         lines = traceback.TracebackException.from_exception(error).format()
-        found[names.STACKTRACE] = shorten("".join(lines), 32_768)
+        found[names.STACKTRACE] = _shorten("".join(lines), 32_768)
     return found

@@ -1,27 +1,47 @@
-"""Masking secrets in text that is about to leave the process."""
+"""Masking secrets. All text that leaves the process passes through a `Masker`."""
 
 import re
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rankscope._base import names, secrets
 from rankscope._base.errors import count_dropped, warn_once
+from rankscope._base.scanning import Extent, naming, pairs, shapes
+from rankscope._base.scanning.blocks import Blocks
 from rankscope._base.state import process
+from rankscope._base.text import without_colour
 
 MASK = "***"
 # The CPU time that the user's patterns may take over one text: on the job's thread, and on ours.
 QUICK_S, PATIENT_S = 0.002, 1.0
 
-# A user and password, or a token alone. A port that a separator follows is no password.
-_URL_CREDENTIALS = re.compile(
-    r"""(?<=://)(?:[\w.~%+@-]{0,256}:(?!\d{1,5}[,;'|)\]])[^\s/?#"<>\\]{1,512}|[\w.~%+-]{16,512})(?=@)"""
-)
-_URL_PARAMETER = re.compile(
-    r"""([?&][\w.-]{0,40}(?:token|key|secret|password|signature|sig|credential)=)[^\s&#'"]+""",
-    re.IGNORECASE,
-)
+
+def _replace(text: str, extents: list[Extent]) -> str:
+    """Extents that overlap become one mask."""
+    parts: list[str] = []
+    done = 0
+    for start, end in sorted(extents):
+        if start < end and (start > done or not parts):
+            parts += [text[done:start], MASK]
+            done = end
+        elif start < end:
+            done = max(done, end)
+    return "".join(parts) + text[done:] if parts else text
+
+
+def _mask_blocks(text: str, blocks: Blocks) -> str:
+    if not blocks.may_find(text):
+        return text
+    return "\n".join(_replace(line, blocks.find(line)) for line in text.split("\n"))
+
+
+def _occurrences(value: str, text: str) -> Iterator[Extent]:
+    start = text.find(value)
+    while start >= 0:
+        yield start, start + len(value)
+        start = text.find(value, start + len(value))
 
 
 def _compile(pattern: re.Pattern[str]) -> Any:
@@ -37,6 +57,8 @@ class Masker:
         self.deferring = False
         """A pattern has proved slow. `mask` now leaves all of them to `apply_patterns`."""
         self.patterns: tuple[re.Pattern[str], ...] = ()
+        self.spared: Sequence[str] = ()
+        """Stock error texts. A password that is one of their words must not hide the error."""
         self._enabled = enabled
         self._patterns: dict[re.Pattern[str], Any] = {}
         self._known: set[str] | None = None
@@ -52,14 +74,45 @@ class Masker:
 
     def _catch_up(self) -> None:
         known = process.secrets
-        words = [re.escape(value) for value in known if secrets.is_plain(value)]
-        self._words = re.compile(rf"(?<!\w)(?:{'|'.join(words)})(?!\w)") if words else None
-        self._values = sorted((v for v in known if not secrets.is_plain(v)), key=len, reverse=True)
+        words = {value for value in known if naming.is_plain(value)}
+        whole_words = rf"(?<!\w)(?:{'|'.join(map(re.escape, words))})(?!\w)"
+        self._words = re.compile(whole_words) if words else None
+        self._values = list(set().union(*map(secrets.spellings, known - words)))
         self._known = known
 
+    def _find(self, text: str) -> list[Extent]:
+        """Secrets that are known by their value, their name or their shape."""
+        if self._known is not process.secrets:
+            self._catch_up()
+        found = pairs.find_in_lines(text) if "\n" in text else pairs.find(text)
+        if len(text) >= shapes.MIN_LENGTH:
+            found += shapes.find(text)
+        for value in self._values:
+            if value in text:
+                found += _occurrences(value, text)
+        if self._words and text not in names.OWN_WORDS:
+            found += (w.span() for w in self._words.finditer(text) if not self._is_spared(w))
+        return found
+
+    def _is_spared(self, word: re.Match[str]) -> bool:
+        return any(
+            word.string.startswith(phrase, word.start() - at)
+            for phrase in self.spared
+            if 0 <= (at := phrase.find(word[0])) <= word.start()
+        )
+
+    def _mask_secrets(self, text: str) -> str:
+        if not self._enabled or len(text) < secrets.MIN_LENGTH:
+            return text
+        plain = without_colour(text)  # A colour may stand between a name and its value.
+        masked = _mask_blocks(plain, Blocks()) if "\n" in plain or "-----" in plain else plain
+        masked = _replace(masked, self._find(masked))
+        return text if masked == plain else masked
+
     def mask(self, text: str) -> str:
-        if len(text) >= secrets.MIN_LENGTH:
-            text = self._mask_known(text)
+        return self._mask_patterns(self._mask_secrets(text))
+
+    def _mask_patterns(self, text: str) -> str:
         if self._patterns and not self.deferring:
             masked = self._substitute(text, QUICK_S)
             if masked is not None:
@@ -67,31 +120,59 @@ class Masker:
             self.deferring = True
         return text
 
-    def _mask_known(self, text: str) -> str:
-        if not self._enabled:
-            return text
-        if self._known is not process.secrets:
-            self._catch_up()
-        for value in self._values:
-            if value in text:
-                text = text.replace(value, MASK)
-        if self._words and text not in names.OWN_WORDS:
-            text = self._words.sub(MASK, text)
-        if "://" in text:
-            text = _URL_PARAMETER.sub(rf"\1{MASK}", _URL_CREDENTIALS.sub(MASK, text))
-        return text
+    def hides(self, name: object, value: str) -> bool:
+        """Whether a field's name gives its value away as a secret."""
+        return self._enabled and type(name) is str and naming.is_secret(name, value)
 
     def mask_now(self, text: str, limit_s: float = PATIENT_S) -> str:
         """For text that does not pass through a pipeline's queues."""
         text = self.mask(text)
         return self.apply_patterns(text, limit_s) if self.deferring else text
 
-    def mask_lines(self, lines: list[str]) -> list[str]:
-        if self._patterns and not self.deferring:  # A pattern may be anchored to a line's ends.
-            return [self.mask(line) for line in lines]
+    def mask_lines(self, lines: list[str], blocks: Blocks) -> list[str]:
+        """The next lines of a stream. `blocks` remembers what its earlier lines have begun."""
+        if not self._enabled:
+            return lines
         text = "\n".join(lines)
-        masked = self._mask_known(text)
-        return lines if masked is text else masked.split("\n")
+        masked = _mask_blocks(text, blocks)
+        masked = _replace(masked, self._find(masked))
+        lines = lines if masked is text else masked.split("\n")
+        # One at a time, as a pattern may be anchored to a line's ends.
+        return list(map(self._mask_patterns, lines)) if self._patterns else lines
+
+    def mask_fragment(self, before: str, fragment: str, is_cut: bool) -> str:
+        """Part of a line. `before` has gone out already, and if `is_cut`, more was to follow."""
+        if not self._enabled:
+            return fragment
+        line, skipped = before + fragment, len(before)
+        found = self._find(line) + (self._find_cut_off(line) if is_cut else [])
+        return _replace(fragment, [(max(a - skipped, 0), b - skipped) for a, b in found])
+
+    def _find_cut_off(self, line: str) -> list[Extent]:
+        found = shapes.find_cut_off(line)
+        for value in self._values:
+            starts = _occurrences(value[: secrets.MIN_LENGTH], tail := line[-len(value) :])
+            found += (
+                (len(line) - len(tail) + start, len(line))
+                for start, _ in starts
+                if value.startswith(tail[start:])
+            )
+        return found
+
+    def mask_data(self, value: Any, key: object = None) -> Any:
+        """Evidence, or a finding: every string in it but the words that detectors go by."""
+        if isinstance(value, str):
+            return self._mask_own(value) if key in names.OWN_FIELDS else self.mask_now(value)
+        if isinstance(value, dict):
+            return {self._mask_own(k): self.mask_data(item, k) for k, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [item if type(item) is float else self.mask_data(item, key) for item in value]
+        return value
+
+    def _mask_own(self, word: Any) -> Any:
+        """Our words are short. A password or a pattern that matches one must not change it."""
+        is_long = type(word) is str and len(word) >= shapes.MIN_LENGTH
+        return self._mask_secrets(word) if is_long else word
 
     def command(self, arguments: Sequence[str]) -> str:
         """A command line. Here a secret's place gives it away, however short it is."""

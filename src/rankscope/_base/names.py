@@ -172,6 +172,14 @@ VERBATIM = frozenset(
         EVIDENCE_JSON,  # It is masked before it becomes JSON.
     ]
 )
+# The fields of evidence and findings that hold such values. All others count as the job's text.
+OWN_FIELDS = frozenset(
+    [
+        *("kind", "severity", "category", "cause", "host", "hosts", "condition", "ending"),
+        *("how", "type", "error_type", "waits_in", "weight", "throttled"),
+        *("op", "backend", "dtypes", "oldest", "last", "counts"),
+    ]
+)
 OWN_WORDS = frozenset(
     [value for name, value in globals().items() if name.isupper() and isinstance(value, str)]
     + [*JOB_STATES, "ranks", "condition", "waiting", "last_collective", "stack"]

@@ -1,57 +1,45 @@
-"""Which values are secrets, judged by the names of the variables and options that hold them."""
+"""The secrets that this process knows by value: those of its variables and its command line."""
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from rankscope._base import names
+from rankscope._base.scanning.naming import (
+    Hint,
+    hint_of,
+    is_ordinary,
+    is_plain,
+    is_stand_in,
+    looks_random,
+)
 from rankscope._base.state import process
 
 # Shorter values ("1", "true") would mask innocent text.
 MIN_LENGTH = 6
+_MIN_BASE64_LENGTH = 12
 
 # Left for `re` to compile, as that would be a millisecond of every import.
-_PASSWORD_NAME = r"(?:SECRET|PASSWORD|PASSWD|PASSPHRASE)(?:$|_)|WEBHOOK(?:_URL)?$"
-_TOKEN_NAME = r"TOKEN(?:$|_)|(?:API|ACCESS|PRIVATE|LICENSE|AUTH|WANDB)_?KEY$"
-# These also name things that are no secret: SORT_KEY, FIRST_PASS.
-_AMBIGUOUS_NAME = r"(?:^|_)(?:KEY|AUTH|PASS|PAT|CREDENTIALS?)$"
-_HARMLESS_NAME = (
-    r"(?<!WEBHOOK)_(?:FILE|PATH|DIR|URL|ID|NAME)$|(?:^|_)(?:PAD|EOS|BOS|UNK|SEP|CLS|MASK|STOP)_"
-)
-_WORD = r"[A-Z]?[a-z]{1,14}|[A-Z]{1,12}"
-_NUMBER = r"[-+]?\d[\d_,]{0,14}(?:\.\d*)?(?:[eE][-+]?\d+)?"
-_PLAIN = rf"{_WORD}|{_NUMBER}|<[^ ]+>|\[\w+\]"
-_IDENTIFIER = rf"(?:{_WORD})\d?(?:[-_./ ](?:{_WORD}|\d)\d?)*"
 _ASSIGNMENT = (
     r"""(?<![\w.-])([\w.-]{1,80})["']?(?:=|: ?)["']?([^\s"',;&}]+)"""
     r"""|(?<!\S)(-[\w.-]{1,80}) +["']?([^\s"'-][^\s"';]*)"""
 )
 
 
-def is_plain(value: str) -> bool:
-    """A word or a number, which can also stand in innocent text."""
-    return re.fullmatch(_PLAIN, value) is not None
-
-
 def _is_secret(name: str, value: str) -> bool:
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).upper()
-    if not value or re.search(_HARMLESS_NAME, name) or value in names.OWN_WORDS:
+    """Such a value is masked wherever it recurs, so a plain word counts only as a password."""
+    hint = hint_of(name)
+    if not hint or name == "PWD" or is_stand_in(value) or value in names.OWN_WORDS:
         return False
-    if re.search(_PASSWORD_NAME, name):
-        secret = True
-    elif re.search(_TOKEN_NAME, name):
-        secret = not is_plain(value)
+    if hint is Hint.KEY and re.search(r"(?i)(?:key|token)s$", name):  # SORT_KEYS=a,b
+        secret = looks_random(value)
+    elif hint is Hint.KEY:
+        secret = not is_ordinary(value)
     else:
-        ordinary = is_plain(value) or re.fullmatch(_IDENTIFIER, value)
-        secret = bool(re.search(_AMBIGUOUS_NAME, name)) and not ordinary
+        secret = hint is Hint.PASSWORD or not is_plain(value)
     return secret and not (value.startswith("/") and os.path.exists(value))
-
-
-def is_secret(name: str, value: object) -> bool:
-    if type(value) is not str or len(value) < MIN_LENGTH:
-        return False
-    return name.lower().endswith(("authorization", "cookie")) or _is_secret(name, value)
 
 
 def in_variable(name: str, value: str) -> Iterator[str]:
@@ -66,6 +54,11 @@ def in_variable(name: str, value: str) -> Iterator[str]:
     elif _is_secret(name, value):
         # Output is masked line by line, so a key of several lines is as many secrets.
         yield from (line.strip() for line in value.splitlines())
+        if name.upper().endswith("S"):  # A list, whose items are used one at a time.
+            items = re.findall(r"""[^\s,;:"'\[\]{}]+""", value)
+            yield from (item for item in items if item != value and not is_ordinary(item))
+        elif "=" in value:  # A connection string, of which one part is the password.
+            yield from in_arguments([value])
 
 
 def in_arguments(arguments: Sequence[str]) -> Iterator[str]:
@@ -77,6 +70,37 @@ def in_arguments(arguments: Sequence[str]) -> Iterator[str]:
         if re.fullmatch(r"-[\w.-]+", before) and not argument.startswith("-"):
             pairs.append((before, argument))
         yield from (value for name, value in pairs if _is_secret(name, value))
+
+
+def in_trace(line: str) -> Iterator[str]:
+    """Those of a command that a shell has printed under `set -x`, before any Python has them."""
+    if not any(hint_of(name) for name in re.findall(r"[\w-]+", line)):
+        return
+    try:
+        words = shlex.split(line)
+    except ValueError:  # A quoted value that goes on in the next line.
+        words = [line]
+    yield from in_arguments(words)
+    for word in words:
+        if variable := re.fullmatch(r"(\w+)=(.+)", word):
+            yield from in_variable(variable[1], variable[2])
+
+
+def spellings(secret: str) -> set[str]:
+    """A secret as it stands in a URL, a `repr`, JSON, a shell's trace and base64."""
+    import base64
+    import json
+    from urllib.parse import quote, quote_plus
+
+    data = secret.encode(errors="replace")
+    found = {secret, quote(data), quote(data, safe=""), quote_plus(data), repr(data)[2:-1]}
+    found |= {repr(secret)[1:-1], repr(f'"{secret}')[2:-1], json.dumps(secret)[1:-1]}
+    found.add(secret.replace("'", r"'\''"))
+    for shift in range(3) if len(data) >= _MIN_BASE64_LENGTH else ():
+        # Base64 goes in groups of 3 bytes. These are the groups that the secret fills alone.
+        groups = data[shift:]
+        found.add(base64.b64encode(groups[: len(groups) // 3 * 3]).decode())
+    return found
 
 
 def learn(values: Iterable[str]) -> None:

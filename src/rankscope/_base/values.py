@@ -107,17 +107,19 @@ class Cleaner:
                 self._names[value] = name
         return name
 
-    def label(self, value: object, limit: int = MAX_NAME) -> str:
+    def label(self, value: object, limit: int = MAX_NAME, key: str = "") -> str:
         """Text that identifies a series. Two that differ only in a masked part stay two."""
         text = value if type(value) is str else _as_text(value)
-        if (label := self._labels.get(text) or self._masked_labels.get(text)) is None:
-            label = self.masker.mask_now(text, QUICK_S)
+        is_hidden = bool(key) and self.masker.hides(key, text)
+        known = self._masked_labels.get(text) or (None if is_hidden else self._labels.get(text))
+        if (label := known) is None:
+            label = MASK if is_hidden else self.masker.mask_now(text, QUICK_S)
             if label != text and len(self._masked_labels) < _CACHED_NAMES:
                 # A number and not a checksum, from which a weak password could be guessed.
                 twins = self._twins[label] = self._twins.get(label, 0) + 1
                 label = label.replace(MASK, f"{MASK}{twins}", 1) if twins > 1 else label
                 self._masked_labels[text] = label
-            elif len(text) <= MAX_NAME and len(self._labels) < _CACHED_NAMES:
+            elif not is_hidden and len(text) <= MAX_NAME and len(self._labels) < _CACHED_NAMES:
                 self._labels[text] = label
         return _encodable(label, limit)
 
@@ -127,7 +129,7 @@ class Cleaner:
         for key, value in list(_UNMASKED.attributes(source).items())[:most]:
             simple = isinstance(value, int) or (isinstance(value, float) and value == value)
             key = label_name(self.label(key))
-            labels[key] = value if simple else self.label(value)
+            labels[key] = value if simple else self.label(value, key=key)
             if key in _TAKEN_BY_PROMETHEUS:
                 labels[f"exported_{key}"] = labels[key]
         return labels
@@ -152,28 +154,34 @@ class Cleaner:
             if kind is str and key in names.VERBATIM:
                 value = _encodable(value, MAX_TEXT)
             elif kind is str and len(value) <= _MIN_TEXT:
-                value = self.text(value)
+                value = MASK if self.masker.hides(key, value) else self.text(value)
             elif not (kind is float or kind is bool or (kind is int and -INT64 <= value < INT64)):
-                value = self._value(value, budget, (id(source),))
+                value = self._value(value, budget, (id(source),), key)
             result[self._names.get(key) or self.name(key) or "_"] = value
         if len(source) > MAX_ATTRIBUTES:
             result[names.DROPPED_ATTRIBUTES] = len(source) - MAX_ATTRIBUTES
         return result
 
-    def _value(self, value: Any, budget: list[int], parents: tuple[int, ...]) -> Any:
+    def _value(
+        self, value: Any, budget: list[int], parents: tuple[int, ...], name: object = None
+    ) -> Any:
+        """`name` is that of the field which holds it, or which holds its list."""
         budget[0] -= _ITEM_COST
         try:
             if type(value) is not str:
-                value = self._simplify(value, budget, parents)
+                value = self._simplify(value, budget, parents, name)
         except Exception as error:
             reraise_signal(error)
             value = f"<unreadable {type(value).__name__}>"
         if isinstance(value, str):
+            value = MASK if self.masker.hides(name, value) else value
             value = self.text(value, max(min(budget[0], MAX_TEXT), _MIN_TEXT))
             budget[0] -= len(value)
         return value
 
-    def _simplify(self, value: Any, budget: list[int], parents: tuple[int, ...]) -> Any:
+    def _simplify(
+        self, value: Any, budget: list[int], parents: tuple[int, ...], name: object
+    ) -> Any:
         if isinstance(value, Enum):
             return value.value if isinstance(value.value, str) else value.name
         if value is None or isinstance(value, bool | str):
@@ -190,14 +198,16 @@ class Cleaner:
             return os.fsdecode(value)
         if hasattr(value, "shape") and hasattr(value, "item"):
             if all(size == 1 for size in value.shape):
-                return self._simplify(value.item(), budget, parents)
+                return self._simplify(value.item(), budget, parents, name)
             # Printing a tensor would wait for its device and copy it.
             return f"<{type(value).__name__} of shape {tuple(value.shape)}>"
         if isinstance(value, Mapping | Sequence | Set):
-            return self._container(value, budget, parents)
+            return self._container(value, budget, parents, name)
         return _as_text(value)
 
-    def _container(self, value: Any, budget: list[int], parents: tuple[int, ...]) -> Any:
+    def _container(
+        self, value: Any, budget: list[int], parents: tuple[int, ...], name: object
+    ) -> Any:
         if id(value) in parents:
             return "<cycle>"
         if len(parents) >= MAX_DEPTH:
@@ -211,7 +221,7 @@ class Cleaner:
             if is_mapping:
                 key = self.name(key)
                 budget[0] -= len(key)
-            kept[key] = self._value(item, budget, parents)
+            kept[key] = self._value(item, budget, parents, key if is_mapping else name)
         if len(value) > len(kept):
             kept["..."] = f"<{len(value) - len(kept)} more>"
         return kept if is_mapping else list(kept.values())

@@ -11,6 +11,7 @@ from rankscope._base.records import ERROR, INFO, WARN, SpanRef
 from rankscope._base.state import process
 from rankscope._base.streams import say
 from rankscope._base.threads import Deadline
+from rankscope._diagnosis.signatures import SIGNATURES
 from rankscope._diagnosis.verdict import Verdict
 from rankscope._supervisor.attempt import Attempt, Node
 from rankscope._supervisor.exchange import Exchange
@@ -32,6 +33,7 @@ class Job:
     @staticmethod
     def on(pipeline: Pipeline, command: Sequence[str], journal: str, report_on: str) -> "Job":
         """A job that is recorded through this pipeline. `report_on` is the folder to tell of."""
+        pipeline.masker.spared = [phrase for each in SIGNATURES for phrase in each.phrases]
         parts = (pipeline.cleaner, pipeline.tracer, pipeline.registry)
         timeline = Timeline(*parts, pipeline.send_event, pipeline.send_spans)
         chosen = pipeline.settings

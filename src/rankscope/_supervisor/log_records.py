@@ -6,11 +6,9 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
-from rankscope._base import names, secrets
+from rankscope._base import names
 from rankscope._base.errors import Guard
-from rankscope._base.masking import MASK
 from rankscope._base.records import DEBUG, ERROR, FATAL, INFO, WARN, Log, SpanRef
 from rankscope._base.status import LogRecord
 from rankscope._base.threads import start_thread
@@ -22,15 +20,6 @@ _READ_BYTES = 2**20
 _SEVERITIES = ((50, FATAL), (40, ERROR), (30, WARN), (20, INFO))
 
 
-def _masked(value: Any, name: str = "") -> Any:
-    """Fields are often not printed, so the job has had no reason to keep secrets out of them."""
-    if isinstance(value, dict):
-        return {key: _masked(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_masked(item, name) for item in value]
-    return MASK if secrets.is_secret(name, value) else value
-
-
 def _export(record: LogRecord, source: Source) -> None:
     if not (pipeline := runtime.current()):
         return
@@ -38,12 +27,13 @@ def _export(record: LogRecord, source: Source) -> None:
         source.echoes.expect(text, pipeline.masker)
     if "message" not in record:
         return
-    fields = _masked(record["fields"]) if pipeline.settings.mask_secrets else record["fields"]
     own = source.attributes | ({names.IOSTREAM: record["stream"]} if record["stream"] else {})
     severity = next((ours for least, ours in _SEVERITIES if record["level"] >= least), DEBUG)
     span = SpanRef(*record["span"]) if record["span"] else source.span or pipeline.tracer.current()
     clean = pipeline.cleaner
-    attributes = clean.attributes(own | fields | own)  # Ours come first, and cannot be replaced.
+    attributes = clean.attributes(
+        own | record["fields"] | own
+    )  # Ours come first, and cannot be replaced.
     pipeline.send_log(
         Log(record["time"], severity, clean.text(record["message"]), attributes, "", span)
     )

@@ -13,10 +13,10 @@ from rankscope._base.errors import describe, warn_once
 from rankscope._base.masking import Masker
 from rankscope._base.records import Attributes, SpanRef
 from rankscope._base.status import Error
-from rankscope._base.text import without_colour
 from rankscope._base.values import shorten
 from rankscope._diagnosis import signatures
 from rankscope._instruments.tail.lines import decode_block
+from rankscope._instruments.tail.masking import StreamMasker
 from rankscope._instruments.tail.stream import LineStream
 from rankscope._instruments.tail.tailer import TailedFile
 
@@ -97,15 +97,16 @@ class Echoes:
 
     def __init__(self) -> None:
         self._expected: OrderedDict[str, int] = OrderedDict()
+        self._masker = StreamMasker()
         self._lock = threading.Lock()
 
     def __bool__(self) -> bool:
         return bool(self._expected)
 
     def expect(self, text: str, masker: Masker) -> None:
-        lines = decode_block(f"{without_colour(text)}\n".encode(errors="backslashreplace"))
+        lines = decode_block(f"{text}\n".encode(errors="backslashreplace"))
         with self._lock:
-            for line in masker.mask_lines(lines):
+            for line in self._masker.mask(lines, masker):
                 self._expected[line] = self._expected.get(line, 0) + 1
             while len(self._expected) > _MAX_ECHOES:  # Its handler wrote somewhere else.
                 self._expected.popitem(last=False)

@@ -21,21 +21,6 @@ from rankscope._supervisor.timeline import Placement, Timeline
 from rankscope._supervisor.webhook import Webhook
 
 _SEVERITIES = {"error": ERROR, "warning": WARN, "info": INFO}
-# The keys, in evidence, of text that comes from the job. The rest is numbers and our own words.
-_FREE_TEXT = frozenset(
-    (
-        "message",
-        "context",
-        "printed",
-        "frames",
-        "place",
-        "native_stack",
-        "thread",
-        "location",
-        "shortages",
-        "failed_probes",
-    )
-)
 
 
 class AttemptReporter:
@@ -59,15 +44,8 @@ class AttemptReporter:
         self._kinds_shown: set[tuple[str, str]] = set()
         self._unreported: list[tuple[Rank, SpanRef, Attributes]] = []
 
-    def mask(self, value: Any, is_text: bool = False) -> Any:
-        """Evidence with its free text masked."""
-        if isinstance(value, dict):
-            return {k: self.mask(v, is_text or k in _FREE_TEXT) for k, v in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.mask(item, is_text) for item in value]
-        if is_text and isinstance(value, str):
-            return self._timeline.cleaner.masker.mask_now(value)
-        return value
+    def mask(self, value: Any) -> Any:
+        return self._timeline.cleaner.masker.mask_data(value)
 
     def attempt_started(self, ranks: Sequence[int], is_first: bool) -> None:
         place, timeline = self.place, self._timeline
@@ -123,10 +101,8 @@ class AttemptReporter:
         if not final:  # The job's last lines give the rest.
             warn(said)
         if self._webhook and (key := self._timeline.key):
-            shown = self.mask(finding.shown() | {"evidence": {}}, is_text=True)
-            shown["evidence"] = self.mask(finding.evidence, is_text=True)
             text = f"job {key.job_id}, attempt {finding.attempt}: {said}"
-            self._webhook.post(text, {"job_id": key.job_id, **shown})
+            self._webhook.post(text, {"job_id": key.job_id, **self.mask(finding.shown())})
 
     def finding_ended(self, finding: Finding, final: bool, replaced: bool) -> None:
         assert finding.ended_at is not None

@@ -6,6 +6,10 @@ MAX_LINE_BYTES = 65_536
 CUT_MARK = " [... line cut at 64 KiB]"
 
 
+class Unfinished(str):
+    """The start of a line that has gone quiet. Its rest will come as the next line."""
+
+
 def _last_state(line: bytes) -> bytes:
     """What a progress bar shows after its last carriage return."""
     return line.rstrip(b"\r").rpartition(b"\r")[2]
@@ -82,4 +86,5 @@ class Splitter:
             self._shown = state
         elif line:
             self._pending, self._was_flushed = state[len(line) :], True
+            return [decode_line(line) if final else Unfinished(decode_line(line))]
         return [decode_line(line)] if line else []

@@ -3,10 +3,10 @@
 import time
 
 from rankscope._base.records import Attributes, Lines, Log, SpanRef
-from rankscope._base.text import without_colour
 from rankscope._instruments.tail.grouping import Grouper
 from rankscope._instruments.tail.json_lines import parse_record
 from rankscope._instruments.tail.lines import Splitter, decode_block
+from rankscope._instruments.tail.masking import StreamMasker
 from rankscope._telemetry import runtime
 
 # How long an unfinished line waits for its end, and how often a running bar is reported.
@@ -19,6 +19,7 @@ class LineStream:
         self._attributes = attributes
         self._span = span
         self._splitter = Splitter()
+        self._masker = StreamMasker()
         self._grouper = Grouper()
         self._news_since = self.last_read = 0.0
         self._clock_ns = 0
@@ -72,10 +73,7 @@ class LineStream:
     def _export(self, lines: list[str], time_ns: int) -> None:
         if pipeline := runtime.current():
             self.before_masking(lines)
-            text = "\n".join(lines)
-            if "\x1b" in text:
-                lines = without_colour(text).split("\n")
-            self._send(*self._grouper.feed(pipeline.masker.mask_lines(lines)), time_ns)
+            self._send(*self._grouper.feed(self._masker.mask(lines, pipeline.masker)), time_ns)
 
     def _send(self, severities: list[int], bodies: list[str], time_ns: int) -> None:
         # Each record has a time of its own. Loki would reorder, or merge, lines that shared one.

@@ -1,0 +1,107 @@
+"""Whether a value is a secret, judged by its name and by how it looks."""
+
+import functools
+import re
+from enum import IntEnum
+
+
+class Hint(IntEnum):
+    """How strongly a name says that its value is a secret."""
+
+    NONE = 0
+    KEY = 1
+    """Often no secret: `sort_key`, `first_pass`, `max_tokens`, `token_type`."""
+    TOKEN = 2
+    """A secret, or a piece of a tokenizer's vocabulary."""
+    CREDENTIAL = 3
+    """A secret that a machine has made: `api_key`, `hub_token`."""
+    PASSWORD = 4
+    """A secret that a person may have made, so it can be any word."""
+
+
+# A name is matched in upper case, with `_` between its words.
+_SERVICES = "HF|HUB|HUGGING_?FACE|WANDB|OPENAI|ANTHROPIC|GITHUB|GH|GITLAB|SLACK|AWS|AZURE|NGC"
+_HARMLESS = (
+    r"(?<!WEBHOOK)_(?:FILE|PATH|DIR|URL|URI|NAME|HASH|SHA\d*|DIGEST|IDS?)$|^OLDPWD$"
+    r"|(?:^|_)(?:PAD|EOS|BOS|UNK|SEP|CLS|MASK|STOP|SPECIAL)_TOKEN"
+    r"|(?:^|_)(?:CACHE|HASH|SORT|PUBLIC|OBJECT|PARTITION|PRIMARY|IDEMPOTENCY|RUN)_KEYS?$"
+)
+_HINTS = {
+    Hint.PASSWORD: (
+        r"(?:SECRETS?|PASSWORDS?|PASSWD|PASSPHRASE|(?:^|_)PWD|WEBHOOK(?:_URL)?|SECRET_?KEY"
+        r"|(?:DB|SQL|PG|REDIS|SMTP|MAIL|FTP|SSH|PROXY|USER|ADMIN|ROOT)_?PASS"
+        r"|CONN(?:ECTION)?_?STR(?:ING)?)_?\d*$"
+    ),
+    Hint.CREDENTIAL: (
+        rf"(?:(?:API|ACCESS|PRIVATE|LICENSE|AUTH|ACCOUNT|SIGNING|ENCRYPTION|{_SERVICES})_?KEY"
+        rf"|(?:API|ACCESS|PRIVATE|AUTH|BEARER|REFRESH|SESSION|SECURITY|SECRET|{_SERVICES})_?TOKEN"
+        r"|(?:AMZ|GOOG|ACCESS)_(?:SIGNATURE|CREDENTIAL)|AUTHORIZATION|(?:^|_)COOKIE)S?_?\d*$"
+    ),
+    Hint.TOKEN: r"TOKEN_?\d*$|(?:SECRET|PASSWORD|PASSWD|API_?KEY|(?:HF|API|AUTH)_TOKEN)_",
+    Hint.KEY: r"(?:^|_)(?:KEYS?|TOKENS|AUTH|PASS|PAT|CRED(?:ENTIAL)?S?|DSN)_?\d*$|TOKEN_",
+}
+
+_WORD = r"[A-Z]?[a-z]{1,14}|[A-Z]{1,12}"
+_NUMBER = r"[-+]?\d[\d_,]{0,14}(?:\.\d*)?(?:[eE][-+]?\d+)?"
+_PLAIN = rf"{_WORD}|{_NUMBER}|<[^ ]+>|\[\w+\]"
+_IDENTIFIER = rf"(?:{_WORD})\d?(?:[-_./ ](?:{_WORD}|\d)\d?)*"
+_QUANTITY = rf"{_NUMBER}[A-Za-z]{{0,4}}(?:/[\w.]{{1,15}})?"
+_HASH = r"(?:\w+:)?[0-9a-f-]+|[0-9A-F-]+|[a-z2-7]+"
+_PATH = (
+    r"(?:~|\.{0,2})/(?:[a-z_.][a-z0-9_.-]*|Users)(?:/[\w.@:=-]*)*"
+    r"|[\w./-]+\.(?:json|ya?ml|txt|pem|key|env|pt|bin|safetensors|parquet|tar|py)"
+)
+# What stands where a secret would: a default, a type, a reference, or somebody's own mask.
+_PLACEHOLDER = (
+    r"(?i:none|null|nil|true|false|yes|no|on|off|enabled|disabled|auto|str|bool|empty|unset|n/a|set"
+    r"|not set|required|missing|redacted)|[*.?~|>+({-]+|<[^<>]+>|\[[A-Za-z_]+\]|%s|\{\w*\}\.?"
+    r"|\$[A-Z_]+|\$?\{\{.*|\$[{(].*"
+)
+
+
+@functools.lru_cache(4096)
+def hint_of(name: str) -> Hint:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name[-100:]).upper()
+    if re.search(_HARMLESS, name):
+        return Hint.NONE
+    return next((hint for hint, names in _HINTS.items() if re.search(names, name)), Hint.NONE)
+
+
+def is_plain(value: str) -> bool:
+    """A word or a number, which can also stand in innocent text."""
+    return re.fullmatch(_PLAIN, value) is not None
+
+
+def is_ordinary(value: str) -> bool:
+    """Words, or a quantity, as in `val_loss` and `1.5B`."""
+    return re.fullmatch(f"{_PLAIN}|{_IDENTIFIER}|{_QUANTITY}", value) is not None
+
+
+def looks_random(value: str) -> bool:
+    """Whether it changes between cases and digits more often than a name would."""
+    if len(value) < 16 or not re.fullmatch(r"[\w.~+/=:,%-]+", value, re.ASCII):
+        return False
+    return any(
+        len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", run)) >= max(len(run) * 0.3, 4)
+        for run in re.findall("[A-Za-z0-9]{12,}", value)
+    )
+
+
+def is_stand_in(value: str) -> bool:
+    """It says that there is no secret, or where the secret is kept."""
+    return not value or re.fullmatch(f"{_PLACEHOLDER}|{_PATH}", value) is not None
+
+
+def is_secret(name: str, value: str) -> bool:
+    """For a pair that is printed or recorded. Most values under a weak hint are innocent."""
+    hint, value = hint_of(name), value[:256]
+    if not hint or is_stand_in(value):
+        return False
+    if hint >= Hint.CREDENTIAL:
+        return "://" in value or not name.lower().endswith("webhook")
+    if hint is Hint.TOKEN:
+        has_digit = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[!-~]{8,}", value) is not None
+        return (has_digit and not is_ordinary(value)) or looks_random(value)
+    if name.lower() in ("key", "keys") and re.fullmatch(f"{_HASH}|.*/.*/.*/.*", value):
+        return False  # Of a cache, or of a bucket.
+    return looks_random(value) and "://" not in value
