@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from subjects import LINE
+from subjects import LINE, WORDY_LINE
 
 from support import ROOT, run
 from support.collector import Collector
@@ -26,6 +26,7 @@ class Case(NamedTuple):
     """How many units arrived. With it, the subject is given a collector."""
     journal: bool = False
     variables: tuple[tuple[str, int], ...] = ()
+    line: str = LINE
 
 
 def metric(name: str, warm_up: int = 1) -> Callable[[Telemetry], int]:
@@ -91,6 +92,15 @@ GROUPS = {
             (("FILES", 80),),
         ),
         Case(
+            "TailLog, 8 files, lines of tokens and keys",
+            "rankscope TailLog",
+            LINES,
+            logs,
+            True,
+            (("FILES", 8),),
+            WORDY_LINE,
+        ),
+        Case(
             "torch's TailLog, which exports nothing",
             "torch TailLog",
             LINES,
@@ -104,7 +114,7 @@ def measure(case: Case, folder: Path, check_journal: bool) -> float:
     variables: dict[str, object] = {"LOGS": folder / "logs", **dict(case.variables)}
     (folder / "logs").mkdir()
     for file in range(files := dict(case.variables).get("FILES", 0)):
-        text = "".join(map(LINE.format, range(case.count // files)))
+        text = "".join(map(case.line.format, range(case.count // files)))
         (folder / f"logs/{file}.log").write_text(text)
     collector = Collector().start()
     collector.decodes_at_once = False  # Or it would take the other core from the subject.
@@ -138,7 +148,7 @@ def main() -> None:
             ratios = [ours / base for ours, base in zip(found, costs[cases[0]], strict=True)]
             cost, ratio = statistics.median(found) * 1e6, statistics.median(ratios)
             print(
-                f"{case.label:<42}{cost:9.3f} us {ratio:8.3f}x  ({min(ratios):.3f} to {max(ratios):.3f})"
+                f"{case.label:<44}{cost:9.3f} us {ratio:8.3f}x  ({min(ratios):.3f} to {max(ratios):.3f})"
             )
         print(flush=True)
 

@@ -15,6 +15,11 @@ Work = Callable[[int], None]
 SUBJECTS: dict[str, Callable[[], Work]] = {}
 STEPS = itertools.count()
 LINE = "2026-01-01 10:00:00,123 INFO train: epoch 3 step {:>8} loss 0.2513 lr 3.0e-04 throughput 1234.5 samples/s\n"
+# Words that masking must look at twice, and a path that is as long as a token.
+WORDY_LINE = (
+    "2026-01-01 10:00:00,123 INFO iteration {0:>8} | consumed tokens: {0}096 | tokens/s: 1234.5 | "
+    "key: layers.{0}.attn | lm loss: 2.5E+00 | saved /data/checkpoints/run7/step_{0}\n"
+)
 
 
 def subject(name: str) -> Callable:

@@ -8,8 +8,9 @@ from typing import Any
 
 from rankscope._base import names, secrets
 from rankscope._base.errors import count_dropped, warn_once
-from rankscope._base.scanning import Extent, naming, pairs, shapes
+from rankscope._base.scanning import Extent, naming, pairs, shapes, without_numbers
 from rankscope._base.scanning.blocks import Blocks
+from rankscope._base.spellings import spellings
 from rankscope._base.state import process
 from rankscope._base.text import without_colour
 
@@ -35,6 +36,16 @@ def _mask_blocks(text: str, blocks: Blocks) -> str:
     if not blocks.may_find(text):
         return text
     return "\n".join(_replace(line, blocks.find(line)) for line in text.split("\n"))
+
+
+def _scan(text: str) -> list[Extent]:
+    return pairs.find(text) + (shapes.find(text) if len(text) >= shapes.MIN_LENGTH else [])
+
+
+def _scan_lines(text: str) -> list[Extent]:
+    sample = b"\n".join(set(without_numbers(text))).decode()
+    found = pairs.find(text) if pairs.find(sample) else []
+    return found + (shapes.find(text) if shapes.may_find(sample) else [])
 
 
 def _occurrences(value: str, text: str) -> Iterator[Extent]:
@@ -77,16 +88,14 @@ class Masker:
         words = {value for value in known if naming.is_plain(value)}
         whole_words = rf"(?<!\w)(?:{'|'.join(map(re.escape, words))})(?!\w)"
         self._words = re.compile(whole_words) if words else None
-        self._values = list(set().union(*map(secrets.spellings, known - words)))
+        self._values = list(set().union(*map(spellings, known - words)))
         self._known = known
 
     def _find(self, text: str) -> list[Extent]:
         """Secrets that are known by their value, their name or their shape."""
         if self._known is not process.secrets:
             self._catch_up()
-        found = pairs.find_in_lines(text) if "\n" in text else pairs.find(text)
-        if len(text) >= shapes.MIN_LENGTH:
-            found += shapes.find(text)
+        found = _scan_lines(text) if "\n" in text else _scan(text)
         for value in self._values:
             if value in text:
                 found += _occurrences(value, text)
@@ -139,6 +148,10 @@ class Masker:
         lines = lines if masked is text else masked.split("\n")
         # One at a time, as a pattern may be anchored to a line's ends.
         return list(map(self._mask_patterns, lines)) if self._patterns else lines
+
+    def mask_blocks(self, text: str, blocks: Blocks) -> str:
+        """Only what earlier texts have begun, for a text that is masked again later."""
+        return _mask_blocks(text, blocks) if self._enabled else text
 
     def mask_fragment(self, before: str, fragment: str, is_cut: bool) -> str:
         """Part of a line. `before` has gone out already, and if `is_cut`, more was to follow."""

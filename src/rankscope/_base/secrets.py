@@ -19,7 +19,6 @@ from rankscope._base.state import process
 
 # Shorter values ("1", "true") would mask innocent text.
 MIN_LENGTH = 6
-_MIN_BASE64_LENGTH = 12
 
 # Left for `re` to compile, as that would be a millisecond of every import.
 _ASSIGNMENT = (
@@ -84,23 +83,6 @@ def in_trace(line: str) -> Iterator[str]:
     for word in words:
         if variable := re.fullmatch(r"(\w+)=(.+)", word):
             yield from in_variable(variable[1], variable[2])
-
-
-def spellings(secret: str) -> set[str]:
-    """A secret as it stands in a URL, a `repr`, JSON, a shell's trace and base64."""
-    import base64
-    import json
-    from urllib.parse import quote, quote_plus
-
-    data = secret.encode(errors="replace")
-    found = {secret, quote(data), quote(data, safe=""), quote_plus(data), repr(data)[2:-1]}
-    found |= {repr(secret)[1:-1], repr(f'"{secret}')[2:-1], json.dumps(secret)[1:-1]}
-    found.add(secret.replace("'", r"'\''"))
-    for shift in range(3) if len(data) >= _MIN_BASE64_LENGTH else ():
-        # Base64 goes in groups of 3 bytes. These are the groups that the secret fills alone.
-        groups = data[shift:]
-        found.add(base64.b64encode(groups[: len(groups) // 3 * 3]).decode())
-    return found
 
 
 def learn(values: Iterable[str]) -> None:

@@ -8,3 +8,8 @@ Extent = tuple[int, int]
 
 SAME_DIGITS = bytes.maketrans(b"0123456789", b"3" * 10)
 """Most of a job's lines differ only in their numbers. With this table, one stands for them all."""
+
+
+def without_numbers(text: str) -> list[bytes]:
+    """Its lines, with every digit the same."""
+    return text.encode(errors="replace").translate(SAME_DIGITS).split(b"\n")

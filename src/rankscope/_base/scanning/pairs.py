@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterator
 
-from rankscope._base.scanning import SAME_DIGITS, Extent
+from rankscope._base.scanning import Extent
 from rankscope._base.scanning.naming import Hint, hint_of, is_secret, is_stand_in, looks_random
 
 # A word that is quick to search for, and how a name that holds it goes on.
@@ -167,6 +167,7 @@ class _Pair:
 
 
 def find(text: str) -> list[Extent]:
+    """No rule here tells one digit from another."""
     # One character for each of the text's, so that positions agree.
     lower = (text if text.isascii() else text.encode("ascii", "replace").decode()).lower()
     found: list[Extent] = []
@@ -183,9 +184,3 @@ def find(text: str) -> list[Extent]:
         if mark in lower:
             found += (login.span(1) for login in re.finditer(pattern, lower))
     return found
-
-
-def find_in_lines(text: str) -> list[Extent]:
-    """The same, but quicker on many lines. No rule here tells one digit from another."""
-    lines = set(text.encode(errors="replace").translate(SAME_DIGITS).split(b"\n"))
-    return find(text) if find(b"\n".join(lines).decode()) else []

@@ -126,9 +126,8 @@ def _in_run(text: str, start: int, end: int) -> Iterator[Extent]:
             yield prefix.start(), start
 
 
-def find(text: str) -> list[Extent]:
+def _runs_with_prefix(text: str) -> Iterator[Extent]:
     """Only a long run of letters, digits and a few marks can hold a token."""
-    found: list[Extent] = []
     data = text.encode("ascii", "replace")
     runs = data.translate(_MARK_RUNS) + b" "
     start = runs.find(_LONG_RUN)
@@ -136,9 +135,17 @@ def find(text: str) -> list[Extent]:
         end = runs.find(b" ", start)
         run = data[start:end].translate(SAME_DIGITS)
         if len(run) > _MAX_CACHED_LENGTH or _may_have_prefix(run):
-            found += _in_run(text, start, end)
+            yield start, end
         start = runs.find(_LONG_RUN, end)
-    return found
+
+
+def may_find(text: str) -> bool:
+    """The answer is the same whatever the text's digits are."""
+    return any(_runs_with_prefix(text))
+
+
+def find(text: str) -> list[Extent]:
+    return [token for run in _runs_with_prefix(text) for token in _in_run(text, *run)]
 
 
 def find_cut_off(text: str) -> list[Extent]:

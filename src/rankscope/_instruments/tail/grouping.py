@@ -3,6 +3,7 @@
 import re
 
 from rankscope._base.records import DEBUG, ERROR, FATAL, INFO, WARN
+from rankscope._base.scanning import without_numbers
 from rankscope._base.values import MAX_TEXT, shorten
 
 # What torch puts before a rank's lines, as in `[rank1]: `.
@@ -40,8 +41,7 @@ _SMALL_WORDS = frozenset(
     ["no", "not", "a", "an", "the", "any", "zero", "without", "on", "to", "is"]
 )
 # glog's `E1225 10:00:00`, which torch's C++ code writes as `[E1225 10:00:00`.
-_GLOG_STAMP = re.compile(r"([DVIWEFC])\d{3,8} \d\d:\d\d:\d\d")
-_GLOG = re.compile(rf"{_PREFIX}* ?\[?{_GLOG_STAMP.pattern}")
+_GLOG = re.compile(rf"{_PREFIX}* ?\[?([DVIWEFC])\d{{3,8}} \d\d:\d\d:\d\d")
 
 
 def severity_of(line: str) -> int:
@@ -84,9 +84,9 @@ class Grouper:
             for line in lines:
                 self._add(line)
             return self._take()
-        if _WORD.search(text) or _GLOG_STAMP.search(text):
-            return list(map(severity_of, lines)), lines
-        return [0] * len(lines), lines
+        forms = without_numbers(text) if lines else []
+        severities = {form: severity_of(form.decode()) for form in set(forms)}
+        return list(map(severities.__getitem__, forms)), lines
 
     def flush(self) -> tuple[list[int], list[str]]:
         self._close()
