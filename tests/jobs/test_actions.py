@@ -1,34 +1,25 @@
 """What a finding sets off: warnings while there is still time, the webhook, and a restart."""
 
-import json
 import re
 import subprocess
 import sys
 import textwrap
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from contextlib import closing
 
+import psutil
 import pytest
 
-from support import BIN, cli, loopback, run, until, warnings_in
+from rankscope._base.state import process
+from rankscope._supervisor.webhook import Webhook
+from support import BIN, cli, run, until, warnings_in
 from support.jobs import FAULTY, RANKSCOPE_RUN, outcomes
-
-SECRET_PATH = "/services/T0123/B0456/w9Qz7LkPq2Xv"
+from support.webhooks import SECRET_PATH, Receiver
 
 
 @pytest.fixture
 def webhook():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["content-length"]))
-            server.posts.append((self.path, json.loads(body)))
-            self.send_response(200), self.end_headers()
-
-    with HTTPServer((loopback(), 0), Handler) as server:
-        server.posts, server.url = [], "http://{}:{}".format(*server.server_address) + SECRET_PATH
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        yield server
-        server.shutdown()
+    with closing(Receiver()) as receiver:
+        yield receiver
 
 
 def script(job, code):
@@ -42,12 +33,23 @@ def test_a_hang_on_two_nodes_is_posted_once_and_the_url_is_a_secret(job, webhook
     variables = {"RANKSCOPE_WEBHOOK_URL": webhook.url, "RANKSCOPE_HANG_TIMEOUT": 4}
     variables |= {"RANKSCOPE_ON_HANG": "fail"}
     place = {"nodes": "2", "workers": 1, "static": True}
+    webhook.start()
     agents = [job.node("--no-python", "sh", "-c", shell, **place, **variables) for _ in range(2)]
     assert [agent.wait() for agent in agents] == [1, 1]
-    [(path, post)] = webhook.posts
+    [(path, post)] = until(lambda: webhook.posts)
     assert (path, post["kind"], post["ranks"]) == (SECRET_PATH, "hang", [1])
     assert re.search(r"rank 1 on host .* faulty_job\.py:\d+", post["text"])
     assert SECRET_PATH in agents[0].stdout and SECRET_PATH not in cli("dump", *job.journals).stdout
+
+
+def sender_of(agent):
+    def find():
+        children = psutil.Process(agent.process.pid).children()
+        return [each for each in children if "webhook_sender" in " ".join(each.cmdline())]
+
+    [sender] = until(find)
+    agent.note_family()
+    return sender
 
 
 def test_a_webhook_that_never_answers_delays_no_restart(job, silent_url):
@@ -56,16 +58,39 @@ def test_a_webhook_that_never_answers_delays_no_restart(job, silent_url):
     agent = job.node(
         "--max-restarts=1", script(job, fails_once), workers=1, RANKSCOPE_WEBHOOK_URL=url
     )
-    assert agent.wait() == 0
-    assert "cannot post" not in agent.stderr  # The job was over before the post had timed out.
+    sender = sender_of(agent)
+    assert agent.wait() == 0 and sender.is_running()  # It is still waiting for an answer.
     assert outcomes(job.report()) == ["succeeded", ("failed", 0, "exception"), ("succeeded",)]
 
 
-def test_a_webhook_that_refuses_gives_one_warning_without_its_url(job):
-    url = f"http://{loopback()}:9{SECRET_PATH}"
-    agent = job.node("--max-restarts=2", script(job, "1 / 0"), workers=1, RANKSCOPE_WEBHOOK_URL=url)
+def test_the_last_finding_arrives_though_the_webhook_is_down_until_after_the_job(job, webhook):
+    code = """
+        import os, time
+        while os.environ["TORCHELASTIC_RESTART_COUNT"] == "1" and not os.path.exists("go"):
+            time.sleep(0.05)
+        1 / 0
+    """
+    variables = {"RANKSCOPE_WEBHOOK_URL": webhook.url}
+    agent = job.node("--max-restarts=1", script(job, code), workers=1, **variables)
+    agent.wait_for("cannot post a finding")
+    sender = sender_of(agent)
+    assert SECRET_PATH not in " ".join(sender.cmdline())
+    (agent.journal.parent / "go").touch()
     assert agent.wait() == 1 and SECRET_PATH not in agent.stderr
     assert sum("cannot post a finding" in line for line in warnings_in(agent.stderr)) == 1
+    webhook.start()
+    until(lambda: not sender.is_running() or sender.status() == psutil.STATUS_ZOMBIE)
+    assert [post["attempt"] for _, post in webhook.posts] == [0, 1]
+
+
+def test_a_passing_refusal_is_retried_and_a_final_one_is_not(webhook):
+    webhook.statuses += [503, 429, 200, 400]
+    with closing(Webhook(webhook.start().url)) as poster:
+        for text in ("retried", "refused", "x" * 50_000):
+            poster.post(text, {})
+        until(lambda: len(webhook.posts) == 2 and poster.is_idle())
+    assert [post["text"][:7] for _, post in webhook.posts] == ["retried", "xxxxxxx"]
+    assert process.warned == {("webhook", True), ("webhook", False)}
 
 
 def test_a_hang_across_two_networks_ends_in_a_restart_and_a_finished_job(job, networks):

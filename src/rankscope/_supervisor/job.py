@@ -113,6 +113,8 @@ class Job:
         host = self.exporter.identity.attributes[names.HOST]
         reporter = AttemptReporter(place, host, self.timeline, self._webhook, self._time_spent)
         reporter.attempt_started(ranks, is_first)
+        if self._webhook and place.node_rank == 0:  # The other nodes seldom have a finding.
+            self._webhook.start()
         attempt = Attempt(self._node, reporter, exchange, shared)
         self._unsettled = [*(each for each in self._unsettled if not each.is_over), attempt]
         self._latest.append(reporter)
