@@ -1,5 +1,6 @@
 """`rankscope exec` in front of ordinary commands: they run, and fail, as they would alone."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -216,13 +217,38 @@ def test_torchrun_under_exec_restarts_and_exports_each_line_once(job):
     assert sum(line.endswith(" succeeded") for line in warnings_in(agent.stderr)) == 1
 
 
-def test_a_secret_that_a_shell_traces_is_masked(job):
-    script = "set -x; export HF_TOKEN=hf_1a2b3c4d5e; true --api-key 9z8y7x6w5v; echo $HF_TOKEN"
-    (path := job.folder / "job.sh").write_text(script.replace("; echo", "; sleep 0.5; echo"))
-    agent = job.start([*EXEC, "bash", path])
-    assert agent.wait() == 0 and "hf_1a2b3c4d5e" in agent.stderr
+TRACED = "set -x; export HF_TOKEN=hf_1a2b3c4d5e; true --api-key 9z8y7x6w5v; echo is $HF_TOKEN"
+
+
+def assert_traced_secrets_are_masked(agent):
+    assert agent.wait() == 0
     exported = cli("dump", agent.journal).stdout
-    assert "HF_TOKEN=***" in exported and "1a2b3c" not in exported and "9z8y7x" not in exported
+    assert '"is ***"' in exported and "1a2b3c" not in exported and "9z8y7x" not in exported
+
+
+@pytest.mark.parametrize("is_read_late", [False, True])
+def test_a_secret_that_a_shell_traces_is_masked_whichever_stream_is_read_first(job, is_read_late):
+    """A console that takes no more holds up the relay's reading of standard error."""
+    os.mkfifo(console := job.folder / "console")
+    with open(console, "r+b", buffering=0) as fifo:
+        size = fcntl.fcntl(fifo, fcntl.F_SETPIPE_SZ, 4096)
+        fifo.write(b"\n" * size * is_read_late)
+        script = f"echo first >&2; until [ -e go ]; do sleep .05; done\n{TRACED}"
+        (path := job.folder / "job.sh").write_text(script)
+        agent = job.start(["sh", "-c", f'exec "$@" 2>{console}', "sh", *EXEC, "bash", path])
+        until(lambda: '"first"' in cli("dump", agent.journal, check=False).stdout)
+        (agent.journal.parent / "go").touch()
+        agent.wait_for("is hf_")
+        cli("dump", agent.journal)  # It takes long enough for an eager export to happen.
+        fifo.read(size)
+        assert_traced_secrets_are_masked(agent)
+
+
+@pytest.mark.parametrize("streams", [3, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_traced_secret_is_masked_in_torchruns_log_files_too(job, streams):
+    (path := job.folder / "job.sh").write_text(TRACED)
+    agent = job.node(f"--redirects={streams}", "--no-python", "bash", path, workers=1)
+    assert_traced_secrets_are_masked(agent)
 
 
 def test_a_hang_up_under_nohup_cancels_nothing(job):

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+from rankscope._base import secrets
 from rankscope._base.errors import Guard, count_dropped, warn_once
 from rankscope._base.helpers import start_helper
 from rankscope._base.state import process
@@ -56,6 +57,8 @@ class CopyReader:
             except Exception:
                 count_dropped("logs", "export_failed", data.count(b"\n"))
                 raise
+        elif kind == relay.TRACED:
+            secrets.learn(secrets.in_trace(data.decode(errors="replace")))
         elif kind == relay.DROPPED:
             count_dropped("logs", "queue_full", number)
         elif kind == relay.CLOSED and stream in self._pipes:

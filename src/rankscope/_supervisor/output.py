@@ -1,11 +1,13 @@
 """A worker's output as log records, and as evidence of how it ended."""
 
+import os
 import re
 import signal
 import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import islice
 
 from rankscope._base import secrets, stacks
@@ -15,13 +17,15 @@ from rankscope._base.records import Attributes, SpanRef
 from rankscope._base.status import Error
 from rankscope._base.values import shorten
 from rankscope._diagnosis import signatures
-from rankscope._instruments.tail.lines import decode_block
+from rankscope._instruments.tail.follower import Follower
+from rankscope._instruments.tail.lines import MAX_LINE_BYTES, decode_block
 from rankscope._instruments.tail.masking import StreamMasker
 from rankscope._instruments.tail.stream import LineStream
 from rankscope._instruments.tail.tailer import TailedFile
+from rankscope._supervisor import relay
 
 _LAST_LINES = 20
-_MAX_ECHOES, _MIN_SUFFIX = 20_000, 8
+_MAX_ECHOES, _MIN_SUFFIX = 100_000, 8
 _ERROR_LINE = re.compile(r"^(?:\[\w+\]: ?)*([A-Za-z_][\w.]*)(?:: (.*))?$", re.MULTILINE)
 _PREFIX = re.compile(r"^(?:\[\w+\]: ?)*(?:\[[DVIWEF]\d+ [^\]]*\] )?\s*(?:what\(\):\s*)?")
 _CRASHES = {
@@ -145,12 +149,9 @@ class _OfSource(LineStream):
     own: Attributes
     _catch_up: Callable[[], None]
 
-    def before_masking(self, lines: list[str]) -> None:
+    def before_masking(self) -> None:
         # A worker sends a secret, or a log record, before it can print it. So that has arrived.
         self._catch_up()
-        for line in lines:  # A shell under `set -x` shows a secret before any Python has it.
-            if line.startswith(("+ ", "++")):
-                secrets.learn(secrets.in_arguments([line]))
         self._attributes, self._span = self.source.attributes | self.own, self.source.span
 
     def select(self, severities: list[int], bodies: list[str]) -> tuple[list[int], list[str]]:
@@ -160,6 +161,27 @@ class _OfSource(LineStream):
         left = zip(severities, map(self.source.echoes.remove_from, bodies), strict=True)
         kept = [(severity, body) for severity, body in left if body is not None]
         return [severity for severity, _ in kept], [body for _, body in kept]
+
+
+class TracedFile:
+    """Reads ahead in a file for what a shell has traced, as the relay does in a pipe."""
+
+    def __init__(self, path: str) -> None:
+        self._follower, self._open_line = Follower(path), b""
+        self._lock = threading.Lock()
+
+    def learn_secrets(self) -> None:
+        with self._lock, suppress(OSError):
+            if not os.path.isfile(self._follower.path):  # What is read from a FIFO is gone.
+                return
+            size = self._follower.size()
+            while data := self._follower.read() or self._follower.read():  # None: it started over.
+                whole, _, rest = (self._open_line + data).rpartition(b"\n")
+                self._open_line = rest[:MAX_LINE_BYTES]
+                for line in relay.traced_lines(whole):
+                    secrets.learn(secrets.in_trace(line.decode(errors="replace")))
+                if self._follower.offset >= size:
+                    return
 
 
 class WorkerLines(_OfSource):

@@ -2,12 +2,17 @@
 
 It outlives the supervisor, so that the supervisor's death cannot break a worker's `print`. It waits
 for the console, as the worker would have, and never for the supervisor, which gets a copy.
+
+Under `set -x`, a shell prints a secret's name and value on standard error, and may then print the
+bare value on standard output. So no output is copied to the supervisor before all traced commands
+that were written by then.
 """
 
 import errno
 import fcntl
 import json
 import os
+import re
 import select
 import socket
 import struct
@@ -15,11 +20,12 @@ import sys
 import termios
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable
 from contextlib import suppress
 
 HEADER = struct.Struct("<BIQ")  # Kind, stream, and a time in nanoseconds or a count of lines.
-DATA, DROPPED, CLOSED, SYNCED, END = range(5)
+DATA, DROPPED, CLOSED, SYNCED, END, TRACED = range(6)
 SYNC, GOODBYE, TAKEOVER, ADD = b"S", b"G", b"T", b"A"
 MESSAGE_BYTES = 2**16
 MAX_CONTROL_BYTES = 2**18
@@ -29,6 +35,14 @@ _MAX_BACKLOG_BYTES = 32 * 2**20
 _HOLD_S = 0.02
 _BATCH_S = 0.1
 _DRAIN_BYTES = 2**21
+_CATCH_UP_S = 0.02
+_MAX_TRACED = 4096
+_TRACED_LINE = re.compile(rb"^\+.*(?:=| -).*", re.MULTILINE)
+
+
+def traced_lines(text: bytes) -> list[bytes]:
+    """The commands, printed under `set -x`, that have a variable or an option."""
+    return _TRACED_LINE.findall(text) if text.startswith(b"+") or b"\n+" in text else []
 
 
 class Backlog:
@@ -40,7 +54,8 @@ class Backlog:
         self._lock = threading.Lock()
         self._messages: deque[tuple[int, int, int, bytearray]] = deque()
         self._growing: dict[int, bytearray] = {}
-        self._dropped = self._bytes = 0
+        self._traced: deque[bytes] = deque(maxlen=_MAX_TRACED)
+        self._dropped = self._bytes = self._sealed = 0
 
     def __bool__(self) -> bool:
         return bool(self._messages or self._dropped)
@@ -49,7 +64,7 @@ class Backlog:
         if not self.wanted:
             return
         with self._lock:
-            if not self or kind != DATA:
+            if len(self._messages) == self._sealed or kind != DATA:
                 os.write(self._wake_writer, b"!" if kind != DATA else b".")
             growing = self._growing.get(stream) if kind == DATA else None
             if growing is not None and len(growing) + len(data) <= MESSAGE_BYTES:
@@ -62,6 +77,15 @@ class Backlog:
             while self._bytes > _MAX_BACKLOG_BYTES:
                 self._drop_oldest()
 
+    def add_traced(self, lines: list[bytes]) -> None:
+        with self._lock:
+            self._traced.extend(line[:MESSAGE_BYTES] for line in lines if self.wanted)
+
+    def seal(self) -> None:
+        """Make a batch of the messages so far."""
+        with self._lock:
+            self._sealed, self._growing = len(self._messages), {}
+
     def _drop_oldest(self) -> None:
         at = next(at for at, message in enumerate(self._messages) if message[0] == DATA)
         self._dropped += self._remove(at).count(b"\n")
@@ -70,19 +94,23 @@ class Backlog:
         _, stream, _, data = self._messages[at]
         del self._messages[at]
         self._bytes -= len(data)
+        self._sealed -= at < self._sealed
         if self._growing.get(stream) is data:
             del self._growing[stream]
         return data
 
     def send(self, link: socket.socket) -> bool:
-        """False if the supervisor has no room for the rest."""
+        """Send the batch. False if the supervisor has no room for the rest."""
         try:
-            while self:
+            while self._sealed or self._dropped:
                 with self._lock:
                     if self._dropped:
                         link.send(HEADER.pack(DROPPED, 0, self._dropped))
                         self._dropped = 0
-                    else:
+                    elif self._traced:
+                        link.send(HEADER.pack(TRACED, 0, 0) + self._traced[0])
+                        self._traced.popleft()
+                    elif self._sealed:
                         link.send(HEADER.pack(*self._messages[0][:3]) + self._messages[0][3])
                         self._remove(0)
         except BlockingIOError:
@@ -103,6 +131,9 @@ class Copier(threading.Thread):
         self._poller = select.epoll()  # Unlike `poll`, it lists in the order of arrival.
         self._size = b""
         self._sync_lock = threading.Lock()
+        self._read_lock = threading.Lock()
+        self._read_bytes: Counter[int] = Counter()
+        self._open_lines: dict[int, bytes] = {}
         for descriptor in (*streams, self._sync_reader):
             os.set_blocking(descriptor, False)
             self._poller.register(descriptor, select.EPOLLIN)
@@ -123,6 +154,26 @@ class Copier(threading.Thread):
                 os.set_blocking(descriptor, False)
                 self._streams[descriptor] = (stream, console)
                 self._poller.register(descriptor, select.EPOLLIN)
+
+    def catching_up(self) -> Callable[[], bool]:
+        """The result turns true once all that is now in standard error's pipes has been read."""
+        streams = list(self._streams.items())
+        behind = {each: self._read_bytes[each] for each, (_, console) in streams if console != 1}
+
+        def has_caught_up() -> bool:
+            poller = select.poll()
+            for descriptor in behind:
+                poller.register(descriptor, select.POLLIN)
+            with self._read_lock:
+                unread = dict(poller.poll(0))
+            for descriptor, before in list(behind.items()):
+                # A busy pipe may never be found empty, but it cannot have held more than this.
+                is_past = self._read_bytes[descriptor] - before > _DRAIN_BYTES
+                if is_past or descriptor not in unread or descriptor not in self._streams:
+                    del behind[descriptor]
+            return not behind
+
+        return has_caught_up
 
     def _has_ended(self) -> bool:
         with self._sync_lock:
@@ -161,7 +212,9 @@ class Copier(threading.Thread):
             return 0
         since, held = self._held.get(descriptor, (0.0, b""))
         try:
-            data = os.read(descriptor, MESSAGE_BYTES - len(held))
+            with self._read_lock:
+                data = os.read(descriptor, MESSAGE_BYTES - len(held))
+                self._note_traced(descriptor, data)
         except BlockingIOError:
             return 0
         except OSError:  # How a terminal says that it has no writer left.
@@ -178,6 +231,13 @@ class Copier(threading.Thread):
             self._held[descriptor] = (since if held and not end else time.monotonic(), text[end:])
         self._pass_on(descriptor, text[:end])
         return len(data)
+
+    def _note_traced(self, descriptor: int, data: bytes) -> None:
+        self._read_bytes[descriptor] += len(data)
+        whole, _, rest = (self._open_lines.get(descriptor, b"") + data).rpartition(b"\n")
+        self._open_lines[descriptor] = rest[: MESSAGE_BYTES if rest.startswith(b"+") else 1]
+        if traced := traced_lines(whole):
+            self._backlog.add_traced(traced)
 
     def _release(self, descriptor: int) -> None:
         self._pass_on(descriptor, self._held.pop(descriptor, (0.0, b""))[1])
@@ -202,6 +262,7 @@ class Copier(threading.Thread):
         if descriptor in self._streams:
             self._backlog.add(CLOSED, self._streams.pop(descriptor)[0])
             self._held.pop(descriptor, None)
+            self._open_lines.pop(descriptor, None)
             self._poller.unregister(descriptor)
             os.close(descriptor)
 
@@ -237,6 +298,7 @@ def _serve(plan: dict, backlog: Backlog, copiers: list[Copier]) -> None:  # type
     poller = select.poll()
     poller.register(backlog.wake_reader, select.POLLIN)
     state, has_room, orphaned, ended, due = b"", True, False, False, 0.0
+    awaited: list[Callable[[], bool]] | None = None  # None while no batch is sealed.
     while not (ended and not backlog):
         poller.register(link, select.POLLIN | (0 if has_room else select.POLLOUT))
         wait = max(due - time.monotonic(), 0) if backlog and has_room else 0.5
@@ -254,8 +316,15 @@ def _serve(plan: dict, backlog: Backlog, copiers: list[Copier]) -> None:  # type
                     stream, console = json.loads(order[1:])
                     serving = (copier for copier in copiers if console in copier.consoles)
                     next(serving).add(passed[0], stream, console)
-        if time.monotonic() >= due:
-            has_room = backlog.send(link)
+        if time.monotonic() >= due or not has_room:
+            if awaited is None:
+                backlog.seal()
+                awaited = [copier.catching_up() for copier in copiers]
+            has_room = True
+            if awaited := [has_caught_up for has_caught_up in awaited if not has_caught_up()]:
+                due = time.monotonic() + _CATCH_UP_S
+            elif has_room := backlog.send(link):
+                awaited = None
         if not orphaned and os.getppid() != plan["parent"]:
             orphaned = True
             if state:

@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from rankscope._base import names
@@ -10,15 +11,16 @@ from rankscope._base.identity import Identity
 from rankscope._base.masking import Masker
 from rankscope._base.settings import Options, Settings
 from rankscope._base.state import process
-from rankscope._base.threads import Condition
+from rankscope._base.threads import Condition, Deadline
 from rankscope._instruments.tail.tailer import Tailer
 from rankscope._supervisor import takeover
 from rankscope._supervisor.capture import Capture
-from rankscope._supervisor.output import Source, WorkerFile, WorkerLines
+from rankscope._supervisor.output import Source, TracedFile, WorkerFile, WorkerLines
 from rankscope._supervisor.pipes import Pipe
 from rankscope._supervisor.status_server import StatusServer
 
 _TAIL_INTERVAL_S, _IDLE_TAIL_INTERVAL_S = 0.1, 0.4
+_SYNC_S = 2.0
 
 Stream = tuple[Source, str]
 """Who writes it, and `stdout` or `stderr`."""
@@ -42,11 +44,21 @@ class Streams:
             server.records.must_wait = self._must_wait
         self._capture: Capture | None = None
         self._tailer: Tailer | None = None
+        self._traced: dict[Source, list[TracedFile]] = {}
         self._done: list[Condition] = []
         self._takeover: tuple[object, bytes] = (None, b"")
 
     def _lines(self, stream: Stream) -> WorkerLines:
-        return WorkerLines(stream[0], {names.IOSTREAM: stream[1]}, self._server.catch_up)
+        source, name = stream
+        return WorkerLines(source, {names.IOSTREAM: name}, partial(self._catch_up, source))
+
+    def _catch_up(self, source: Source, with_pipes: bool = False) -> None:
+        """Learn the secrets that a source has told or traced so far, on any of its streams."""
+        if with_pipes:
+            Deadline(_SYNC_S, lambda: self.progress).wait(self.sync())
+        self._server.catch_up()
+        for file in self._traced.get(source, ()):
+            file.learn_secrets()
 
     def relay(self, pipes: Mapping[Stream, Pipe]) -> None:
         piped = [(pipe, self._lines(stream)) for stream, pipe in pipes.items()]
@@ -67,12 +79,14 @@ class Streams:
         return found[0].console if found else None
 
     def tail(self, paths: Mapping[Stream, str]) -> None:
+        for (source, _), path in paths.items():
+            self._traced.setdefault(source, []).append(TracedFile(path))
         files = [
             WorkerFile(
                 path,
                 source,
                 {names.IOSTREAM: name, names.FILE_PATH: os.path.abspath(path)},
-                self._server.catch_up,
+                partial(self._catch_up, source, with_pipes=(source, "stderr") not in paths),
             )
             for (source, name), path in paths.items()
         ]

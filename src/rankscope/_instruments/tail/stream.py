@@ -24,7 +24,7 @@ class LineStream:
         self._news_since = self.last_read = 0.0
         self._clock_ns = 0
 
-    def before_masking(self, lines: list[str]) -> None:
+    def before_masking(self) -> None:
         """Called before lines are masked."""
 
     def select(self, severities: list[int], bodies: list[str]) -> tuple[list[int], list[str]]:
@@ -72,7 +72,7 @@ class LineStream:
 
     def _export(self, lines: list[str], time_ns: int) -> None:
         if pipeline := runtime.current():
-            self.before_masking(lines)
+            self.before_masking()
             self._send(*self._grouper.feed(self._masker.mask(lines, pipeline.masker)), time_ns)
 
     def _send(self, severities: list[int], bodies: list[str], time_ns: int) -> None:
