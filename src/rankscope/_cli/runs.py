@@ -5,12 +5,14 @@ import os
 import time
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from rankscope._base.settings import endpoint_in_environment
 from rankscope._base.text import plural, printable, seconds
 from rankscope._cli import CommandError, choice
 from rankscope._export.journal import pruning
+from rankscope._launchers.command.meeting import remove_meetings
 from rankscope._report import screen
 from rankscope._report.runs import Run, Runs, usage
 from rankscope._report.tables import clock
@@ -91,8 +93,19 @@ def _old(runs: Sequence[Run], keep: int | None, days: float | None) -> list[Run]
     ]
 
 
+def _prune_meetings(runs: Sequence[Run], removed: Sequence[Run], roots: Sequence[str]) -> None:
+    """Tasks meet beside their journals, which may lie deeper than the roots."""
+    gone = {run.job_id for run in removed if run.job_id}
+    kept = {run.job_id for run in runs if run.job_id} - gone
+    beside = {Path(path).parent for run in removed for path in run.directories}
+    inside = [Path(root).resolve() for root in roots]
+    for root in {*inside, *(each for each in beside if any(map(each.is_relative_to, inside)))}:
+        remove_meetings(root, gone, kept)
+
+
 def _prune(runs: Sequence[Run], roots: Sequence[str], arguments: Namespace) -> None:
-    verb, count, freed = "would remove" if arguments.dry_run else "removed", 0, 0
+    verb, freed = "would remove" if arguments.dry_run else "removed", 0
+    removed: list[Run] = []
     for run in _old(runs, arguments.keep, arguments.older_than):
         if reason := _reason_to_spare(run, roots, not arguments.unsent):
             print(printable(f"spared {run.name}: {reason}"))
@@ -100,11 +113,13 @@ def _prune(runs: Sequence[Run], roots: Sequence[str], arguments: Namespace) -> N
         size = usage(run).size
         for folder in () if arguments.dry_run else run.folders:
             pruning.remove_writers(folder.path, folder.streams)
-        count, freed = count + 1, freed + size
+        removed.append(run)
+        freed += size
         print(printable(f"{verb} {run.name} ({_size(size)})"))
     if not arguments.dry_run:
+        _prune_meetings(runs, removed, roots)
         pruning.remove_empty([path for run in runs for path in run.directories], roots)
-    print(f"{verb} {count:,} of {plural(len(runs), 'run')}, {_size(freed)}")
+    print(f"{verb} {len(removed):,} of {plural(len(runs), 'run')}, {_size(freed)}")
 
 
 def main(arguments: Namespace) -> int:

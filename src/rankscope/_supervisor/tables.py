@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rankscope._base.threads import start_thread
+from rankscope._export.journal import directories
 
 _PATIENCE_S = 4.0
 _MAX_REQUEST_BYTES = 2**24
@@ -21,9 +22,12 @@ class Folder:
         self._path = Path(path)
 
     def set(self, key: str, text: str) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
+        if not self._path.is_dir():
+            directories.make(self._path.parent, is_all_ours=True)
+            self._path.mkdir(0o700, exist_ok=True)
         unfinished = self._path / f".{os.urandom(8).hex()}"
         try:
+            unfinished.touch(0o600)  # It may hold a worker's error.
             unfinished.write_text(text)
             unfinished.replace(self._path / key)
         except OSError:

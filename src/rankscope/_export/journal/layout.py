@@ -14,6 +14,8 @@ from typing import NamedTuple
 from rankscope._base.records import Signal
 
 DEFAULT_ROOT = "rankscope-runs"
+TASKS = ".tasks"
+"""Under a root: a folder for each job in which its separate tasks leave each other news."""
 SEGMENT_SUFFIX, CURSOR_SUFFIX, LOCK_SUFFIX = ".rsj", ".sent", ".lock"
 HEARTBEAT_S = 5.0
 _SEGMENT_NAME = re.compile(r"(.+)\.([a-z]+)\.([0-9]{6,18})\.rsj")

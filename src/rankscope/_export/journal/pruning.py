@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from rankscope._export.journal import frames, layout, reader
+from rankscope._export.journal import directories, frames, layout, reader
 from rankscope._export.journal.layout import Category, Segment
 from rankscope._export.journal.retention import STAMP, remove
 
@@ -37,17 +37,19 @@ def remove_writers(directory: str, found: layout.Streams) -> None:
 
 
 def _is_left_over(path: Path) -> bool:
-    """Our stamp, or the lock of a writer that ended with nothing written."""
+    """Our stamp, our `.gitignore`, or the lock of a writer that ended with nothing written."""
     is_lock = layout.LOCK_NAME.fullmatch(path.name)
-    return path.name == STAMP or bool(
-        is_lock and not layout.writer_alive(str(path.parent), path.stem)
+    return (
+        path.name == STAMP
+        or directories.is_our_gitignore(path)
+        or bool(is_lock and not layout.writer_alive(str(path.parent), path.stem))
     )
 
 
-def remove_empty(directories: Iterable[str], roots: Iterable[str]) -> None:
+def remove_empty(journals: Iterable[str], roots: Iterable[str]) -> None:
     """Those that hold only what is left over, then those above them. The roots are the user's."""
     kept = [Path(root).resolve() for root in roots]
-    for directory in map(Path, directories):
+    for directory in map(Path, journals):
         with contextlib.suppress(OSError):
             for each in (directory, *directory.parents):
                 if each in kept or not any(map(each.is_relative_to, kept)):

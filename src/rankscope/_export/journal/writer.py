@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from rankscope._base.descriptors import SharedFile, move_aside
 from rankscope._base.errors import count_dropped
-from rankscope._export.journal import frames, layout, retention
+from rankscope._export.journal import directories, frames, layout, retention
 from rankscope._export.journal.layout import Category, Segment
 
 _MAX_SEGMENT_BYTES = 4 * 2**20
@@ -67,7 +67,7 @@ class Writer:
         self._incomplete = False
 
     def open(self, with_reserve: bool = False) -> "Writer":
-        os.makedirs(self.directory, mode=0o700, exist_ok=True)
+        directories.make(self.directory)
         with suppress(FileNotFoundError):
             os.unlink(self._lock_path)
         self._lock = _PrivateFile(self._lock_path)

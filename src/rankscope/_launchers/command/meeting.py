@@ -10,22 +10,53 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from rankscope._base import launch
 from rankscope._base.identity import outer_span
 from rankscope._base.threads import start_thread
+from rankscope._export.journal.directories import is_our_gitignore
+from rankscope._export.journal.layout import TASKS
 from rankscope._supervisor.exchange import Exchange, Table, TableExchange
 from rankscope._supervisor.tables import Folder, Remote, Served
 from rankscope._supervisor.timeline import JobKey
 
 _LEADER, _BEGUN = "leader", "begun"
 _EAGER_S, _EAGER_PAUSE_S, _PAUSE_S = 30.0, 0.1, 1.0
+_ABANDONED_S = 3600.0
 
 
 def _digest(*parts: object) -> bytes:
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
+
+
+def _prefix(job_id: str) -> str:
+    return f"{job_id}.".replace("/", "_")
+
+
+def _is_of(path: Path, job_ids: Collection[str]) -> bool:
+    if path.name == _LEADER:
+        return json.loads(path.read_text())[0][0] in job_ids
+    return path.name.startswith(tuple(map(_prefix, job_ids)))
+
+
+def remove_meetings(root: Path, removed: Collection[str], kept: Collection[str]) -> None:
+    """Remove the files of these jobs' tasks, and those whose run has long gone."""
+    for folder in (root / TASKS).glob("*/"):
+        for path in folder.glob("*"):
+            with suppress(OSError, ValueError, LookupError):
+                is_abandoned = time.time() - path.stat().st_mtime > _ABANDONED_S
+                if not _is_of(path, kept) and (is_abandoned or _is_of(path, removed)):
+                    path.unlink()
+        with suppress(OSError):
+            folder.rmdir()
+    with suppress(OSError):
+        left = list((root / TASKS).iterdir())
+        for path in left if all(map(is_our_gitignore, left)) else ():
+            path.unlink()
+        (root / TASKS).rmdir()
 
 
 class _Both:
@@ -69,7 +100,7 @@ class Meeting:
             self._named = JobKey(job_id, *(outer[:2] if outer else (trace_id, 0)))
         host = socket.gethostname() if launch.is_loopback(master.rpartition(":")[0]) else ""
         name = _digest(self._named[0] if self._named else (master, host)).hex()
-        self._folder = Folder(os.path.join(root, ".tasks", name)) if named or master else None
+        self._folder = Folder(os.path.join(root, TASKS, name)) if named or master else None
         start_thread("meeting", self._lead if leads else self._follow)
 
     def settle(self) -> JobKey:
@@ -93,7 +124,7 @@ class Meeting:
         return None
 
     def _met(self, key: JobKey, table: Table) -> None:
-        self.key, self._prefix = self.key or key, f"{key.job_id}.".replace("/", "_")
+        self.key, self._prefix = self.key or key, _prefix(key.job_id)
         self.table = table
 
     def _pauses(self) -> Iterator[int]:

@@ -1,0 +1,32 @@
+"""Making our directories: private to the user, and ignored by git."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from rankscope._export.journal.layout import DEFAULT_ROOT
+
+GITIGNORE = ".gitignore"
+_HEADER = "# Written by rankscope.\n"
+# A directory that the user has named may also hold files of theirs, which must still show.
+_OUR_FILES = "/.gitignore\n/.checked\n/*.rsj\n/*.rsj.sent\n/*_*_????????.lock\n"
+
+
+def make(directory: str | Path, is_all_ours: bool = False) -> None:
+    path = Path(directory).absolute()
+    os.makedirs(path, mode=0o700, exist_ok=True)
+    with suppress(OSError):
+        if root := next((p for p in (path, path.parent) if p.name == DEFAULT_ROOT), None):
+            _ignore(root, "*\n")
+        elif any((each / ".git").exists() for each in path.resolve().parents):
+            _ignore(path, "*\n" if is_all_ours else _OUR_FILES)
+
+
+def _ignore(directory: Path, patterns: str) -> None:
+    """Raises if it has a `.gitignore` already."""
+    with open(directory / GITIGNORE, "x") as file:
+        file.write(_HEADER + patterns)
+
+
+def is_our_gitignore(path: Path) -> bool:
+    return path.name == GITIGNORE and path.read_bytes().startswith(_HEADER.encode())
