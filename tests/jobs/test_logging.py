@@ -1,5 +1,6 @@
 """Python's log records, exported whole and once, with the console as it would have been."""
 
+import re
 import sys
 import textwrap
 from collections import Counter
@@ -106,6 +107,23 @@ def test_records_have_their_level_logger_fields_error_and_span_and_come_once(job
     assert [found["inside"].span_id] == [s.span_id for s in telemetry.spans if s.name == "epoch"]
     assert found["token ***"].attributes["sent"] == [{"Cookie": "***"}]
     assert "user" not in found["user -"].attributes
+
+
+def test_all_of_a_burst_to_a_file_is_kept_though_the_supervisor_stalls_and_the_worker_dies(job):
+    code = """
+        import logging, os, psutil, signal
+        logging.basicConfig(filename="own.log")
+        family = psutil.Process(os.getppid()).children()
+        [supervisor] = [each for each in family if "main.py" in " ".join(each.cmdline())]
+        supervisor.suspend()
+        for n in range(50_000):
+            logging.warning("record %d of many", n)
+        supervisor.resume()
+        os.kill(os.getpid(), signal.SIGKILL)
+        """
+    assert start(job, "exec", code).wait() == -9
+    stored = b"".join(path.read_bytes() for path in sorted(job.journals[0].rglob("*.events.*.rsj")))
+    assert list(map(int, re.findall(rb"record (\d+) ", stored))) == list(range(50_000))
 
 
 @pytest.mark.slow

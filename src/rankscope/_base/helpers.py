@@ -4,9 +4,12 @@ import errno
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 from collections.abc import Sequence
+
+_CREDENTIALS = struct.Struct("3i")  # Process, user and group.
 
 
 def listen() -> socket.socket:
@@ -17,9 +20,27 @@ def listen() -> socket.socket:
     return listener
 
 
+def peer_of(line: socket.socket) -> tuple[int, int]:
+    """The process and the user at its other end. An abstract socket has no permissions."""
+    given = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, user, _ = _CREDENTIALS.unpack(given)
+    return pid, user
+
+
+def connect(line: socket.socket, address: str) -> None:
+    """To the supervisor, and to no other user who has taken its name. Root sees all anyway."""
+    line.connect(f"\0{address}")
+    if peer_of(line)[1] not in (os.geteuid(), 0):
+        raise PermissionError(errno.EACCES, "another user listens at the supervisor's address")
+
+
 def is_listening(address: str) -> bool:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as line:
-        return line.connect_ex(f"\0{address}") in (0, errno.EAGAIN)
+        try:
+            connect(line, address)
+        except OSError as error:
+            return error.errno == errno.EAGAIN
+    return True
 
 
 def address_of(listener: socket.socket) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from rankscope._base import stacks
 from rankscope._base.errors import describe
+from rankscope._base.helpers import peer_of
 from rankscope._base.text import plural, rank_list, seconds
 from rankscope._cli import CommandError
 from rankscope._cli.choice import Choice, note
@@ -19,7 +20,6 @@ from rankscope._report.live.job import Node
 from rankscope._report.runs import Run
 from rankscope._supervisor import stack_server
 from rankscope._supervisor.processes import stack_from_outside
-from rankscope._supervisor.status_server import peer_of
 
 _PATIENCE_S = 2 * stack_server.PATIENCE_S + 2
 _IDLE_S = 2.0

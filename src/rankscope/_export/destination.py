@@ -21,6 +21,11 @@ class Destination:
 
     def send_log(self, item: Log | Lines) -> None: ...
 
+    def send_logs(self, logs: Sequence[Log]) -> None:
+        """Many records that are no events."""
+        for log in logs:
+            self.send_log(log)
+
     def send_spans(self, spans: Sequence[Span]) -> None: ...
 
     def send_metrics(self, snapshot: Snapshot, interim: bool, pace: Callable[[], None]) -> None: ...

@@ -1,7 +1,6 @@
 """The worker's end of its connection to the supervisor. Only `notify` ever waits."""
 
 import errno
-import fcntl
 import json
 import os
 import re
@@ -12,11 +11,12 @@ from typing import Any
 
 from rankscope._base import status
 from rankscope._base.descriptors import inode, move_aside
+from rankscope._base.helpers import connect
+from rankscope._base.spool import SpoolWriter
 from rankscope._probes.stack import current_frames
 
 _FLAGS = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
-_SECRETS_AT_ONCE = 16
-_RECORD_BACKLOG_BYTES = 2**20
+_SECRETS_AT_ONCE, _SECRET_LENGTH = 16, 4096
 
 
 def _new_socket() -> socket.socket:
@@ -32,17 +32,13 @@ class RankTaken(Exception):
 
 class Channel:
     def __init__(self, address: str, key: int) -> None:
-        self._address, self._name = f"\0{address}", f"\0{address}/{key}"
+        self._address, self._name = address, f"\0{address}/{key}"
         self._line: socket.socket | None = None
         # faulthandler writes a stack here when the supervisor asks, and needs no GIL for it.
         self._stack_reader, self.stack_writer = map(move_aside, os.pipe())
         os.set_blocking(self.stack_writer, False)
-        # We keep the reading ends too, so that no write can raise SIGPIPE.
-        self._record_reader, self._record_writer = map(move_aside, os.pipe())
-        os.set_blocking(self._record_writer, False)
-        with suppress(OSError):
-            fcntl.fcntl(self._record_writer, fcntl.F_SETPIPE_SZ, _RECORD_BACKLOG_BYTES)
-        self._inodes = [inode(self._stack_reader), inode(self._record_reader)]
+        self._stack_inode = inode(self._stack_reader)  # We keep it, so no write raises SIGPIPE.
+        self.records = SpoolWriter()
         self._passed_records = False
         try:
             self._connect()
@@ -56,9 +52,9 @@ class Channel:
         line = _new_socket()
         try:
             line.bind(self._name)  # Only one process can hold the name.
-            line.connect(self._address)
-            readers = [self._stack_reader, self._record_reader]
-            are_ours = list(map(inode, readers)) == self._inodes
+            connect(line, self._address)
+            readers = [self._stack_reader, self.records.descriptor]
+            are_ours = inode(self._stack_reader) == self._stack_inode and self.records.is_ours()
             socket.send_fds(line, [b"{}"], readers[: are_ours * (2 - self._passed_records)], _FLAGS)
             self._passed_records = True
         except OSError:
@@ -80,14 +76,6 @@ class Channel:
         except OSError:
             self.close()  # It is gone, or the job has closed our descriptor. Connect again.
 
-    def send_record(self, data: bytes) -> bool:
-        """False if there was no room for all of it. Its first line end closes one that was cut."""
-        try:
-            is_ours = inode(self._record_writer) == self._inodes[1]
-            return is_ours and os.write(self._record_writer, b"\n%b\n" % data) == len(data) + 2
-        except OSError:
-            return False
-
     def receive(self) -> list[dict[str, Any]]:
         """What the supervisor has said since the last call. A call for the stack is answered."""
         messages = []
@@ -101,14 +89,10 @@ class Channel:
 
     def release(self) -> None:
         self.close()
-        pipes = (
-            (self._stack_reader, self.stack_writer),
-            (self._record_reader, self._record_writer),
-        )
-        for ends, ours in zip(pipes, self._inodes, strict=True):
-            for descriptor in ends:
-                if inode(descriptor) == ours:
-                    os.close(descriptor)
+        self.records.close()
+        for descriptor in (self._stack_reader, self.stack_writer):
+            if inode(descriptor) == self._stack_inode:
+                os.close(descriptor)
 
     def close(self) -> None:
         line, self._line = self._line, None
@@ -124,7 +108,7 @@ def notify(
 ) -> tuple[dict[str, Any], list[int]]:
     """The supervisor's reply and the descriptors in it, if they come in time."""
     with suppress(OSError), _new_socket() as line:
-        line.connect(f"\0{address}")
+        connect(line, address)
         line.send(json.dumps(message).encode(), _FLAGS)
         if patience:
             line.settimeout(patience)
@@ -136,11 +120,15 @@ def notify(
 def send_secrets(address: str, values: Sequence[str], patterns: Sequence[re.Pattern[str]]) -> bool:
     """On a connection of their own, which no backlog of statuses can fill."""
     sources = [(each.pattern, each.flags) for each in patterns]
+    # A long one goes in pieces, each of which is then masked.
+    pieces = [
+        v[at : at + _SECRET_LENGTH] for v in values for at in range(0, len(v), _SECRET_LENGTH)
+    ]
     try:
         with _new_socket() as line:
-            line.connect(f"\0{address}")
-            for start in range(0, max(len(values), 1), _SECRETS_AT_ONCE):
-                some = [value[:4096] for value in values[start : start + _SECRETS_AT_ONCE]]
+            connect(line, address)
+            for start in range(0, max(len(pieces), 1), _SECRETS_AT_ONCE):
+                some = pieces[start : start + _SECRETS_AT_ONCE]
                 message: status.Secrets = {"secrets": some, "patterns": [] if start else sources}
                 line.send(json.dumps(message).encode(), _FLAGS)
     except OSError:

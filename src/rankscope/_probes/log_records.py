@@ -1,22 +1,32 @@
 """Sending the job's log records to the supervisor, as they are about to be written out."""
 
+import functools
+import io
 import json
 import logging
+import math
 import os
 import sys
 import threading
-from typing import Any
+from json.encoder import encode_basestring_ascii as quote
+from typing import Literal
 
 from rankscope._base import names, patching
-from rankscope._base.errors import count_dropped
-from rankscope._base.status import LogRecord
+from rankscope._base.errors import contain, count_dropped
+from rankscope._base.state import process
 from rankscope._base.values import MAX_TEXT
 from rankscope._probes.channel import Channel
-from rankscope._telemetry import runtime
 
-_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
+# A record's attributes are in the order of their making: these, the extra ones, the formatter's.
+_STANDARD_COUNT = len(vars(logging.LogRecord("", 0, "", 0, "", (), None)))
+_FORMATTERS_FIELDS = ("message", "asctime")
 # These pass a record on, or lay it out in a way that its lines could not be recognised by.
 _INDIRECT = ("rich.", "opentelemetry.")
+# How much may wait for the supervisor. A record that is printed has its lines to fall back on.
+_MAX_UNREAD_PRINTED, _MAX_UNREAD = 4 * 2**20, 64 * 2**20
+
+Route = Literal["indirect", "file", "stdout", "stderr", ""]
+"""Where a handler writes. Empty if that is not known, so that it may be printed."""
 
 
 def _plain(value: object) -> str:
@@ -27,30 +37,75 @@ def _plain(value: object) -> str:
 _encode = json.JSONEncoder(skipkeys=True, separators=(",", ":"), default=_plain).encode
 
 
-def _fields(record: logging.LogRecord, text: str) -> dict[str, Any]:
-    fields = {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
-    if isinstance(record.exc_info, tuple) and record.exc_info[0]:
-        fields[names.EXCEPTION_TYPE] = record.exc_info[0].__name__
+def _field(key: str, value: object) -> str:
+    """As a member of a JSON object, with its comma."""
+    if type(value) is str:
+        return f"{quote(key)}:{quote(value)},"
+    try:
+        is_number = type(value) is int or (type(value) is float and math.isfinite(value))
+        return f"{quote(key)}:{value if is_number else _encode(value)},"
+    except (ValueError, RuntimeError):  # It holds itself, or another thread is changing it.
+        return f"{quote(key)}:{quote(_plain(value))},"
+
+
+@functools.lru_cache(4096)
+def _origin(logger: str, file: str, line: int, function: str, level: int, stream: str) -> str:
+    """The end of a record's JSON, which is the same each time that one line of code logs."""
+    fields = {names.LOGGER: logger, names.CODE_FILE: file, names.CODE_LINE: line}
+    members = _encode(fields | {names.CODE_FUNCTION: function})[1:]
+    return f'{members},"level":{int(level or 0)},"stream":"{stream}"}}'
+
+
+def _fields(record: logging.LogRecord, text: str) -> str:
+    fields, own = "", record.__dict__
+    for key in [*own][_STANDARD_COUNT:]:
+        if key not in _FORMATTERS_FIELDS and type(key) is str:
+            fields += _field(key, own[key])
+    if record.exc_info and isinstance(record.exc_info, tuple) and record.exc_info[0]:
+        fields += _field(names.EXCEPTION_TYPE, record.exc_info[0].__name__)
         if record.exc_text and record.exc_text in text:
-            fields[names.EXCEPTION_MESSAGE] = str(record.exc_info[1])
-            fields[names.STACKTRACE] = record.exc_text
+            fields += _field(names.EXCEPTION_MESSAGE, _message_of(record.exc_info[1]))
+            fields += _field(names.STACKTRACE, record.exc_text)
     return fields
 
 
-def _current_span() -> tuple[int, int, bool] | None:
-    if pipeline := runtime.started():
-        return found if (found := pipeline.tracer.current()).span_id else None
+def _message_of(error: object) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def _current_span() -> str:
+    """As JSON. A record with none is given its worker's span by the supervisor."""
+    if pipeline := process.active:
+        return _encode(pipeline.tracer.current()) if pipeline.current_context() else "null"
     # Without that module there is no span, and importing it would slow every start.
     current = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
     span = current and current().get_span_context()
-    return (
-        (span.trace_id, span.span_id, span.trace_flags.sampled) if span and span.is_valid else None
-    )
+    if not (span and span.is_valid):
+        return "null"
+    return _encode((span.trace_id, span.span_id, span.trace_flags.sampled))
 
 
-def _stream_name(handler: logging.Handler) -> str:
-    stream = getattr(handler, "stream", handler)
+def _route(handler: logging.Handler) -> Route:
+    if hasattr(handler, "enqueue") or type(handler).__module__.startswith(_INDIRECT):
+        return "indirect"
+    path, stream = None, getattr(handler, "stream", handler)
+    if isinstance(handler, logging.FileHandler):
+        path = getattr(handler, "baseFilename", "")
+    elif type(stream) is io.TextIOWrapper:
+        path = getattr(stream, "name", None)
+    if isinstance(path, str) and not path.startswith(("/dev/", "/proc/", "<")):
+        return "file"
     return "stdout" if stream is sys.stdout else "stderr" if stream is sys.stderr else ""
+
+
+class _Latest(threading.local):
+    """The record that this thread saw last. Each of a record's handlers formats it."""
+
+    seen: tuple[int, float] | None = None
+    unsent: tuple[int, float] | None = None
 
 
 class LogSender:
@@ -58,45 +113,57 @@ class LogSender:
 
     def __init__(self) -> None:
         self.channel: Channel | None = None
-        self._latest = threading.local()
-        patching.observe(logging.Handler, "format", after=self._on_format)
+        self._latest = _Latest()
+        self._file: str | None = None
+        """The path of the latest handler that was found to write to a file."""
+        original, on_format = logging.Handler.format, self._on_format
 
-    def _on_format(self, text: str, handler: logging.Handler, record: logging.LogRecord) -> None:
-        is_indirect = hasattr(handler, "enqueue") or type(handler).__module__.startswith(_INDIRECT)
-        if not self.channel or is_indirect or type(text) is not str or len(text) > MAX_TEXT:
+        # Not `patching.observe`, whose generality costs a tenth of what logging a record does.
+        @functools.wraps(original)
+        def format(self: logging.Handler, record: logging.LogRecord) -> str:
+            try:
+                text = original(self, record)
+            except BaseException as error:
+                patching.set_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
+                raise
+            try:
+                on_format(self, record, text)
+            except Exception as error:
+                contain("sending a log record", error)
+            return text
+
+        logging.Handler.format = format  # type: ignore[method-assign]
+
+    def _on_format(self, handler: logging.Handler, record: logging.LogRecord, text: str) -> None:
+        """Send a `status.LogRecord`, made of cached pieces: `json.dumps` would double the cost."""
+        channel, latest = self.channel, self._latest
+        if not (channel and type(text) is str and isinstance(record, logging.LogRecord)):
             return
-        to_file = isinstance(handler, logging.FileHandler)
-        to_file = to_file and not getattr(handler, "baseFilename", "").startswith("/dev/")
-        sent: LogRecord = {} if to_file else {"text": text}
-        latest, identity = vars(self._latest), (id(record), record.created)
-        if latest.get("identity") == identity:  # Another handler has the same record.
-            if latest["sent"] and sent:
-                self._send(sent)
+        printed = stream = fields = ""
+        if type(handler) is not logging.FileHandler or handler.baseFilename is not self._file:
+            if (route := _route(handler)) == "file":
+                self._file = getattr(handler, "baseFilename", None)
+            elif route == "indirect" or len(text) > MAX_TEXT:  # Cut lines would not be recognised.
+                return
+            else:
+                printed, stream = f'"text":{quote(text)},', route
+        created = record.created
+        if latest.seen == (identity := (id(record), created)):
+            if printed and latest.unsent != identity:
+                channel.records.write(f"{{{printed[:-1]}}}", _MAX_UNREAD)
             return
-        latest["identity"], latest["sent"] = identity, False
-        latest["sent"] = self._send(sent | self._describe(record, text, handler))
-        if to_file and not latest["sent"]:
-            count_dropped("logs", "queue_full")
-
-    def _describe(self, record: logging.LogRecord, text: str, handler: Any) -> LogRecord:
-        message = vars(record).get("message")
-        # A formatter may hide a secret, so what it leaves out is left out.
-        is_shown = isinstance(message, str) and message in text
-        fields = _fields(record, text) if is_shown else {}
-        fields |= {names.LOGGER: record.name, names.CODE_FILE: record.pathname}
-        fields |= {names.CODE_LINE: record.lineno, names.CODE_FUNCTION: record.funcName}
-        return {
-            "time": int(record.created * 1e9),
-            "level": record.levelno or 0,
-            "message": str(message) if is_shown else text,
-            "fields": fields,
-            "stream": _stream_name(handler),
-            "span": _current_span(),
-        }
-
-    def _send(self, record: LogRecord) -> bool:
-        try:
-            data = _encode(record)
-        except (ValueError, RecursionError):  # A field that holds itself.
-            return False
-        return self.channel is not None and self.channel.send_record(data.encode())
+        latest.seen, own = identity, record.__dict__
+        if not (isinstance(message := own.get("message"), str) and message in text):
+            message = text  # A formatter may hide a secret, so what it leaves out is left out.
+        elif record.exc_info or len(own) > _STANDARD_COUNT + 1 + ("asctime" in own):
+            fields = _fields(record, text)
+        origin = _origin(
+            record.name, record.pathname, record.lineno, record.funcName, record.levelno, stream
+        )
+        line = (
+            f'{{{printed}"time":{int(created * 1e9)},"span":{_current_span()},'
+            f'"message":{quote(message)},"fields":{{{fields}{origin}'
+        )
+        if not channel.records.write(line, _MAX_UNREAD_PRINTED if printed else _MAX_UNREAD):
+            latest.unsent = identity
+            count_dropped("logs", "queue_full", int(not printed))

@@ -11,8 +11,8 @@ from typing import Any
 
 from rankscope._base import status
 from rankscope._base.errors import Guard
+from rankscope._base.helpers import peer_of
 from rankscope._base.threads import start_thread
-from rankscope._supervisor.status_server import peer_of
 from rankscope._supervisor.worker import WatchedWorker
 
 # Long enough to see that a worker is unresponsive, and then to get its stack with a signal.

@@ -5,7 +5,6 @@ import os
 import re
 import select
 import socket
-import struct
 import threading
 import time
 from array import array
@@ -17,18 +16,9 @@ from typing import Any, NamedTuple
 
 from rankscope._base import secrets, status
 from rankscope._base.errors import Guard, warn_once
-from rankscope._base.helpers import address_of, listen
+from rankscope._base.helpers import address_of, listen, peer_of
 from rankscope._supervisor.log_records import LogRecords
 from rankscope._supervisor.output import Source
-
-_CREDENTIALS = struct.Struct("3i")  # Process, user and group.
-
-
-def peer_of(line: socket.socket) -> tuple[int, int]:
-    """The process and the user at its other end. An abstract socket has no permissions."""
-    given = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid, user, _ = _CREDENTIALS.unpack(given)
-    return pid, user
 
 
 def answer(line: socket.socket, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
@@ -143,7 +133,9 @@ class StatusServer:
     def _accept(self) -> None:
         line, name = self.listener.accept()
         pid, user = peer_of(line)
-        if os.geteuid() not in (user, 0):
+        # A worker that has given up root is still ours, and must be able to tell us its secrets.
+        if user != os.geteuid() and all(pid != known for _, _, known in self._lines.values()):
+            warn_once(f"ignoring a process of user {user}, who is not the job's", key="other user")
             line.close()
             return
         local_rank = os.fsdecode(name or "").rpartition("/")[2]

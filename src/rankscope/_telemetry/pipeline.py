@@ -6,6 +6,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
+from opentelemetry import context
+
 from rankscope._base import forks, identity, names
 from rankscope._base.errors import Guard, on_own_thread, take_dropped
 from rankscope._base.masking import QUICK_S, Masker
@@ -53,6 +55,9 @@ class Source(Protocol):
 
 
 class Pipeline:
+    current_context = staticmethod(context.get_current)
+    """Empty outside any span, and several times quicker to ask than `tracer.current`."""
+
     def __init__(
         self,
         settings: Settings,
@@ -153,6 +158,10 @@ class Pipeline:
             self._masking_stage().send_log(item)
         else:
             self._export_log(item)
+
+    def send_logs(self, logs: Sequence[Log]) -> None:
+        for target in (self._masking_stage(),) if self.masker.deferring else self._default:
+            target.send_logs(logs)
 
     def send_spans(self, spans: Sequence[Span]) -> None:
         if self.masker.deferring:

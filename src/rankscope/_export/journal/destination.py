@@ -5,6 +5,7 @@ import shlex
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankscope._base import forks, names
@@ -113,6 +114,10 @@ class Journal(Destination):
         else:
             category = Category.ERRORS if item.severity >= ERROR else Category.EVENTS
         self.append(category, self._encoder.encode_log(item), 1, None)
+
+    def send_logs(self, logs: Sequence[Log]) -> None:
+        for is_error, batch in groupby(logs, lambda log: log.severity >= ERROR):
+            self._write(Category.ERRORS if is_error else Category.EVENTS, list(batch))
 
     def preserializer(self) -> Preserializer:
         """For the resource as it is now. Its formats, once filled in, go to `append`."""
