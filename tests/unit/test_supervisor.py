@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from rankscope._base import names, status
+from rankscope._base.masking import Masker
 from rankscope._base.records import NO_SPAN
 from rankscope._probes.monitor import Monitor
 from rankscope._probes.probe import Probe
@@ -17,6 +18,7 @@ from rankscope._supervisor.supervisor import Policy, Supervisor
 from rankscope._supervisor.timeline import MAX_TRACED_NODES, Placement
 from rankscope._supervisor.worker import Teardown, WatchedWorker
 from support.simulated import Recorder
+from support.tokens import tokens
 
 
 class Clock:
@@ -191,6 +193,15 @@ def test_a_hang_ends_only_when_progress_lasts():
 def test_a_timeout_of_zero_takes_no_dump_and_raises_no_alarm():
     cluster = Cluster(hang_timeout=0).run(600, "waiting", "idle", "waiting")
     assert cluster.said.began == [] and not any(node.worker.details for node in cluster.nodes)
+
+
+def test_what_a_node_posts_is_masked_in_every_part():
+    cluster, token = Cluster(size=2), tokens()["GitHub"]
+    node = cluster.nodes[1]
+    node.said.mask = Masker().mask_data
+    node.worker.watched._fetched["stack"] = {"frames": [f"/{token}/a.py:1 in f"], "waits_in": ""}
+    cluster.run(5, "waiting", "frozen")
+    assert "/***/a.py" in node.link.store["1"] and token not in repr(node.link.store)
 
 
 def test_a_probe_that_fails_says_so_is_not_read_as_a_hang_and_recovers():

@@ -137,15 +137,13 @@ class Supervisor:
 
     def _evidence(self, worker: WatchedWorker, now: float) -> Rank:
         rank = self.gpus.complete(worker.evidence(now))
-        added: dict[str, Any] = {
-            k: self._reporter.mask(rank.parts[k]) for k in ("errors", "printed") if k in rank.parts
-        }
+        parts = self._reporter.mask(rank.parts)
         if windows := worker.memory.growing():
             limit, free = shared = self._memory_limit()
             own = worker.processes.address_space() if worker.processes else None
             if own and own[1] < free:
                 limit, free = own
-            added["memory"] = {
+            parts["memory"] = {
                 "total": worker.memory.total,
                 "children": worker.memory.children,
                 "windows": windows,
@@ -153,7 +151,7 @@ class Supervisor:
                 "free": free,
                 "shared": (limit, free) == shared,
             }
-        return rank._replace(parts=rank.parts | added) if added else rank
+        return rank._replace(parts=parts)
 
     def _confer(self, post: bool) -> None:
         me, exchange, leader = self._place.node_rank, self._exchange, self._leader
