@@ -92,6 +92,7 @@ def test_a_value_is_masked_by_its_name_and_nothing_else_is(layout, value):
         ("password: swordfish  # old", "password: ***  # old"),
         ("password=123456 user=ann", "password=*** user=ann"),
         ('"password": "a \\"b\\" c", "n": 1', '"password": "***", "n": 1'),
+        ("token: my-secret-token", "token: ***"),
         ("password='never closed", "password='***"),
         ("\x1b[36mapi_key\x1b[0m=\x1b[35mchangeme\x1b[0m", "api_key=***"),
         (f"machine h login ann password {SHA1}", "machine h login ann password ***"),
@@ -117,7 +118,7 @@ hub_token=<HUB_TOKEN>, use_auth_token=True, api_key=None, password='', secret: n
 api_key: ${{oc.env:OPENAI_API_KEY}}
   num_key_value_heads ............................. 8
 commit {SHA1} sha256:{SHA1}{SHA1[:24]} run {UUID}
-cache_key: {SHA1} key={SHA1} key: {UUID} signature: {SHA1}
+cache_key: {SHA1} key={SHA1} key: {UUID} signature: {SHA1} shard_key: {SHA1} model_key={UUID}
 Missing key(s) in state_dict: "model.layers.0.self_attn.k_proj.weight"
 key: model.layers.10.mlp.experts.7.w1.weight metric_key=eval_f1 KeyError: 'input_ids'
 Added key: store_based_barrier_key:1 to store for rank: 0
@@ -181,6 +182,12 @@ def test_a_private_key_is_masked_line_by_line(captured, prefix, kind, size):
 def test_a_private_key_is_masked_within_one_text(spell):
     key = private_key()
     assert leaked(key[1:-1], mask(spell("\n".join(key)))) == []
+
+
+def test_a_token_just_after_a_private_key_is_masked_whole(captured):
+    made = list(tokens().values())
+    text = "\n".join([*private_key(), " ".join(made), ""])
+    assert leaked(made, mask(text) + exported(captured, text)) == []
 
 
 @pytest.mark.parametrize("pause", [[], [None]])

@@ -280,7 +280,7 @@ def test_one_thread_serves_every_file_and_one_failure_spares_the_rest(tmp_path, 
         files[index].write_text(f"{index}\n")
     files[0].mkdir()
     with TailLog("many", files, None):
-        assert sum("tail-many" in thread.name for thread in threading.enumerate()) == 1
+        assert sum("tail-many" in thread.name for thread in threading._active.values()) == 1
     assert sorted(int(log.body) for log in captured.logs) == list(range(1, 50))
     [failure] = caplog.records
     assert failure.name == "rankscope.tail_log" and "is a directory" in failure.getMessage()

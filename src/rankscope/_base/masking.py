@@ -20,7 +20,7 @@ QUICK_S, PATIENT_S = 0.002, 1.0
 
 
 def _replace(text: str, extents: list[Extent]) -> str:
-    """Extents that overlap become one mask."""
+    """All at once, since masking part of a secret would hide the rest from another rule."""
     parts: list[str] = []
     done = 0
     for start, end in sorted(extents):
@@ -30,12 +30,6 @@ def _replace(text: str, extents: list[Extent]) -> str:
         elif start < end:
             done = max(done, end)
     return "".join(parts) + text[done:] if parts else text
-
-
-def _mask_blocks(text: str, blocks: Blocks) -> str:
-    if not blocks.may_find(text):
-        return text
-    return "\n".join(_replace(line, blocks.find(line)) for line in text.split("\n"))
 
 
 def _scan(text: str) -> list[Extent]:
@@ -114,8 +108,8 @@ class Masker:
         if not self._enabled or len(text) < secrets.MIN_LENGTH:
             return text
         plain = without_colour(text)  # A colour may stand between a name and its value.
-        masked = _mask_blocks(plain, Blocks()) if "\n" in plain or "-----" in plain else plain
-        masked = _replace(masked, self._find(masked))
+        in_blocks = Blocks().find(plain) if "\n" in plain or "PRIVATE" in plain else []
+        masked = _replace(plain, in_blocks + self._find(plain))
         return text if masked == plain else masked
 
     def mask(self, text: str) -> str:
@@ -143,15 +137,15 @@ class Masker:
         if not self._enabled:
             return lines
         text = "\n".join(lines)
-        masked = _mask_blocks(text, blocks)
-        masked = _replace(masked, self._find(masked))
+        masked = _replace(text, blocks.find(text) + self._find(text))
         lines = lines if masked is text else masked.split("\n")
         # One at a time, as a pattern may be anchored to a line's ends.
         return list(map(self._mask_patterns, lines)) if self._patterns else lines
 
     def mask_blocks(self, text: str, blocks: Blocks) -> str:
-        """Only what earlier texts have begun, for a text that is masked again later."""
-        return _mask_blocks(text, blocks) if self._enabled else text
+        """The next of a series of texts, if it goes on with a secret that an earlier one began."""
+        found = blocks.find(text) if self._enabled else []
+        return _replace(text, found + self._find(text)) if found else text
 
     def mask_fragment(self, before: str, fragment: str, is_cut: bool) -> str:
         """Part of a line. `before` has gone out already, and if `is_cut`, more was to follow."""

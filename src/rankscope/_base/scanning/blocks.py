@@ -29,15 +29,18 @@ class Blocks:
         self._key_lines_left = 0
         self._name = self._indent = ""
 
-    def may_find(self, text: str) -> bool:
-        """A quick look at the next lines. If false, they need not be given to `find`."""
-        if self._key_lines_left or self._name or _KEY_MARK in text:
-            return True
-        return re.search(_OPEN_END, f"{text}\n") is not None
-
-    def find(self, line: str) -> list[Extent]:
-        in_key = self._in_key(line) if self._key_lines_left or _KEY_MARK in line else []
-        return in_key + self._under_name(line)
+    def find(self, text: str) -> list[Extent]:
+        """In the next whole lines."""
+        found: list[Extent] = []
+        is_open = self._key_lines_left or self._name
+        if is_open or _KEY_MARK in text or re.search(_OPEN_END, f"{text}\n"):
+            offset = 0
+            for line in text.split("\n"):
+                in_key = self._in_key(line) if self._key_lines_left or _KEY_MARK in line else []
+                for start, end in in_key + self._under_name(line):
+                    found.append((offset + start, offset + end))
+                offset += len(line) + 1
+        return found
 
     def _in_key(self, line: str) -> list[Extent]:
         begin = re.search(_KEY_BEGIN, line)

@@ -33,7 +33,8 @@ _HINTS = {
         r"|CONN(?:ECTION)?_?STR(?:ING)?)_?\d*$"
     ),
     Hint.CREDENTIAL: (
-        rf"(?:(?:API|ACCESS|PRIVATE|LICENSE|AUTH|ACCOUNT|SIGNING|ENCRYPTION|{_SERVICES})_?KEY"
+        r"(?:(?:API|ACCESS|PRIVATE|LICENSE|AUTH|ACCOUNT|SIGNING|ENCRYPTION|MASTER|SUBSCRIPTION"
+        rf"|{_SERVICES})_?KEY"
         rf"|(?:API|ACCESS|PRIVATE|AUTH|BEARER|REFRESH|SESSION|SECURITY|SECRET|{_SERVICES})_?TOKEN"
         r"|(?:AMZ|GOOG|ACCESS)_(?:SIGNATURE|CREDENTIAL)|AUTHORIZATION|(?:^|_)COOKIE)S?_?\d*$"
     ),
@@ -101,7 +102,8 @@ def is_secret(name: str, value: str) -> bool:
         return "://" in value or not name.lower().endswith("webhook")
     if hint is Hint.TOKEN:
         has_digit = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[!-~]{8,}", value) is not None
-        return (has_digit and not is_ordinary(value)) or looks_random(value)
-    if name.lower() in ("key", "keys") and re.fullmatch(f"{_HASH}|.*/.*/.*/.*", value):
+        is_long = name.lower() == "token" and re.fullmatch(r"[A-Za-z][\w.-]{11,}", value, re.ASCII)
+        return bool(is_long) or (has_digit and not is_ordinary(value)) or looks_random(value)
+    if name.lower().endswith(("key", "keys")) and re.fullmatch(f"{_HASH}|.*/.*/.*/.*", value):
         return False  # Of a cache, or of a bucket.
     return looks_random(value) and "://" not in value
