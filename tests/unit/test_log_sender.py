@@ -119,6 +119,16 @@ def test_a_record_for_a_console_brings_its_printed_text(sent):
     assert [(each["message"], each["text"]) for each in sent()] == [("shown", "shown")]
 
 
+def test_nothing_is_written_to_a_file_that_has_taken_the_spools_descriptor(spool, tmp_path):
+    writer = spool[0]
+    assert writer.write("first", 2**22)
+    with (tmp_path / "theirs").open("wb") as theirs:
+        os.dup2(theirs.fileno(), writer.descriptor)
+        assert not writer.write("second", 2**22)
+        os.close(writer.descriptor)
+    assert (tmp_path / "theirs").read_bytes() == b""
+
+
 def test_a_spool_is_bounded_and_has_room_again_once_it_is_read(spool):
     writer, reader = spool
     taken = 0
@@ -126,6 +136,6 @@ def test_a_spool_is_bounded_and_has_room_again_once_it_is_read(spool):
         taken += 1
     assert sum(map(len, reader.batches())) == taken >= 4000
     assert os.fstat(writer.descriptor).st_blocks * 512 < 2**22
-    assert reader.has_writers()
+    assert writer.write("more", 2**22) and reader.has_writers()
     writer.close()
     assert not reader.has_writers() and not writer.write("late", 2**22)

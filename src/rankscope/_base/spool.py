@@ -7,13 +7,11 @@ spool also outlives a worker that crashes, as a queue in the worker would not.
 import fcntl
 import mmap
 import os
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 
 from rankscope._base.descriptors import inode, move_aside
 
-_CHECK_AFTER_S = 0.005
 _READ_BYTES = 2**20
 
 
@@ -21,12 +19,13 @@ class SpoolWriter:
     """Threads and forks may share it, as one write in append mode is atomic."""
 
     def __init__(self) -> None:
-        self.descriptor = move_aside(os.memfd_create("rankscope-spool"))
+        self.descriptor = move_aside(os.memfd_create("rankscope-spool", os.MFD_ALLOW_SEALING))
+        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
         fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND)
         fcntl.flock(self.descriptor, fcntl.LOCK_SH)  # Held until the last writer has gone.
         self._inode = inode(self.descriptor)
+        self._seals = fcntl.fcntl(self.descriptor, fcntl.F_GET_SEALS)
         self._unread = 0
-        self._check_at = 0.0
 
     def is_ours(self) -> bool:
         """The job may have closed our descriptor, and been given its number for another file."""
@@ -36,17 +35,17 @@ class SpoolWriter:
         """False if it is not taken. Its first line end closes an earlier line that was cut."""
         data = f"\n{line}\n".encode()
         try:
-            if (now := time.monotonic()) >= self._check_at:  # A look costs as much as a write.
-                status = os.fstat(self.descriptor)
-                if status[1:3] != self._inode:
-                    return False
-                self._unread, self._check_at = status.st_blocks * 512, now + _CHECK_AFTER_S
-            return self._unread < max_unread and os.write(self.descriptor, data) == len(data)
+            # The seals tell our file from others at a quarter of the cost of `is_ours`.
+            if fcntl.fcntl(self.descriptor, fcntl.F_GET_SEALS) != self._seals:
+                return False
+            self._unread += len(data)
+            if self._unread > max_unread:  # That is, if nothing has been read since we last looked.
+                self._unread = os.fstat(self.descriptor).st_blocks * 512
+            return self._unread <= max_unread and os.write(self.descriptor, data) == len(data)
         except OSError:
             return False
 
     def close(self) -> None:
-        self._check_at = 0.0
         if self.is_ours():
             os.close(self.descriptor)
 
