@@ -136,7 +136,7 @@ def test_a_rank_that_is_slow_to_die_of_sigterm_was_still_cancelled(job):
     (agent.journal.parent / "go").touch()
     agent.wait_for("is holding")
     agent.process.terminate()
-    assert agent.wait() == -signal.SIGKILL  # Its flush was overdue.
+    assert agent.wait() == -signal.SIGTERM
     until(lambda: job.report()["status"] != "running")
     assert outcomes(job.report()) == ["cancelled", ("cancelled",)]
 
