@@ -93,6 +93,8 @@ def test_a_value_is_masked_by_its_name_and_nothing_else_is(layout, value):
         ("password=123456 user=ann", "password=*** user=ann"),
         ('"password": "a \\"b\\" c", "n": 1', '"password": "***", "n": 1'),
         ("token: my-secret-token", "token: ***"),
+        ("api_keys:  \r\n  - s3cr3t-91 \r\n", "api_keys:  \r\n  - *** \r\n"),
+        ("api_key:\xa0s3cr3t-91", "api_key:\xa0***"),
         ("password='never closed", "password='***"),
         ("\x1b[36mapi_key\x1b[0m=\x1b[35mchangeme\x1b[0m", "api_key=***"),
         (f"machine h login ann password {SHA1}", "machine h login ann password ***"),

@@ -10,12 +10,12 @@ _KEY_BEGIN = r"BEGIN[ A-Z0-9]{0,40} PRIVATE KEY(?: BLOCK)?(?: ?-{4,5})?"
 # Any line of a key, and the shorter one that ends it. In a `repr`, `\n` stands between them.
 _KEY_LINE = (
     r"(?:(?<=\\n)|(?<![A-Za-z0-9+/\\]))"
-    r"""(?:[A-Za-z0-9+/=]{40,}|[A-Za-z0-9+/=]{4,39}(?=\\|["',]* ?(?:$|-{4})))"""
+    r"""(?:[A-Za-z0-9+/=]{40,}|[A-Za-z0-9+/=]{4,39}(?=\\|["',]*\s{0,8}(?:$|-{4})))"""
 )
 # Ranks that share a file interleave their lines, so neither other text nor an END closes a key.
 _LINES_AFTER_KEY = 8
 
-_OPEN_END = r"\n(?<=[:|>\[+-]\n)"
+_OPEN_END = r"\n(?<=[:|>\[+ \t\r-]\n)"
 _OPENING = r"""((?:\S{0,80}[\]:)] ?)?\s*)["']?([\w.-]{1,80})["']? ?[:=] ?(\[|[|>][-+]?)?"""
 _ITEM_START = r"""\s*(?:- +|["']?value["']?: +)?["']?"""
 _NO_SCALAR = r"""[\w.-]{1,80}["']?:(?: |$)|[{}\[\]#]|-----"""
@@ -58,11 +58,12 @@ class Blocks:
     def _under_name(self, line: str) -> list[Extent]:
         if self._name and line.startswith((f"{self._indent} ", f"{self._indent}- ")):
             item = re.sub(_ITEM_START, "", line[len(self._indent) :], count=1)
-            start, value = len(line) - len(item), item.rstrip("\"', ")
+            start, value = len(line) - len(item), item.rstrip("\"', \t\r")
             if not re.match(_NO_SCALAR, value):
                 return [(start, start + len(value))] if is_secret(self._name, value) else []
         else:
             self._name = ""
+        line = line.rstrip()
         if len(line) <= _MAX_OPENING_LENGTH and line.endswith((":", "|", ">", "[", "+", "-")):
             opening = re.fullmatch(_OPENING, line)
             if opening and hint_of(opening[2]) >= Hint.TOKEN:

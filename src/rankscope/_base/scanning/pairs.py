@@ -169,7 +169,7 @@ class _Pair:
 def find(text: str) -> list[Extent]:
     """No rule here tells one digit from another."""
     # One character for each of the text's, so that positions agree.
-    lower = (text if text.isascii() else text.encode("ascii", "replace").decode()).lower()
+    lower = text.replace("\xa0", " ").encode("ascii", "replace").lower().decode()
     found: list[Extent] = []
     if len(text) <= _SHORT_TEXT and not _any_keyword().search(lower):
         return found
