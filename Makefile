@@ -61,6 +61,7 @@ bench: $(VENV)/.with-dev .venv-logfire .venv-traceml
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/slowdown.py
 	$(BIN)/python benchmarks/pauses.py
+	$(BIN)/python benchmarks/log_records.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/stock.py

@@ -70,6 +70,7 @@ def start(job, launcher, code, **variables):
 def test_records_have_their_level_logger_fields_error_and_span_and_come_once(job, launcher):
     agent = start(job, launcher, JOB)
     assert agent.wait() == 0
+    assert "did not finish" not in agent.stderr
     alone = run([sys.executable, job.folder / "job.py"], cwd=job.folder)
     if launcher != "tee":
         assert agent.stdout == alone.stdout

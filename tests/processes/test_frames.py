@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 
 import pytest
 
@@ -36,14 +37,14 @@ LOOKED_AT = """
             for _ in range(20):
                 gc.collect()
                 Garbage()
-                print(*(name for _, _, name in stacks.frames_from(stacks.main_frame(), None)))
+                print(*(name for _, _, name in stacks.training_frames()))
                 gc.collect()
         finally:
             done.append(True)
             go.release()
 
     done = []
-    gc.set_threshold(40)
+    gc.set_threshold(90)
     threading.Thread(target=look).start()
     while not done:
         narrow(99)
@@ -61,11 +62,49 @@ def test_a_finalizer_that_gives_up_the_gil_does_not_crash_the_job():
 def test_the_collector_is_left_as_the_job_set_it(switch):
     try:
         switch()
-        before, here = gc.isenabled(), sys._getframe()
-        assert frames.outward(here, 2) == [here, here.f_back]
-        assert frames.local(here, "switch") is switch and gc.isenabled() == before
-        with pytest.raises(AttributeError):
-            frames.outward("no frame")
+        before, code, me = gc.isenabled(), sys._getframe().f_code, threading.get_ident()
+        assert code in [frame.f_code for frame in frames.stack(me)]
+        assert frames.locals_in(me, code, "switch", id) == [id(switch)]
+        assert gc.isenabled() == before
+        with pytest.raises(TypeError):
+            frames.locals_in(me, code, "switch", len)
         assert gc.isenabled() == before
     finally:
         gc.enable()
+
+
+FREED_ON_RETURN = """
+    from rankscope._base import frames
+
+    alive, late, main = set(), 0, threading.get_ident()
+
+    class Guard:
+        def __init__(self):
+            alive.add(id(self))
+
+        def __del__(self):
+            alive.discard(id(self))
+
+    def guarded(argument):
+        guard = Guard()
+        time.sleep(0)
+
+    def look():
+        for _ in range(3000):
+            found = frames.stack(main), frames.innermost_code()
+            found += (frames.locals_in(main, guarded.__code__, "argument", id),)
+            seen.append(bool(found[2]))
+            time.sleep(0)  # The job's function returns while we keep what we found.
+
+    seen = []
+    sys.setswitchinterval(1e-6)
+    (thread := threading.Thread(target=look)).start()
+    while thread.is_alive():
+        guarded(1)
+        late += len(alive)
+    print(late, any(seen))
+"""
+
+
+def test_a_functions_locals_end_with_it_though_its_frame_is_being_looked_at():
+    assert python(FREED_ON_RETURN).stdout == "0 True\n"

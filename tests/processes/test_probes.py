@@ -26,6 +26,7 @@ weight = torch.ones(3, requires_grad=True)
 optimizer = torch.optim.SGD([weight])
 
 def noted(name):
+    errors.read(Moment(4.5))
     found[name] = errors.read(Moment(5.0)) or []
     errors.forget()
 

@@ -60,15 +60,16 @@ def place() -> Place:
     return Place(None if node_rank else local_rank, local_rank, node_rank, number("WORLD_SIZE"))
 
 
-def is_spawn_entry(frame: FrameType) -> bool:
+def is_spawn_entry(frame: FrameType | frames.Frame) -> bool:
     """Whether `torch.multiprocessing.spawn` calls a rank's function, and catches errors, here."""
     code = frame.f_code
     return code.co_name == "_wrap" and code.co_filename.endswith("torch/multiprocessing/spawn.py")
 
 
 def spawn_index() -> int | None:
-    stack = frames.outward(frames.innermost().get(threading.main_thread().ident or 0))
-    return next((frames.local(frame, "i") for frame in stack if is_spawn_entry(frame)), None)
+    main = threading.main_thread().ident or 0
+    entry = next(filter(is_spawn_entry, frames.stack(main)), None)
+    return next(iter(frames.locals_in(main, entry.f_code, "i", int)), None) if entry else None
 
 
 def is_loopback(host: str) -> bool:

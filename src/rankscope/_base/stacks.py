@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from types import FrameType
 
-from rankscope._base.frames import innermost, outward
+from rankscope._base.frames import Frame, stack
 from rankscope._base.state import process
 
 StackFrame = tuple[str, int, str]
@@ -21,20 +21,22 @@ def training_thread() -> int:
     return process.training_thread or threading.main_thread().ident or 0
 
 
-def main_frame() -> FrameType | None:
-    return innermost().get(training_thread())
+def training_stack() -> list[Frame]:
+    """Innermost first."""
+    return stack(training_thread())
 
 
 def walk(frame: FrameType | None) -> Iterable[FrameType]:
-    """Only for the calling thread's own frames. Another's need `frames.outward`."""
+    """Only for the calling thread's own frames. Another's need `frames.stack`."""
     while frame:
         yield frame
         frame = frame.f_back
 
 
-def frames_from(frame: FrameType | None, most: int | None = MAX_FRAMES) -> list[StackFrame]:
-    found = outward(frame, most)
-    return [(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in found][::-1]
+def training_frames() -> list[StackFrame]:
+    return [(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in training_stack()][
+        ::-1
+    ]
 
 
 def frames_in(text: str) -> list[StackFrame]:

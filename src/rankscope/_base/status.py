@@ -45,7 +45,7 @@ class Secrets(TypedDict):
 
 
 class LogRecord(TypedDict, total=False):
-    """One of Python's, on a pipe of its own. For a record's second handler, it has only `text`."""
+    """One of Python's, in the worker's spool. For a record's second handler, it has only `text`."""
 
     text: str
     """What the handler is about to print."""
@@ -196,6 +196,8 @@ class Error(TypedDict, total=False):
     moves_since: int
     interrupted: bool
     """Whether it threw the program out of its training loop."""
+    went_on: bool
+    """Before any step: the program has left the handler, and logged something ordinary."""
     expected: bool
     """The program caught it by its class, did not report it, and exited with 0."""
     shortages: list[str]

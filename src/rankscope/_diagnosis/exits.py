@@ -35,6 +35,8 @@ class Exit(NamedTuple):
     out_of_memory: bool = False
     handled: bool = False
     """It caught the error, and then left."""
+    last_words: str = ""
+    """If it left with no error, the line that it had just written to standard error."""
 
     @property
     def cause(self) -> str:
@@ -66,6 +68,8 @@ class Exit(NamedTuple):
             return f"was killed by {self.detail}{where}{said}"
         if self.code is None or self.code < 0:
             return "exited"
+        if self.last_words and not said:
+            said = f" after printing {self.last_words!r}"
         return f"exited with code {self.code}{said}"
 
     def attributes(self) -> Attributes:

@@ -1,7 +1,6 @@
 """Signs of life other than steps and collectives: batches, model calls, `@prof` calls, imports."""
 
 import sys
-from types import FrameType
 
 from rankscope._base import frames, stacks, status
 from rankscope._instruments.sites import Profiler
@@ -43,12 +42,12 @@ class Imports(Probe):
         return len(sys.modules)
 
 
-def _place_in_model(innermost_first: list[FrameType]) -> object:
+def _place_in_model(innermost_first: list[frames.Frame]) -> object:
     """The module that is being called, or the line of a compiled graph. None outside a model."""
     for frame in innermost_first:
         code = frame.f_code
-        if code.co_name == "_call_impl" and code.co_filename.endswith(_MODULE_FILE):
-            return id(frames.local(frame, "self"))
+        if code.co_name == "_wrapped_call_impl" and code.co_filename.endswith(_MODULE_FILE):
+            return next(iter(frames.locals_in(stacks.training_thread(), code, "self", id)), None)
         if any(part in code.co_filename for part in _COMPILED_GRAPHS):
             return code, frame.f_lasti
     return None
@@ -73,7 +72,7 @@ class Work(Probe):
 
     def sample(self) -> None:
         if self._is_still:
-            before, self._place = self._place, _place_in_model(frames.outward(stacks.main_frame()))
+            before, self._place = self._place, _place_in_model(stacks.training_stack())
             self._places_seen += self._place not in (None, before)
 
     def read(self, moment: Moment) -> status.LongTask | None:
@@ -82,5 +81,5 @@ class Work(Probe):
             return None
         if marks.current.state == marks.CHECKPOINT:
             return "saving"
-        files = {frame.f_code.co_filename for frame in frames.outward(stacks.main_frame())}
+        files = {frame.f_code.co_filename for frame in stacks.training_stack()}
         return "compiling" if any(part in file for file in files for part in _COMPILER) else None

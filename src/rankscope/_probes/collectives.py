@@ -13,7 +13,7 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import frames, patching, stacks
+from rankscope._base import patching, stacks
 from rankscope._base.errors import Guard
 from rankscope._base.status import Collectives
 from rankscope._instruments import cuda
@@ -108,7 +108,7 @@ class FlightRecorder(Probe):
             return False
         if "nccl" in self._counters:
             return True
-        stack = frames.outward(stacks.main_frame())
+        stack = stacks.training_stack()
         return may_wait(next((f for f in stack if not stacks.is_ours(f.f_code.co_filename)), None))
 
     def progress(self) -> int:

@@ -133,8 +133,8 @@ class Errors(Probe):
         self.exit_status: int | None = None
         self._latest: dict[str, tuple[Error, int, int]] = {}
         self._last_noted = (0, 0)
-        self._in_flight: tuple[object, int] = (None, 0)
-        """The `error_id` of what the training thread is handling, and the moves before that."""
+        self._in_flight: tuple[int, int] = (0, 0)
+        """The `id` of what the training thread is handling, and the moves before that."""
         self._has_uncaught = False
 
     def _around_thread_hook(self, show: Callable[[Any], None], arguments: Any) -> None:
@@ -152,6 +152,8 @@ class Errors(Probe):
     def _on_log(self, record: logging.LogRecord, *args: Any, **kwargs: Any) -> None:
         if (record.levelno or 0) >= logging.ERROR:
             self._on_report()
+        elif not self._steps.count and (handled := self._latest.get("handled")):
+            handled[0]["went_on"] = handled[0].get("went_on") or not sys.exc_info()[0]
 
     def _on_report(self, *args: Any, **kwargs: Any) -> None:
         self.note(sys.exc_info()[1], "handled")
@@ -161,7 +163,7 @@ class Errors(Probe):
         if self._steps.progress():
             return self._steps.survived is not None and error_id(error) == self._steps.survived
         seen, moves_then = self._in_flight
-        return error_id(error) == seen and self._moves() - moves_then > _SURVIVED_MOVES
+        return id(error) == seen and self._moves() - moves_then > _SURVIVED_MOVES
 
     def ends_in_error(self) -> bool:
         """Whether the latest error came after the last step."""
@@ -216,15 +218,25 @@ class Errors(Probe):
         found["traceback"] = fields[names.STACKTRACE]
         eventlog.emit(names.WORKER_EXCEPTION, fields, body=describe(error), severity=ERROR)
 
+    def _lasting_error(self, moment: Moment, moves: int) -> BaseException | None:
+        """What the training thread is handling, unless it has only just caught it.
+
+        To hold an exception is to hold its frames, which a thread that runs on is about to free.
+        """
+        thread, before = stacks.training_thread(), self._in_flight[0]
+        if (address := frames.handled_error(thread, id)) != before:
+            self._in_flight = (address, moves)
+        if address == id(None) or not (address == before or moment.in_detail or moment.ending):
+            return None
+        error: BaseException | None = frames.handled_error(thread, lambda found: found)
+        return error
+
     def read(self, moment: Moment) -> list[Error] | None:
         steps, moves = self._steps.progress(), self._moves()
         is_wanted = moment.idle_s or moment.in_detail or moment.ending
         if steps and not is_wanted:
             return None
-        current = frames.exceptions().get(stacks.training_thread())
-        current = current[1] if isinstance(current, tuple) else current  # A tuple before 3.12.
-        if error_id(current) != self._in_flight[0]:
-            self._in_flight = (error_id(current), moves)
+        current = self._lasting_error(moment, moves)
         if not is_wanted:
             return None
         found: list[Error] = [

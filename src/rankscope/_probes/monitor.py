@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rankscope._base import status
-from rankscope._base.errors import Guard, contain, describe
+from rankscope._base import exceptions, status
+from rankscope._base.errors import Guard, contain
 from rankscope._base.threads import start_thread
 from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import termination
@@ -64,7 +64,7 @@ class Monitor:
             return method(*arguments)
         except Exception as error:
             contain(f"the {probe.name} probe, which will be retried,", error)
-            self._failed[probe.name] = describe(error)[:200]
+            self._failed[probe.name] = f"{type(error).__name__}: {exceptions.message(error, 200)}"
             return None
 
     def _note_progress(self) -> tuple[bool, bool]:

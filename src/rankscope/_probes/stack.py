@@ -4,10 +4,10 @@ import linecache
 import os
 import threading
 import time
-from types import FrameType
 from typing import Literal
 
 from rankscope._base import stacks
+from rankscope._base.frames import Frame
 from rankscope._base.state import process
 from rankscope._base.status import Stack
 from rankscope._probes.probe import Moment, Probe
@@ -17,7 +17,7 @@ _THREAD_CPU_CLOCK = 6
 _LIBRARY = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/")
 
 
-def may_wait(frame: FrameType | None) -> bool:
+def may_wait(frame: Frame | None) -> bool:
     """A quick guess at whether the innermost frame is in a call that waits for a collective."""
     if frame is None:
         return False
@@ -48,7 +48,7 @@ def _cpu_time() -> float:
 
 
 def _main_frames() -> list[stacks.StackFrame]:
-    frames = stacks.frames_from(stacks.main_frame(), None)
+    frames = stacks.training_frames()
     while frames and stacks.is_ours(frames[-1][0]):  # As in our handler of SIGTERM.
         frames.pop()
     return frames

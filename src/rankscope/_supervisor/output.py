@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from rankscope._base import secrets, stacks
+from rankscope._base import names, secrets, stacks
 from rankscope._base.errors import describe, warn_once
 from rankscope._base.masking import Masker
 from rankscope._base.records import Attributes, SpanRef
@@ -28,6 +28,8 @@ _LAST_LINES = 20
 _MAX_ECHOES, _MIN_SUFFIX = 100_000, 8
 _ERROR_LINE = re.compile(r"^(?:\[\w+\]: ?)*([A-Za-z_][\w.]*)(?:: (.*))?$", re.MULTILINE)
 _PREFIX = re.compile(r"^(?:\[\w+\]: ?)*(?:\[[DVIWEF]\d+ [^\]]*\] )?\s*(?:what\(\):\s*)?")
+_TORCHS_LOG = re.compile(r"(?:\[\w+\]: ?)*\[?[DVIW]\d{3,4} ")
+_LAST_WORDS_S = 2.0
 _CRASHES = {
     "segmentation fault": signal.SIGSEGV,
     "aborted": signal.SIGABRT,
@@ -45,6 +47,7 @@ class RecentOutput:
         self.crash = self.traceback = ""
         self._last: deque[str] = deque(maxlen=_LAST_LINES)
         self._matches: dict[str, tuple[float, str]] = {}
+        self._last_words = (0.0, "")
 
     def add(self, bodies: Sequence[str]) -> None:
         self._last.extend(bodies[-_LAST_LINES:])
@@ -59,6 +62,17 @@ class RecentOutput:
             if not line.lstrip().startswith("File "):
                 said = _PREFIX.sub("", line.rpartition(_WRAPPER)[2])
                 self._matches[signature.name] = (now, shorten(said.strip(), 600))
+
+    def note_stderr(self, bodies: Sequence[str]) -> None:
+        """Python prints a `SystemExit`'s text there. torch's own warnings may follow it."""
+        own = (each for each in reversed(bodies) if each.strip() and not _TORCHS_LOG.match(each))
+        if line := next(own, ""):
+            self._last_words = (time.time(), line)
+
+    def last_words(self, ended_at: float) -> str:
+        at, line = self._last_words
+        is_last = at >= ended_at - _LAST_WORDS_S and "\n" not in line
+        return shorten(line.strip(), 300) if is_last else ""
 
     def forget_survived(self, margin_s: float) -> None:
         """The worker has just trained on, so what it printed before that is no cause."""
@@ -156,6 +170,8 @@ class _OfSource(LineStream):
 
     def select(self, severities: list[int], bodies: list[str]) -> tuple[list[int], list[str]]:
         self.source.recent.add(bodies)
+        if self.own.get(names.IOSTREAM) == "stderr":
+            self.source.recent.note_stderr(bodies)
         if not self.source.echoes:
             return severities, bodies
         left = zip(severities, map(self.source.echoes.remove_from, bodies), strict=True)

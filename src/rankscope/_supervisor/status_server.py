@@ -148,6 +148,8 @@ class StatusServer:
         line, inbox, pid = self._lines[descriptor]
         try:
             data, passed, _, _ = socket.recv_fds(line, status.MAX_BYTES, 2, socket.MSG_DONTWAIT)
+        except ConnectionResetError:  # It left a message of ours unread. Its last ones still wait.
+            return
         except OSError:
             data, passed = b"", []
         if passed:

@@ -316,6 +316,8 @@ class WatchedWorker:
             stacks.locate(stacks.frames_in_dump(crash)),
         )
         ended = classify(self.rank, self.host, seen, parts)
+        if ended.ending == "failed" and ended.cause == "exit":
+            ended = ended._replace(last_words=self.output.last_words(ended.time))
         rank = current._replace(parts=parts, exit=ended)
         if ended.ending != "finished":
             rank = rank._replace(condition="running" if self._status else "unobserved")

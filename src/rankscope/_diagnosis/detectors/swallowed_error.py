@@ -22,7 +22,7 @@ def detect(evidence: Evidence) -> list[Finding]:
         rank.exit
         and not rank.parts.get("steps")
         and rank.exit.time - last[rank.rank]["time"] < _PROMPTLY_S
-        and not last[rank.rank].get("moves_since")
+        and not (last[rank.rank].get("moves_since") or last[rank.rank].get("went_on"))
         for rank in finished
     )
     ended = [

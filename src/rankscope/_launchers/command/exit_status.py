@@ -1,11 +1,12 @@
 """A process's exit status, for a supervisor that is not its parent.
 
 Python tells no hook the status of a `raise SystemExit(3)`. The C library does: it passes the status
-to functions registered with `on_exit`. We register `fputc`, which writes it as one byte to a file
-in memory that the supervisor has opened too.
+to functions registered with `on_exit`. We register `fputc`, which writes it to memory that is
+shared with the supervisor. A descriptor would not do: the job may close it, and reuse its number.
 """
 
 import ctypes
+import mmap
 import os
 from contextlib import suppress
 
@@ -14,25 +15,29 @@ from rankscope._base.descriptors import SharedFile, inode, move_aside
 Address = tuple[int, tuple[int, ...]]
 """The file's descriptor in the process, and its inode."""
 
+# The status is written twice over two bytes that differ, which tells a 0 from nothing.
+_UNWRITTEN = b"\1\2" + bytes(6)
+
 
 def leave_at_exit() -> Address | None:
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "on_exit"):  # musl has none.
         return None
-    descriptor = move_aside(os.memfd_create("exit-status"))
-    ours = inode(descriptor)
-    libc.fdopen.restype = ctypes.c_void_p
-    if not (stream := libc.fdopen(descriptor, b"w")):
+    descriptor, size = move_aside(os.memfd_create("exit-status")), len(_UNWRITTEN)
+    os.write(descriptor, _UNWRITTEN)
+    libc.mmap.restype = libc.fmemopen.restype = ctypes.c_void_p
+    # Not with Python's `mmap`, which is unmapped before the C library's turn comes.
+    access, length = mmap.PROT_READ | mmap.PROT_WRITE, ctypes.c_size_t(size)
+    memory = libc.mmap(None, length, access, mmap.MAP_SHARED, descriptor, ctypes.c_long(0))
+    if ctypes.c_ssize_t(memory).value == -1:
         return None
-    libc.on_exit(libc.fputc, ctypes.c_void_p(stream))
-
-    def silence_fork() -> None:
-        if inode(descriptor) == ours:
-            with open(os.devnull, "wb") as null:
-                os.dup2(null.fileno(), descriptor, inheritable=False)
-
-    os.register_at_fork(after_in_child=silence_fork)
-    return descriptor, ours
+    if not (stream := ctypes.c_void_p(libc.fmemopen(ctypes.c_void_p(memory), length, b"r+"))):
+        return None
+    for _ in range(2):
+        libc.on_exit(libc.fputc, stream)
+    # A fork inherits all this, and writes where nobody reads.
+    os.register_at_fork(after_in_child=lambda: libc.fseek(stream, ctypes.c_long(4), os.SEEK_SET))
+    return descriptor, inode(descriptor)
 
 
 class StatusFile(SharedFile):
@@ -46,6 +51,7 @@ class StatusFile(SharedFile):
 
     def read(self) -> int | None:
         """None if the process has not ended through the C library's `exit`."""
-        with suppress(OSError, IndexError):
-            return os.pread(self.descriptor, 1, 0)[0]
+        with suppress(OSError):
+            first, second = os.pread(self.descriptor, 2, 0)
+            return first if first == second else None
         return None

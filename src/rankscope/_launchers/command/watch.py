@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from types import TracebackType
 from typing import Any
 
-from rankscope._base import frames, identity, launch, settings
+from rankscope._base import identity, launch, settings, stacks
 from rankscope._base.descriptors import inode, move_aside
 from rankscope._base.errors import Guard
 from rankscope._base.helpers import address_of, is_listening, listen
@@ -70,7 +70,7 @@ class _Watch(AbstractContextManager[None]):
         planned = planned._replace(pid=os.getpid(), is_watch=True, master=master)
         planned = planned._replace(is_one_rank=launch.spawn_index() is not None)
         self._pid, self._ending = os.getpid(), threading.Lock()
-        self._outermost = frames.outward(sys._getframe())[-1]
+        self._outermost = [*stacks.walk(sys._getframe())][-1]
         self._consoles: dict[int, tuple[int, tuple[int, ...]]] = {}
         with listen() as listener:
             self._address = address_of(listener)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from threading import get_ident
 from time import perf_counter
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from rankscope._base import dynamo, frames, patching
@@ -88,14 +88,16 @@ class Models:
         cls.__call__ = _timed_call(cls)
         return True
 
-    def look(self, outermost_first: Sequence[FrameType]) -> bool:
+    def look(self, thread: int, outermost_first: Sequence[frames.Frame]) -> bool:
         """At a stack that is in no phase. Returns whether a model was found."""
         module = getattr(sys.modules.get("torch.nn.modules.module"), "Module", None)
         call = getattr(getattr(module, "_wrapped_call_impl", None), "__code__", None)
-        for frame in outermost_first:
+        for at, frame in enumerate(outermost_first):
             code = frame.f_code
             if code is call:
-                return self._wrap(type(frames.local(frame, "self")))
+                classes = frames.locals_in(thread, code, "self", type)
+                is_same = frames.stack(thread)[::-1][: at + 1] == outermost_first[: at + 1]
+                return is_same and bool(classes) and self._wrap(classes[-1])
             if "/torch/_dynamo/" in code.co_filename and "disable" not in code.co_name:
                 self.in_compiled_function |= "compile" in code.co_name or code.co_name == "_fn"
                 return False

@@ -9,14 +9,16 @@ import re
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Container, Sequence
-from types import CodeType, FrameType
+from types import CodeType
+
+from rankscope._base.frames import Frame
 
 _LOSS_WORDS = re.compile(r"loss|criterion|entropy|objective|logit|backward", re.IGNORECASE)
 _TORCH_MATH = ("/torch/nn/", "/torch/_tensor.py", "/torch/functional.py", "/torch/autograd/")
 _REMEMBERED = 32
 
 
-def computes_loss(innermost_first: Sequence[FrameType], loop: Container[CodeType]) -> bool:
+def computes_loss(innermost_first: Sequence[Frame], loop: Container[CodeType]) -> bool:
     """`loop` holds the functions that led to the backward pass. What called them says nothing."""
     for frame in innermost_first:
         code = frame.f_code

@@ -6,22 +6,21 @@ this shows that its loader is as slow as the peer's.
 
 import sys
 import weakref
-from collections.abc import Iterable
-from types import FrameType, ModuleType
+from collections.abc import Iterable, Sequence
+from types import CodeType, ModuleType
 from typing import Any
 
 from rankscope._base import frames, patching
 from rankscope._probes.timing import calls, marks
 
-_QUEUES = {"queue": "Queue", "multiprocessing.queues": "Queue"}
+_QUEUES = ("queue", "multiprocessing.queues")
 
 
-def _calls(innermost: FrameType, method: str) -> Any:
-    """The class of the queue whose `method` this thread is blocked in."""
-    for frame in frames.outward(innermost, 3):
-        if frame.f_code.co_name == method and frame.f_globals["__name__"] in _QUEUES:
-            return frame.f_globals["Queue"]
-    return None
+def _queue_called(codes: Iterable[CodeType | None], method: str) -> Any:
+    """The class of the queue whose `method` is among these."""
+    files = {code.co_filename for code in codes if code and code.co_name == method}
+    modules = (sys.modules.get(name) for name in _QUEUES if files)
+    return next((each.Queue for each in modules if each and each.__file__ in files), None)
 
 
 class Loaders:
@@ -40,16 +39,19 @@ class Loaders:
         others = [each for each in self._iterators if each() not in (None, iterator)]
         self._iterators = [*others[-7:], weakref.ref(iterator)]
 
-    def look(self, innermost: FrameType) -> bool:
+    def look(self, innermost_first: Sequence[frames.Frame]) -> bool:
         """At a stack that is in no phase. From then on, waits on such a queue count as data."""
-        if not (queue := _calls(innermost, "get")):
+        if not (queue := _queue_called((frame.f_code for frame in innermost_first[:3]), "get")):
             return False
         self.has_queue = True
         calls.time_method(queue, "get", marks.DATA)
         return True
 
-    def sample(self, other_threads: Iterable[FrameType]) -> None:
-        is_held_up = any(_calls(frame, "put") for frame in other_threads)
+    def sample(self, training_thread: int) -> None:
+        others = (
+            codes for each, codes in frames.innermost_code().items() if each != training_thread
+        )
+        is_held_up = any(_queue_called(codes, "put") for codes in others)
         self._has_slack |= is_held_up
         shares = [share for each in self._iterators if (share := _busy_share(each())) is not None]
         if shares or self._has_slack:

@@ -140,17 +140,17 @@ class Phases(Probe):
         if not self._may_train():
             return
         current = marks.current
-        before, by_thread = current.state, frames.innermost()
-        frame = by_thread.pop(current.thread or 0, None)
-        self._loaders.sample(by_thread.values())
+        self._loaders.sample(thread := current.thread or 0)
         self._dense -= 1
         if self._steps.count and not self._has_stepped:
             self._dense, self._has_stepped = _MORE_SAMPLES, True
-        if frame and before == current.state and before in BETWEEN:
-            now, stack = time.perf_counter(), frames.outward(frame)
+        if (before := current.state) not in BETWEEN:
+            return
+        now, stack = time.perf_counter(), frames.stack(thread)
+        if before == current.state:
             self._gaps.note_sample(now, computes_loss(stack, current.loop))
-            stack.reverse()
-            if self._models.look(stack) or (self._steps.count and self._loaders.look(frame)):
+            is_new = self._models.look(thread, stack[::-1])
+            if is_new or (self._steps.count and self._loaders.look(stack)):
                 self._dense = max(self._dense, _MORE_SAMPLES)
 
     def read(self, moment: Moment) -> Timing | None:
