@@ -9,6 +9,7 @@ SERVICE_INSTANCE = "service.instance.id"
 HOST = "host.name"
 PID = "process.pid"
 PROCESS_KIND = "rankscope.process.kind"
+PROCESS_FAMILY = "rankscope.process.family"
 JOB_ID = "job.id"
 RUN_ID = "job.run_id"
 ATTEMPT = "job.attempt"
@@ -169,6 +170,7 @@ VERBATIM = frozenset(
         *(SERVICE_INSTANCE, HOST, PROCESS_KIND, JOB_ID, TRACE_ID, IOSTREAM, SAMPLED_AS, OUTCOME),
         *(STATUS, STOP_REASON, EXIT_SIGNAL, ENDING, VERDICT, CULPRIT_HOST, CULPRIT_CAUSE),
         *(FINDING_PREFIX + name for name in ("kind", "severity", "category", "detector", "key")),
+        PROCESS_FAMILY,
         EVIDENCE_JSON,  # It is masked before it becomes JSON.
     ]
 )
@@ -185,5 +187,6 @@ OWN_WORDS = frozenset(
     + [*JOB_STATES, "ranks", "condition", "waiting", "last_collective", "stack"]
     + ["idle_s", "stacks", "cause", "detail", "lag_s", "share", "function"]
     + [FINDING_PREFIX + name for name in ("summary", "advice", "ranks", "hosts", "certain", "at")]
+    + [FINDING_PREFIX + name for name in ("began_at", "noticed_at", "ended_at", "step", "cost_s")]
     + [FINDING_PREFIX + "evidence", *VERBATIM]
 )
