@@ -11,7 +11,7 @@ import math
 import os
 import random
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -190,9 +190,14 @@ class Simulation:
             "Every other rank waits for it.",
             ranks=[self.straggler],
             evidence={"lag_s": LAG_S, "share": share, "function": "Model.part_3", "phase": "data"},
+            key=str(self.straggler),
+            began_at=self.lags_from,
+            cost_s=share * (self.stopped - self.lags_from),
+            detector="straggler",
+            noticed_at=self.lags_from + EXPORT_S,
+            hosts=[host],
         )
-        found = [replace(late, key=str(self.straggler), detector="straggler", hosts=[host])]
-        found[0] = replace(found[0], at=self.lags_from + EXPORT_S)
+        found = [late]
         if self.end == "hang":
             alive = [rank._replace(exit=None) for rank in self._evidence]
             at = self.stopped + HANG_TIMEOUT_S

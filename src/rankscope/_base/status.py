@@ -93,6 +93,10 @@ class Stretch(TypedDict):
     """Two standard errors, as that comes from samples."""
     functions: dict[str, float]
     """Its costliest `@prof` functions."""
+    totals: list[tuple[int, float, float]]
+    """Steps, seconds and own seconds so far: at each edge of its windows, and at its last step."""
+    totals_at: float
+    """When that last step ended."""
 
 
 class Slowdown(TypedDict):
@@ -231,8 +235,11 @@ class Episode(TypedDict):
     step: int | None
     """Of the first value, from 0. None if no optimizer has been seen to step."""
     age_s: float
+    began_at: float
     finite_at: int | None
     """The step at which it was finite again."""
+    ended_at: float | None
+    """The time of that."""
     weight: Literal["serious", "unsettled", "routine"]
     """It is too early to tell whether an unsettled one is routine, as a skipped step is."""
 

@@ -63,7 +63,7 @@ class Split(TypedDict):
 
 
 def stalls_in(findings: Iterable[Finding]) -> list[tuple[float, float | None]]:
-    return [(f.at - f.evidence["idle_s"], f.ended_at) for f in findings if f.is_stall]
+    return [(f.began_at, f.ended_at) for f in findings if f.is_stall]
 
 
 def _covered(periods: Iterable[tuple[float, float]]) -> float:

@@ -11,6 +11,7 @@ from statistics import fmean, median, median_low, stdev
 from typing import NamedTuple
 
 from rankscope._base.status import Stretch, Timing
+from rankscope._diagnosis.delays import History
 from rankscope._diagnosis.evidence import Evidence, Rank
 
 MIN_WINDOWS, _ALL_WINDOWS = 6, 12
@@ -94,8 +95,8 @@ def _between_passes_s(pace: Pace) -> float:
 
 
 def latest_own_s(rank: Rank) -> float | None:
-    stretches = (rank.parts.get("phases") or {}).get("stretches")
-    return fmean(stretches[min(stretches, key=int)]["own_s"][-MIN_WINDOWS:]) if stretches else None
+    history = History.of(rank)
+    return history.recent_own_s() if history else None
 
 
 def usual_own_s(evidence: Evidence) -> float | None:

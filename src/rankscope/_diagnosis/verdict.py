@@ -13,6 +13,7 @@ from rankscope._diagnosis.detectors.peer_lost import SHARED_STORE_HINT, has_rest
 from rankscope._diagnosis.evidence import Evidence
 from rankscope._diagnosis.exits import Exit
 from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.onset import dated_cause
 
 _MAX_RANKS_NAMED = 256
 _SEVERITIES = ("error", "warning", "info")
@@ -70,7 +71,7 @@ def is_cause(finding: Finding) -> bool:
 
 
 def precedence(finding: Finding) -> tuple[bool, int, bool]:
-    return finding.ended_at is not None, _SEVERITIES.index(finding.severity), not is_cause(finding)
+    return finding.has_passed, _SEVERITIES.index(finding.severity), not is_cause(finding)
 
 
 def _run(detector: detectors.Detector, evidence: Evidence) -> list[Finding]:
@@ -88,7 +89,15 @@ def _completed(finding: Finding, detector: str, evidence: Evidence) -> Finding:
     lost = {rank: node.host for node in evidence.lost for rank in node.ranks}
     hosts = (evidence.by_rank[r].host if r in evidence.by_rank else lost.get(r) for r in ranks)
     place = {"ranks": ranks, "hosts": list(dict.fromkeys(filter(None, hosts)))}
-    return replace(finding, detector=detector, attempt=evidence.attempt, at=evidence.at, **place)  # type: ignore[arg-type]
+    finding = replace(finding, detector=detector, attempt=evidence.attempt, **place)  # type: ignore[arg-type]
+    if is_cause(finding):
+        dated = finding if finding.began_at else dated_cause(finding, evidence)
+        return replace(dated, noticed_at=evidence.at)
+    # Some detectors make their findings anew each time. It was still noticed only once.
+    known = next((each for each in evidence.open(detector) if each.key == finding.key), None)
+    noticed_at = known.noticed_at if known else evidence.at
+    began_at = finding.began_at or (known.began_at if known else noticed_at)
+    return replace(finding, began_at=began_at, noticed_at=noticed_at)
 
 
 def diagnose(evidence: Evidence) -> list[Finding]:
@@ -101,9 +110,20 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     return sorted([*found, *others], key=precedence)
 
 
+def as_of(moment: float, findings: Sequence[Finding]) -> list[Finding]:
+    """A stall has cost all the time until `moment`. What slowed the job ended as the stall began."""
+    stall = next((finding for finding in findings if finding.is_stall), None)
+    return [
+        replace(each, ended_at=max(stall.began_at, each.began_at))
+        if stall and each.cost_s and not (each.ended_at or each.is_stall)
+        else each.lasting_until(moment)
+        for each in findings
+    ]
+
+
 def decide(evidence: Evidence) -> Verdict:
     """The verdict on an attempt that is over."""
-    findings = diagnose(evidence)
+    findings = as_of(evidence.at, diagnose(evidence))
     cause = next((f for f in findings if f.severity == "error" and is_cause(f)), None)
     status, summary = _status(evidence, cause)
     culprit = Culprit.of(cause) if cause and status != "succeeded" else None

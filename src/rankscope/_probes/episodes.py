@@ -29,7 +29,9 @@ class _Episode:
     applied: bool = False
     """The optimizer stepped straight after such a loss."""
     finite_at: int | None = None
-    began_at: float = field(default_factory=time.monotonic)
+    began_at: float = field(default_factory=time.time)
+    ended_at: float | None = None
+    monotonic_start: float = field(default_factory=time.monotonic)
 
 
 class Episodes:
@@ -78,7 +80,7 @@ class Episodes:
             episode.streak, episode.last_step = episode.streak + 1, step
 
     def _close(self, episode: _Episode, step: int) -> None:
-        episode.finite_at = step
+        episode.ended_at, episode.finite_at = time.time(), step
         if episode.was_finite and len(self._closed) < _MAX_KEPT:  # Or it was only a placeholder.
             self._closed.append(episode)
 
@@ -107,8 +109,10 @@ class Episodes:
                     "metric": each.metric,
                     "value": str(each.value),
                     "step": each.step if steps_done else None,
-                    "age_s": round(time.monotonic() - each.began_at, 1),
+                    "age_s": round(time.monotonic() - each.monotonic_start, 1),
+                    "began_at": each.began_at,
                     "finite_at": each.finite_at,
+                    "ended_at": each.ended_at,
                     "weight": weight,
                 }
                 chosen.setdefault((each.metric is None, each.finite_at is None), shown)

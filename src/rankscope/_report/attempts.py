@@ -10,8 +10,16 @@ from rankscope._base import names
 from rankscope._base.records import Attributes
 from rankscope._diagnosis.evidence import Evidence, LostNode, Rank
 from rankscope._diagnosis.exits import Exit
-from rankscope._diagnosis.finding import Finding
-from rankscope._diagnosis.verdict import Culprit, Verdict, decide, is_cause, part_played, precedence
+from rankscope._diagnosis.finding import Finding, lifted
+from rankscope._diagnosis.verdict import (
+    Culprit,
+    Verdict,
+    as_of,
+    decide,
+    is_cause,
+    part_played,
+    precedence,
+)
 from rankscope._diagnosis.wait_graph import WaitGraph
 from rankscope._report.sources import Process, Record
 
@@ -101,13 +109,13 @@ class NodeRecords:
             if record.attributes.get(names.FINDING_FINAL):
                 at_end += [] if has_ended else [finding]
                 continue
-            same = (f for f in during if f.identity == finding.identity and f.ended_at is None)
+            same = (f for f in during if f.identity == finding.identity and not f.has_passed)
             if known := next(same, None):
                 during.remove(known)
             if not has_ended:
                 during.append(finding)
             elif known:
-                during.append(replace(known, ended_at=finding.ended_at))
+                during.append(known.passed(finding.ended_at or record.time))
         return during, at_end
 
 
@@ -148,24 +156,18 @@ def _older_finding(record: Record) -> tuple[Finding | None, bool]:
         found,
         detector=found.kind,
         attempt=facts[names.ATTEMPT],
-        at=record.time,
         hosts=[facts[names.CULPRIT_HOST]] if names.CULPRIT_HOST in facts else [],
-        ended_at=record.time if has_ended else None,
+        **lifted(record.time, shown),
     ), has_ended
 
 
 def _still_open(findings: Sequence[Finding]) -> list[Finding]:
     """A node that was cut off reports the same stall, and knows less. The best account stays."""
     found = sorted(
-        (f for f in findings if f.ended_at is None), key=lambda f: (bool(f.ranks), f.certain, f.at)
+        (f for f in findings if not f.has_passed),
+        key=lambda f: (bool(f.ranks), f.certain, f.noticed_at),
     )
     return list({("cause", "") if is_cause(f) else f.identity: f for f in found}.values())
-
-
-def _as_first_noticed(findings: Sequence[Finding], during: Sequence[Finding]) -> list[Finding]:
-    """A warning that is worked out again at the end was still noticed earlier."""
-    noticed = {f.identity: f.at for f in during if f.ended_at is None and not is_cause(f)}
-    return [replace(each, at=noticed.get(each.identity, each.at)) for each in findings]
 
 
 def _worker(record: Record, ended: Exit, verdict: Verdict, waited_s: float | None) -> WorkerSummary:
@@ -202,7 +204,9 @@ def _informativeness(verdict: Verdict) -> tuple[bool, bool, bool]:
     return settled, bool(culprit and culprit.certain), verdict.status == "failed"
 
 
-def summarize(number: int, nodes: Sequence[NodeRecords]) -> tuple[AttemptSummary, list[Finding]]:
+def summarize(
+    number: int, nodes: Sequence[NodeRecords], now: float
+) -> tuple[AttemptSummary, list[Finding]]:
     """Each node gave its verdict on what it could see then. Here we see what all of them saw."""
     starts = {n: found[0] for n in nodes if (found := n.named(names.ATTEMPT_START, number))}
     ends = {n: found[0] for n in starts if (found := n.named(names.ATTEMPT_END, number))}
@@ -232,7 +236,10 @@ def summarize(number: int, nodes: Sequence[NodeRecords]) -> tuple[AttemptSummary
     ended_at = max([end.time for end in ends.values()] or [node.last_heard for node in starts])
     heard = [rank for found in ranks.values() for rank in found]
     silent = [Rank(rank, node.host, "silent") for node in lost for rank in node.ranks]
-    open_findings = _still_open(during)
+    # A warning's last figures are those recorded at the end. A cause is worked out anew.
+    at_end = [finding for _, found in recorded.values() for finding in found]
+    last_words = {f.identity: f for f in at_end if not is_cause(f)}
+    open_findings = [last_words.get(each.identity, each) for each in _still_open(during)]
     evidence = Evidence(heard + silent, size[names.WORLD_SIZE], number, ended_at, final=True)
     evidence = replace(evidence, stop_reasons=reasons, lost=lost, open_findings=open_findings)
     verdict = decide(evidence)
@@ -247,9 +254,10 @@ def summarize(number: int, nodes: Sequence[NodeRecords]) -> tuple[AttemptSummary
         verdict = max([verdict, *told], key=_informativeness)
         if vanished and verdict.status == "succeeded":
             verdict = Verdict("unknown", "its end could not be written", findings=open_findings)
-    current = {finding.identity for finding in verdict.findings}
-    passed = [f for f in during if f.ended_at is not None]
-    passed += [replace(f, ended_at=ended_at) for f in open_findings if f.identity not in current]
+    standing = as_of(now if running else ended_at, verdict.findings)
+    current = {finding.identity for finding in standing}
+    passed = [f for f in during if f.has_passed]
+    passed += [f.passed(ended_at) for f in open_findings if f.identity not in current]
     exits = {rank.rank: rank.exit for rank in heard}
     waited = _waited(evidence) if any("waits" in f.evidence for f in verdict.findings) else {}
     workers = [
@@ -271,4 +279,4 @@ def summarize(number: int, nodes: Sequence[NodeRecords]) -> tuple[AttemptSummary
         len(starts),
         sorted(workers, key=lambda worker: worker.rank),
     )
-    return summary, sorted([*_as_first_noticed(verdict.findings, during), *passed], key=precedence)
+    return summary, sorted([*standing, *passed], key=precedence)

@@ -89,15 +89,16 @@ def _hangs(records: Sequence[Record]) -> list[Hang]:
     return found
 
 
-def _stragglers(records: Sequence[Record]) -> list[Straggler]:
-    found: dict[int, Straggler] = {}
-    for record in records:
-        facts = record.attributes
-        if record.name == names.STRAGGLER:
-            rank, lag, function = facts[names.RANK], facts[names.LAG], facts.get(names.FUNCTION)
-            found[rank] = Straggler(rank, lag, facts[names.ATTEMPT], function, record.body, False)
-        elif record.name == names.STRAGGLER_END and facts[names.RANK] in found:
-            found[facts[names.RANK]].recovered = True
+def _stragglers(findings: Sequence[Finding]) -> list[Straggler]:
+    """Each rank's latest."""
+    found = {}
+    for each in sorted(findings, key=lambda finding: finding.noticed_at):
+        if each.kind == "straggler":
+            rank, facts = each.ranks[0], each.evidence
+            recovered = each.has_passed or each.last_step is not None
+            found[rank] = Straggler(
+                rank, facts["lag_s"], each.attempt, facts["function"], each.summary, recovered
+            )
     return sorted(found.values(), key=lambda straggler: (straggler.recovered, -straggler.lag_s))
 
 
@@ -126,7 +127,7 @@ def _headlines(
         if attempt.status not in ("succeeded", "rescaled") and attempt.summary != "running"
     ][-5:]
     lines += {attempt.hint for attempt in report.attempts if attempt.hint}
-    current = [f for f in findings if f.ended_at is None and f.severity != "info"]
+    current = [f for f in findings if not f.has_passed and f.severity != "info"]
     told = {attempt.attempt: attempt.summary for attempt in report.attempts}
     # Of what many attempts found alike, the last attempt's account is enough.
     others = {(f.kind, *f.ranks): f for f in current if f.summary not in told[f.attempt]}
@@ -183,7 +184,8 @@ def build_report(
     nodes = [node for node in agents if node.records]
     records = sorted((r for node in nodes for r in node.records), key=lambda record: record.time)
     numbers = {r.attributes[names.ATTEMPT] for r in records if r.name == names.ATTEMPT_START}
-    summaries = [summarize(number, nodes) for number in sorted(numbers)]
+    now = time.time()
+    summaries = [summarize(number, nodes, now) for number in sorted(numbers)]
     findings = [finding for _, found in summaries for finding in found]
     report.sampled_ranks = None if every_rank else _sampled(processes, findings)
     measured = _measure(report, processes)
@@ -200,12 +202,12 @@ def build_report(
     report.attempts = [summary for summary, _ in summaries]
     report.findings = [finding.shown() for finding in findings]
     report.hangs = _hangs(records)
-    report.stragglers = _stragglers(records)
+    report.stragglers = _stragglers(findings)
     report.status = _status(nodes, report.attempts)
     report.headlines = _headlines(report, findings, nodes)
     report.restart_loss_s = _restart_loss(report.attempts, measured.first_step)
     report.started_at = records[0].time
-    ended = time.time() if report.status == "running" else max(node.last_heard for node in nodes)
+    ended = now if report.status == "running" else max(node.last_heard for node in nodes)
     report.duration_s = max(ended - report.started_at, 0.0)
     times = [
         goodput.AttemptTime(

@@ -15,7 +15,7 @@ from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.goodput import Training
 from rankscope._diagnosis.verdict import Culprit, Verdict
 
-VERSION = 2
+VERSION = 3
 _PATIENCE_S, _RECONNECT_AFTER_S = 5.0, 15.0
 
 

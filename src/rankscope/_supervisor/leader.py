@@ -4,7 +4,6 @@ Node 0 leads. So does any node that is cut off, for as much as it can see.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Protocol
 
 from rankscope._diagnosis import goodput
@@ -45,7 +44,7 @@ class Leader:
         self._heard_at: dict[int, float] = {}
         self._open: dict[tuple[str, str], Finding] = {}
         self._missed_at: dict[tuple[str, str], tuple[float, float]] = {}
-        self._cost_told: dict[tuple[str, str], float] = {}
+        self._told: dict[tuple[str, str], Finding] = {}
         self._past_stalls: list[tuple[float, float | None]] = []
         self._dumps = DumpPolicy()
         self._serial = 0
@@ -144,24 +143,29 @@ class Leader:
         for finding in found:
             known = self._open.get(finding.identity)
             if known is None or _gist(known) != _gist(finding):
-                self._open[finding.identity] = finding
-                self._cost_told[finding.identity] = finding.evidence.get("cost_s", 0.0)
+                self._open[finding.identity] = self._told[finding.identity] = finding
                 self._listener.finding_began(finding, final)
-            elif "cost_s" in finding.evidence:
+            elif not is_cause(finding):  # A cause keeps the words in which it was first told.
                 self._open[finding.identity] = finding
-                self._tell_cost(finding, final, by_factor=1 if final else 2)
+                self._tell_again(finding, final, is_last_word=final)
 
     def _end(self, finding: Finding, at: float, final: bool, replaced: bool) -> None:
-        del self._open[finding.identity]
+        self._tell_again(finding, final, is_last_word=True)
+        del self._open[finding.identity], self._told[finding.identity]
         self._missed_at.pop(finding.identity, None)
-        self._tell_cost(finding, final, by_factor=1)
-        self._past_stalls += goodput.stalls_in([replace(finding, ended_at=at)])
-        self._listener.finding_ended(replace(finding, ended_at=at), final, replaced)
+        passed = finding.passed(at)
+        self._past_stalls += goodput.stalls_in([passed])
+        self._listener.finding_ended(passed, final, replaced)
 
-    def _tell_cost(self, finding: Finding, final: bool, by_factor: int) -> None:
-        cost = finding.evidence.get("cost_s", 0.0)
-        if cost > by_factor * self._cost_told[finding.identity]:
-            self._cost_told[finding.identity] = cost
+    def _tell_again(self, finding: Finding, final: bool, is_last_word: bool) -> None:
+        """A cost grows all the time, so until the last word it is told only when it has doubled."""
+        told = self._told[finding.identity]
+        if finding.cost_s is None or is_last_word:
+            is_news = (finding.cost_s, finding.ended_at) != (told.cost_s, told.ended_at)
+        else:
+            is_news = finding.cost_s > 2 * (told.cost_s or 0.0)
+        if is_news:
+            self._told[finding.identity] = finding
             self._listener.cost_changed(finding, final)
 
 

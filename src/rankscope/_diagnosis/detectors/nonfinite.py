@@ -138,4 +138,8 @@ def _finding(evidence: Evidence, origin: Origin) -> Finding:
         is_named and heard and len(ranks) == 1,
         {"step": step, "value": episode["value"], "metric": metric, "finite_at": finite_at},
         str(step),
+        began_at=episode.get("began_at", 0.0),
+        ended_at=episode.get("ended_at"),
+        step=step,
+        last_step=None if step is None or finite_at is None else max(finite_at - 1, step),
     )

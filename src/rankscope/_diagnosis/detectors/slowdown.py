@@ -1,5 +1,6 @@
 """Whether the job has become slower than it was, since when, and in which phase."""
 
+from dataclasses import replace
 from statistics import median
 from typing import Literal
 
@@ -40,11 +41,12 @@ def detect(evidence: Evidence) -> list[Finding]:
     slowed: list[Slowdown] = [timing["slowdown"] for timing in timings if timing["slowdown"]]
     if len(slowed) <= len(timings) / 2:
         return []
-    if known:
-        return known
     lasted = median(each["for_s"] for each in slowed)
     best, now = (list(map(median, zip(*(s[k] for s in slowed), strict=True))) for k in _KEYS)
     loss, trained = now[0] - best[0], median(timing["training_s"] for timing in timings)
+    cost_s = lasted * max(loss, 0.0) / now[0]
+    if known:
+        return [replace(each, cost_s=max(cost_s, each.cost_s or 0.0)) for each in known]
     if lasted < min(max(trained / 10, _SHORTEST_S), _LONGEST_S):
         return []
     if now[0] < _SLOWER * best[0] or loss < _MIN_LOSS_S:
@@ -58,6 +60,7 @@ def detect(evidence: Evidence) -> list[Finding]:
     where, advice = _WHERE.get(phase, (f"in the {phase} phase", _IN_MODEL))
     since = median(each["since"] for each in slowed)
     began = min((t["first_step_at"] for t in timings if t["first_step_at"]), default=since)
+    steps = median(rank.parts.get("steps", 0) for rank in evidence.ranks)
     return [
         Finding(
             "slowdown",
@@ -67,5 +70,8 @@ def detect(evidence: Evidence) -> list[Finding]:
             advice,
             "network" if phase == "waiting" else "unknown",
             evidence={"since": since, "step_s": now[0], "best_step_s": best[0], "phase": phase},
+            began_at=since,
+            step=max(round(steps - lasted / now[0]), 0) if steps else None,
+            cost_s=cost_s,
         )
     ]

@@ -1,16 +1,20 @@
 """Which rank the others keep waiting for, why, and what that has cost."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
 from statistics import median
 from typing import Any, NamedTuple
 
 from rankscope._base import names
 from rankscope._base.status import Stretch
 from rankscope._base.text import plural, seconds
+from rankscope._diagnosis import delays
+from rankscope._diagnosis.delays import Baseline, Delay, History, Tally
 from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.finding import FaultCategory, Finding
-from rankscope._diagnosis.paces import MIN_WINDOWS, Late, in_lockstep, late_ranks, scales
+from rankscope._diagnosis.paces import MIN_WINDOWS, Late, late_ranks
 
 _MAX_STRAGGLERS = 8
 _SLOWER_CLOCK = 0.95
@@ -52,55 +56,55 @@ _CAUSES = {
 }
 
 
+class _Comparison(NamedTuple):
+    """What a straggler is measured against. Its finding keeps this in `measured_from`."""
+
+    peer: int
+    """The slowest of the ranks that were on time."""
+    peer_loader_s: float
+    hidden_s: float
+    """How much more of its work than of the peer's fits into a pipeline's bubble."""
+    usual_step_s: float
+    patience_s: float
+    """For so long it must be on time before the finding passes."""
+
+    def baseline(self, peer: History) -> Baseline:
+        return lambda *steps: max(peer.own_s(*steps), self.peer_loader_s) + self.hidden_s
+
+
 def detect(evidence: Evidence) -> list[Finding]:
     """The steadily late ranks, worst first. One that is known gets less benefit of the doubt."""
     known = {finding.ranks[0]: finding for finding in evidence.open("straggler")}
     late = [] if evidence.final else evidence.derive(late_ranks)
     steady = {each.pace.rank.rank: each for each in late if each.is_steady}
-    found = [
-        _brought_up_to_date(finding, evidence)
-        for rank, finding in known.items()
-        if evidence.final or rank in steady or _still_lags(finding, evidence)
-    ]
-    new = [each for rank, each in steady.items() if rank not in known]
-    return found + [_finding(each) for each in new[: max(_MAX_STRAGGLERS - len(found), 0)]]
+    followed = (_followed(finding, evidence, steady.get(rank)) for rank, finding in known.items())
+    found = list(filter(None, followed))
+    new = filter(None, (_finding(each) for rank, each in steady.items() if rank not in known))
+    return found + list(islice(new, max(_MAX_STRAGGLERS - len(found), 0)))
 
 
-def _still_lags(finding: Finding, evidence: Evidence) -> bool:
-    since = finding.evidence["measured_from"]
-    for scale, paces in evidence.derive(scales).items():
-        for group in in_lockstep(paces) if scale >= since["scale"] else ():
-            by_rank = {pace.rank.rank: pace for pace in group}
-            if (pace := by_rank.get(finding.ranks[0])) and (peer := by_rank.get(since["peer"])):
-                return pace.own_s(MIN_WINDOWS) - peer.floor_s(MIN_WINDOWS) >= pace.least_lag_s / 2
-    return True  # Nothing is known to the contrary.
-
-
-def _finding(late: Late) -> Finding:
-    pace = late.pace
-    peer = max(late.peers, key=lambda each: each.floor_s())
-    cost = max(pace.own_s() - peer.floor_s(), late.gain_s / 2) * pace.stretch["steps"]
-    cost += late.gain_s * _steps_outside(late, peer.floor_s())
-    facts: dict[str, Any] = _explain(late) | {
-        "lag_s": late.gain_s,
-        "share": late.gain_s / (pace.own_s(MIN_WINDOWS) + pace.stretch["waiting_s"]),
-        "cost_s": cost,
-        "late_ranks": late.together,
-        "measured_from": {
-            "scale": late.scale,
-            "peer": peer.rank.rank,
-            "peer_floor_s": peer.stretch["loader_s"] or 0.0,
-            "hidden_s": pace.hidden_s - peer.hidden_s,
-            "totals": [_totals(pace.rank), _totals(peer.rank)],
-            "cost_s": cost,
-            "steps": cost / late.gain_s,
-        },
-    }
+def _finding(late: Late) -> Finding | None:
+    pace, peer = late.pace, max(late.peers, key=lambda each: each.floor_s())
+    window_s = pace.stretch["period_s"] * pace.stretch["steps"] / len(pace.stretch["own_s"])
+    comparison = _Comparison(
+        peer.rank.rank,
+        peer.stretch["loader_s"] or 0.0,
+        pace.hidden_s - peer.hidden_s,
+        peer.floor_s() + pace.hidden_s + pace.stretch["waiting_s"],
+        max(MIN_WINDOWS * window_s, delays.GAP_S),
+    )
+    own, peers = History.of(pace.rank), History.of(peer.rank)
+    if not (own and peers):
+        return None
+    baseline = comparison.baseline(peers)
+    if not (tally := delays.trace_back(own, baseline, late.gain_s, comparison.patience_s)):
+        return None
+    facts = _explain(late) | {"late_ranks": late.together}
     cause = _CAUSES[facts["cause"]]
-    return Finding(
+    found = Finding(
         "straggler",
         "warning",
-        _summary(pace.rank, facts),
+        "",
         f"Other ranks wait for it. {cause.advice}",
         cause.category,
         [pace.rank.rank],
@@ -108,50 +112,53 @@ def _finding(late: Late) -> Finding:
         evidence=facts,
         key=str(pace.rank.rank),
     )
+    return _measured(found, pace.rank, comparison, delays.follow(tally, own, baseline, late.gain_s))
 
 
-def _steps_outside(late: Late, floor_s: float) -> int:
-    """Those since its last window. And those of its warm-up, if it has been late ever since."""
-    rank, timing, stretch, hidden_s = late.pace
-    was_late = stretch["own_s"][0] - hidden_s - floor_s >= late.gain_s / 2
-    if was_late and stretch["until_step"] == stretch["steps"]:
-        return int(max(rank.parts.get("steps", 0) - 1, timing["steps"]) - stretch["steps"])
-    return timing["steps"] - stretch["until_step"]
-
-
-def _totals(rank: Rank) -> tuple[int, float]:
-    timing = rank.parts.get("phases") or {}
-    return timing.get("steps", 0), timing.get("own_s", 0.0)
-
-
-def _brought_up_to_date(finding: Finding, evidence: Evidence) -> Finding:
-    """With what it has cost since it was found. One from an older journal has no cost."""
-    since = finding.evidence.get("measured_from")
-    pair = evidence.pick((finding.ranks[0], since["peer"])) if since else []
-    if not since or len(pair) < 2:
+def _followed(finding: Finding, evidence: Evidence, late: Late | None) -> Finding | None:
+    """The finding with its figures brought up to date, or None once it has passed."""
+    kept = finding.evidence.get("measured_from", {})
+    if "tally" not in kept:
         return finding
-    (steps, own), (peer_steps, peer_own) = (
-        (now[0] - then[0], now[1] - then[1])
-        for now, then in zip(map(_totals, pair), since["totals"], strict=True)
-    )
-    if min(steps, peer_steps) <= 0:
-        return finding
-    floor = max(peer_own / peer_steps, since["peer_floor_s"]) + since["hidden_s"]
-    cost = since["cost_s"] + max(own - floor * steps, 0.0)
-    lag, old = cost / (since["steps"] + steps), finding.evidence
-    rest_of_step = old["lag_s"] / old["share"] - old["lag_s"]
-    facts = old | {"cost_s": cost, "lag_s": lag, "share": lag / (lag + rest_of_step)}
-    return replace(finding, summary=_summary(pair[0], facts), evidence=facts)
+    comparison = _Comparison(**kept["comparison"])
+    pair = evidence.pick((finding.ranks[0], comparison.peer))
+    histories = list(filter(None, map(History.of, pair)))
+    if len(histories) < 2:
+        return finding  # Nothing is known to the contrary.
+    own, baseline = histories[0], comparison.baseline(histories[1])
+    lag_s = late.gain_s if late else math.inf
+    delay = delays.follow(Tally.from_json(kept["tally"]), own, baseline, lag_s)
+    on_time_s = own.last_step_at - finding.ended_at if finding.ended_at and delay.ended_at else 0.0
+    if on_time_s >= comparison.patience_s and not (late or evidence.final):
+        return None
+    return _measured(finding, pair[0], comparison, delay)
 
 
-def _summary(rank: Rank, facts: dict[str, Any]) -> str:
+def _measured(finding: Finding, rank: Rank, comparison: _Comparison, delay: Delay) -> Finding:
+    facts = finding.evidence | {
+        "lag_s": delay.lag_s,
+        "share": delay.lag_s / (delay.lag_s + comparison.usual_step_s),
+        "cost_s": delay.cost_s,
+        "measured_from": {"comparison": comparison._asdict(), "tally": delay.tally.to_json()},
+    }
+    measured = delay.applied_to(replace(finding, evidence=facts), rank)
+    return replace(measured, summary=_summary(rank, measured))
+
+
+def _summary(rank: Rank, finding: Finding) -> str:
+    facts = finding.evidence
+    tense = ("was", "lost", "cost") if finding.ended_at else ("is", "loses", "has cost")
+    if finding.last_step is not None:
+        when = f" from step {finding.step:,} to step {finding.last_step:,}"
+    else:
+        when = f" from step {finding.step:,} on" if finding.step else ""
     words = _CAUSES[facts["cause"]].words.format(facts["detail"])
-    why = f", and loses the time {words}" if words else ""
+    why = f", and {tense[1]} the time {words}" if words else ""
     others = facts["late_ranks"] - 1
     who = f"With {plural(others, 'other late rank')}, it" if others else "It"
     return (
-        f"{rank.name} is {seconds(facts['lag_s'])} late each step ({facts['share']:.0%} of the "
-        f"step){why}. {who} has cost the job {seconds(facts['cost_s'])}"
+        f"{rank.name} {tense[0]} {seconds(facts['lag_s'])} late each step ({facts['share']:.0%} "
+        f"of the step){when}{why}. {who} {tense[2]} the job {seconds(facts['cost_s'])}"
     )
 
 

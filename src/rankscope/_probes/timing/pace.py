@@ -61,15 +61,19 @@ class _Window(NamedTuple):
         return sum(self.own) / self.steps
 
 
+_Totals = tuple[int, float, float]
+
+
 class _Scale:
-    def __init__(self, size: int, counters: Counters) -> None:
+    def __init__(self, size: int, counters: Counters, totals: _Totals) -> None:
         self.stretch: Stretch | None = None
+        self.edges = deque([totals], maxlen=_KEPT + 1)
         self._size, self._open = size, list[_Window]()
         self._windows: deque[_Window] = deque(maxlen=_KEPT)
         self._counters = deque([counters], maxlen=_KEPT + 1)
         self._variance, self._changes, self._steps = 0.0, 0, 0
 
-    def add(self, shortest: _Window, read: Callable[[], Counters]) -> None:
+    def add(self, shortest: _Window, read: Callable[[], Counters], totals: _Totals) -> None:
         self._open.append(shortest)
         if len(self._open) < self._size:
             return
@@ -81,6 +85,7 @@ class _Scale:
         self._windows.append(window)
         self._steps += int(window.steps)
         self._counters.append(read())
+        self.edges.append(totals)
         self.stretch = self._sum_up()
 
     def _sum_up(self) -> Stretch:
@@ -105,6 +110,8 @@ class _Scale:
             "loader_s": None if busy is None else round(busy * period, 6),
             "loader_error_s": round(2 * doubt * period, 6),
             "functions": {name: round(spent[name] * per_step, 6) for name in costliest},
+            "totals": [],  # These two change with each step, so `Pace.stretches` fills them in.
+            "totals_at": 0.0,
         }
 
 
@@ -149,13 +156,21 @@ class Pace:
         self._open: list[_Window] = []
         self._lengths: list[float] = []
         self._open_s = 0.0
+        self._all_steps = 1  # The first step has no duration, and is never added.
+        self._elapsed_s = self._stepped_at = 0.0
+
+    def _totals(self) -> _Totals:
+        return self._all_steps, round(self._elapsed_s, 2), round(self.own_s, 5)
 
     def add(self, run: Run, pause_s: float) -> None:
+        part, self._stepped_at = _Window.of(run, pause_s), time.time()
+        self._all_steps += int(part.steps)
+        self._elapsed_s += part.wall_s
         if self._warm_up > 0:
             self._warm_up -= len(run.seconds)
-            self._scales = {size: _Scale(size, self._read()) for size in _SCALES}
+            self._scales = {size: _Scale(size, self._read(), self._totals()) for size in _SCALES}
             return
-        self._open.append(part := _Window.of(run, pause_s))
+        self._open.append(part)
         self.passes = [phase for phase, _ in groupby(map(phase_of, run.states))].count(BACKWARD)
         self._lengths += run.seconds
         self._open_s += part.wall_s
@@ -171,7 +186,7 @@ class Pace:
         self._open, self._lengths, self._open_s = [], [], 0.0
         self._windows += 1
         for scale in self._scales.values():
-            scale.add(window, self._read)
+            scale.add(window, self._read, self._totals())
         if self._windows == _YOUNG:
             del self._scales[1]
 
@@ -180,4 +195,10 @@ class Pace:
         return self._windows < _YOUNG
 
     def stretches(self) -> dict[str, Stretch]:
-        return {str(size): scale.stretch for size, scale in self._scales.items() if scale.stretch}
+        found: dict[str, Stretch] = {}
+        for size, scale in self._scales.items():
+            if scale.stretch:
+                found[str(size)] = stretch = scale.stretch.copy()
+                stretch["totals"] = [*scale.edges, self._totals()]
+                stretch["totals_at"] = round(self._stepped_at, 2)
+        return found
