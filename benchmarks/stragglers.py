@@ -12,7 +12,7 @@ from rankscope._base.names import PHASES
 from support import run
 from support.jobs import FAULTY, fresh_job
 
-TIMED = FAULTY.with_name("timed_job.py")
+TIMED, SCRIPTED = FAULTY.with_name("timed_job.py"), FAULTY.with_name("scripted_job.py")
 PARALLELISMS = ("ddp", "fsdp", "pipeline")
 LOADERS = ("plain", "workers", "thread")
 
@@ -97,13 +97,43 @@ def healthy(number: int, draw: random.Random) -> Scores:
     }
 
 
-TRIALS = {"accuracy": (accuracy, 15), "stragglers": (straggler, 20), "healthy": (healthy, 40)}
+def periods(number: int, draw: random.Random) -> Scores:
+    """A delay of 50 ms that is steady, starts late, or ends. The job times it itself."""
+    first, until, steps = ((0, 300, 300), (600, 900, 900), (100, 200, 560))[number % 3]
+    with fresh_job() as job:
+        agent = job.node(SCRIPTED, f"--steps={steps}", "--late", first, until, workers=3)
+        assert agent.wait() == 0, agent.stderr
+        began, ended = map(json.loads, re.findall(r"truth (.*)", agent.stdout))
+        findings = job.report()["findings"]
+    scores: Scores = {
+        "case": f"steps {first} to {until - 1} of {steps}",
+        "it alone is named": [(f["kind"], f["ranks"]) for f in findings] == [("straggler", [1])],
+    }
+    for found in (each for each in findings if each["kind"] == "straggler"):
+        delayed_s, last_step = ended["last late"]["delayed_s"], found["last_step"] or steps - 1
+        scores |= {
+            "lag over the true lag": found["evidence"]["lag_s"] * (until - first) / delayed_s,
+            "cost over the true cost": found["cost_s"] / delayed_s,
+            "error of began_at, s": abs(found["began_at"] - began["late"]["at"]),
+            "error of its steps": float(
+                max(abs(found["step"] - first), abs(last_step + 1 - until))
+            ),
+        }
+    return scores
+
+
+TRIALS = {
+    "accuracy": (accuracy, 15),
+    "periods": (periods, 9),
+    "stragglers": (straggler, 20),
+    "healthy": (healthy, 40),
+}
 
 
 def summarize(results: list[Scores]) -> str:
     parts = []
     for key, first in results[0].items():
-        values = [result[key] for result in results]
+        values = [result[key] for result in results if key in result]
         if isinstance(first, bool):
             parts.append(f"{key} {sum(values)}/{len(values)}")
         elif isinstance(first, float):

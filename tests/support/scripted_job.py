@@ -17,6 +17,7 @@ parser.add_argument("--steps", type=int, default=200)
 parser.add_argument("--step-s", type=float, default=0.02)
 parser.add_argument("--late", type=int, nargs=2, default=(0, 0), metavar=("FROM", "UNTIL"))
 parser.add_argument("--late-s", type=float, default=0.05)
+parser.add_argument("--until", help="a file that ends the delay, and the job 200 steps later")
 parser.add_argument("--nan", type=int, help="the step whose loss is NaN, and harms nothing")
 parser.add_argument("--diverge", type=int, help="the step whose batch is NaN")
 parser.add_argument("--spike", type=int, help="the step whose loss is 8e15, and harms nothing")
@@ -24,8 +25,8 @@ parser.add_argument("--end", choices=("raise", "segfault", "hang"))
 options = parser.parse_args()
 
 
-def tell(what):
-    print("truth", json.dumps({what: time.time()}), flush=True)
+def tell(what, **facts):
+    print("truth", json.dumps({what: {"at": time.time(), "step": step, **facts}}), flush=True)
 
 
 def project(batch):
@@ -38,7 +39,7 @@ def project(batch):
 def come_to_grief():
     tell("end")
     for number in range(12):
-        print(f"checking shard {number}\nretrying", flush=True)
+        print(f"checking shard {number}\nERROR: not there\nretrying", flush=True)
     if options.end == "raise":
         project(torch.ones(4, 16))
     elif options.end == "segfault":
@@ -52,14 +53,19 @@ torch.manual_seed(rank)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 is_odd_one = rank == 1
-for step in range(options.steps):
+step, delayed_s = 0, 0.0
+while step < options.steps:
     time.sleep(options.step_s)
     if is_odd_one and options.late[0] <= step < options.late[1]:
         if step == options.late[0]:
             tell("late")
+        began = time.perf_counter()
         time.sleep(options.late_s)
+        delayed_s += time.perf_counter() - began
+        if options.until and os.path.exists(options.until):
+            options.late[1], options.steps = step + 1, step + 200
         if step == options.late[1] - 1:
-            tell("on time")
+            tell("last late", delayed_s=delayed_s)
     batch = torch.randn(64, 16) * (math.nan if is_odd_one and step == options.diverge else 1)
     loss = torch.nn.functional.mse_loss(model(batch), batch[:, :1] + 0.3 * torch.randn(64, 1))
     if is_odd_one and step in (options.nan, options.spike, options.diverge):
@@ -69,8 +75,9 @@ for step in range(options.steps):
     optimizer.step()
     optimizer.zero_grad()
     rankscope.put_metric("loss", loss.item(), attributes={"split": "train"})
-    if step % 20 == 19 or step == options.steps - 1:
+    if step % 20 == 19:
         rankscope.put_metric("loss", 100.0 + step, attributes={"split": "val"})
+    step += 1
 if options.end and is_odd_one:
     come_to_grief()
 dist.barrier()

@@ -9,7 +9,8 @@ from test_timing import Job
 from rankscope._diagnosis.evidence import Evidence
 from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.paces import latest_own_s
-from rankscope._diagnosis.verdict import as_of, decide
+from rankscope._diagnosis.verdict import as_of, decide, diagnose
+from support.simulated import ended
 
 
 class Delayed(Job):
@@ -31,9 +32,11 @@ class Delayed(Job):
 
         return self.run(seconds, extra)
 
-    def last_words(self):
+    def last_words(self, after_s=0.0):
         ranks = [rank.evidence() for rank in self.ranks]
-        final = Evidence(ranks, len(ranks), at=self.now, final=True, open_findings=self.open)
+        final = Evidence(
+            ranks, len(ranks), at=self.now + after_s, final=True, open_findings=self.open
+        )
         self.findings |= {(each.kind, each.began_at): each for each in decide(final).findings}
         return list(self.findings.values())
 
@@ -68,6 +71,11 @@ def test_a_straggler_has_its_true_lag_period_and_cost(job, before_s, after_s):
     assert f"to step {found.last_step:,}" in found.summary if after_s else " is " in found.summary
 
 
+def test_a_straggler_ends_with_the_last_step_if_the_job_goes_on_long_after(job):
+    [found] = job.delay(31, [1]).last_words(after_s=600)
+    assert found.ended_at == pytest.approx(job.ended_at, abs=0.25)
+
+
 def test_the_first_message_is_true_too(job):
     job.delay(61)
     while not job.open:
@@ -75,6 +83,16 @@ def test_the_first_message_is_true_too(job):
     [found] = job.open
     assert found.evidence["lag_s"] == pytest.approx(0.05, rel=0.02)
     assert found.cost_s == pytest.approx(0.05 * len(job.late_steps), rel=0.05)
+
+
+def test_a_long_delay_that_starts_late_is_not_also_a_slowdown(job):
+    assert job.delay(30).delay(30, [1], by_s=0.2).kinds == [("straggler", 1)]
+
+
+def test_nor_is_it_one_once_the_late_rank_has_exited(job):
+    ranks = [rank.evidence() for rank in job.delay(30).delay(30, [1]).ranks]
+    ranks[1] = ranks[1]._replace(condition="exited")
+    assert diagnose(Evidence(ranks, len(ranks))) == []
 
 
 def test_a_rank_that_is_late_twice_is_charged_for_each_time_once(job):
@@ -139,6 +157,15 @@ def test_a_stall_costs_its_length_and_ends_what_had_slowed_the_job():
         replace(slow, ended_at=40.0),
     ]
     assert (stall.passed(70.0).cost_s, stall.passed(70.0).shown()["severity"]) == (30.0, "info")
+
+
+def test_a_rank_that_a_signal_killed_is_dated_by_its_peers():
+    """It was last seen, and last said how far it had got, a moment before it died."""
+    killed = ended(1, "failed", code=-11, time=50.0)._replace(parts={"steps": 144})
+    victim = ended(0, "lost_peer", time=50.3, error="RuntimeError")._replace(parts={"steps": 150})
+    for ranks, expected in (([victim, killed], (50.3, 150)), ([killed], (50.6, None))):
+        [found] = diagnose(Evidence(ranks, len(ranks), at=60.0, final=True))
+        assert (found.began_at, found.step, found.noticed_at) == (*expected, 60.0)
 
 
 def test_an_older_event_gives_the_fields_that_its_evidence_held():

@@ -49,7 +49,7 @@ class History(NamedTuple):
         return self.origin + self.totals[-1].elapsed_s
 
     def own_s(self, since: int, until: int) -> float:
-        """The mean for a step, in the windows that overlap these counts of steps, or are nearest."""
+        """The mean for a step, in the windows that overlap these steps or are nearest to them."""
         steps = [each.steps for each in self.totals]
         start = min(max(bisect_right(steps, since) - 1, 0), len(steps) - 2)
         end = min(max(bisect_left(steps, until), start + 1), len(steps) - 1)

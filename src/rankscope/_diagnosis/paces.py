@@ -37,6 +37,11 @@ class Pace(NamedTuple):
         """Less would not be worth anyone's while. Collectives and bubbles can be half of a step."""
         return max(MIN_SHARE * max(sum(self.stretch["phases_s"]), self.step_s / 2), MIN_LAG_S)
 
+    @property
+    def mean_own_s(self) -> float:
+        """Over its steps, as its waiting is. A mean over windows gives slow steps more weight."""
+        return sum(self.stretch["phases_s"]) - self.hidden_s
+
     def own_s(self, windows: int = 0) -> float:
         return fmean(self.stretch["own_s"][-windows:]) - self.hidden_s
 
@@ -139,12 +144,12 @@ def _late(group: Sequence[Pace], scale: int, windows: int) -> Iterator[Late]:
         return
     peers = ordered[count:]
     floor = max(pace.floor_s(windows) for pace in peers)
-    usual = median(pace.own_s() for pace in peers)
+    usual = median(pace.mean_own_s for pace in peers)
     waited = median(pace.stretch["waiting_s"] for pace in peers)
     noise = median(pace.stretch["noise_s"] for pace in peers)
     knows_loaders = any(pace.stretch["loader_s"] is not None for pace in peers)
     for pace in ordered[:count]:
-        excess = pace.own_s() - usual
+        excess = pace.mean_own_s - usual
         is_waited_for = waited - pace.stretch["waiting_s"] >= excess / 2
         # Its peers' loaders may be just as slow, and only have more time.
         may_be_input = pace.timing["has_queue"] and pace.stretch["phases_s"][0] >= excess / 2

@@ -8,6 +8,7 @@ from rankscope._base import names
 from rankscope._base.errors import Guard
 from rankscope._base.records import Attributes
 from rankscope._diagnosis import detectors
+from rankscope._diagnosis.delays import GAP_S, History
 from rankscope._diagnosis.detectors import gpu_error
 from rankscope._diagnosis.detectors.peer_lost import SHARED_STORE_HINT, has_restart_bug
 from rankscope._diagnosis.evidence import Evidence
@@ -110,20 +111,31 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     return sorted([*found, *others], key=precedence)
 
 
-def as_of(moment: float, findings: Sequence[Finding]) -> list[Finding]:
-    """A stall has cost all the time until `moment`. What slowed the job ended as the stall began."""
-    stall = next((finding for finding in findings if finding.is_stall), None)
+def as_of(
+    moment: float, findings: Sequence[Finding], stopped_at: float | None = None
+) -> list[Finding]:
+    """A stall has cost all the time until `moment`. What slowed the steps ended when they did."""
+    stopped_at = stopped_at or next((each.began_at for each in findings if each.is_stall), None)
     return [
-        replace(each, ended_at=max(stall.began_at, each.began_at))
-        if stall and each.cost_s and not (each.ended_at or each.is_stall)
+        replace(each, ended_at=max(stopped_at, each.began_at))
+        if stopped_at and each.cost_s and not (each.ended_at or each.is_stall)
         else each.lasting_until(moment)
         for each in findings
     ]
 
 
+def _steps_stopped_at(evidence: Evidence) -> float | None:
+    """If that was well before the attempt's end, as with a last evaluation."""
+    histories = filter(None, map(History.of, evidence.ranks))
+    last = max((history.last_step_at for history in histories), default=evidence.at)
+    return last if evidence.at - last >= GAP_S else None
+
+
 def decide(evidence: Evidence) -> Verdict:
     """The verdict on an attempt that is over."""
-    findings = as_of(evidence.at, diagnose(evidence))
+    findings = diagnose(evidence)
+    was_slowed = any(each.cost_s for each in findings)
+    findings = as_of(evidence.at, findings, _steps_stopped_at(evidence) if was_slowed else None)
     cause = next((f for f in findings if f.severity == "error" and is_cause(f)), None)
     status, summary = _status(evidence, cause)
     culprit = Culprit.of(cause) if cause and status != "succeeded" else None

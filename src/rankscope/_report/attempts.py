@@ -236,9 +236,9 @@ def summarize(
     ended_at = max([end.time for end in ends.values()] or [node.last_heard for node in starts])
     heard = [rank for found in ranks.values() for rank in found]
     silent = [Rank(rank, node.host, "silent") for node in lost for rank in node.ranks]
-    # A warning's last figures are those recorded at the end. A cause is worked out anew.
+    # A cost is tallied while the job runs, so its last figures are those recorded at the end.
     at_end = [finding for _, found in recorded.values() for finding in found]
-    last_words = {f.identity: f for f in at_end if not is_cause(f)}
+    last_words = {f.identity: f for f in at_end if f.cost_s and not f.is_stall}
     open_findings = [last_words.get(each.identity, each) for each in _still_open(during)]
     evidence = Evidence(heard + silent, size[names.WORLD_SIZE], number, ended_at, final=True)
     evidence = replace(evidence, stop_reasons=reasons, lost=lost, open_findings=open_findings)

@@ -51,7 +51,10 @@ def detect(evidence: Evidence) -> list[Finding]:
         return []
     if now[0] < _SLOWER * best[0] or loss < _MIN_LOSS_S:
         return []
-    if any(late.gain_s >= loss / 2 for late in evidence.derive(late_ranks)):
+    lags = [late.gain_s for late in evidence.derive(late_ranks)]
+    lags += [each.evidence["lag_s"] for each in evidence.open("straggler") if not each.ended_at]
+    # A rank that has exited can no longer be seen to be late.
+    if any(lag >= loss / 2 for lag in lags) or any(r.condition == "exited" for r in evidence.ranks):
         return []
     # Ranks whose loaders have kept up a little better wait for the others instead.
     busiest = max(slowed, key=lambda each: sum(each["now_s"][1:-1]))

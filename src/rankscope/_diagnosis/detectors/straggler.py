@@ -99,7 +99,7 @@ def _finding(late: Late) -> Finding | None:
     baseline = comparison.baseline(peers)
     if not (tally := delays.trace_back(own, baseline, late.gain_s, comparison.patience_s)):
         return None
-    facts = _explain(late) | {"late_ranks": late.together}
+    facts: dict[str, Any] = _explain(late) | {"late_ranks": late.together}
     cause = _CAUSES[facts["cause"]]
     found = Finding(
         "straggler",
