@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rankscope
-from rankscope._telemetry.extremes import Extremes, Run
+from rankscope._telemetry.extremes import Extremes, Outline, Run
 from support import until
 
 SECOND = 10**9
@@ -34,6 +34,15 @@ def test_an_old_gauge_adds_two_values_to_an_export_and_none_adds_without_bound()
     assert kept(age_s=0, interval_s=5) > 100
     assert kept(age_s=600, interval_s=5) == 2
     assert kept(age_s=0, interval_s=3600) <= 256
+
+
+def test_an_outline_stays_small_and_keeps_a_spike_that_is_lower_than_the_first_loss():
+    extremes, outline = Extremes(0), Outline(0)
+    for at in range(0, 86_400, 30):
+        value = {0: 10.0, 40_020: 5.0}.get(at, 1.0)
+        extremes.add(Run([value, 0.9], at * SECOND, (at + 30) * SECOND), SHORTEST)
+        outline.add(extremes.periods), extremes.periods.clear()
+    assert len(outline.read()) <= 32 and 5.0 in [each.value for each in outline.read()]
 
 
 def test_a_spike_passes_through_a_real_collector_once(rotel, collector, monkeypatch):

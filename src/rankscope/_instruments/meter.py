@@ -151,15 +151,18 @@ class Meter:
         is_finite, feed = -LARGEST <= number <= LARGEST, self._feeds.get(key)
         if not (is_finite or isinstance(number, float)):  # An integer that no float can hold.
             number = math.inf if number > 0 else -math.inf
-        if is_news := not is_finite or key in self.nonfinite.latest:
-            self.nonfinite.note(key, name, number, labels, used_as == "gauge")
+        is_news = not is_finite or key in self.nonfinite.latest
+        is_turn = is_news and self.nonfinite.note(
+            key, name, number, labels, used_as == "gauge", step if observer else None
+        )
         if is_finite:
             is_new = feed is None
             feed = feed or self._new_feed(key, name, kind, unit, labels)
             is_news |= is_new and key in self._feeds
             feed.pending.append(number)
-            if len(feed.pending) >= FOLD_AT:
-                self._registry.fold(feed)
+        # A fold dates its values, and no finite one may be dated inside a run of NaNs.
+        if feed and (is_turn or len(feed.pending) >= FOLD_AT):
+            self._registry.fold(feed)
         if is_news and observer:
             observer.note_metric(key, name, number, step)
         return feed if is_finite else None

@@ -149,15 +149,17 @@ class Loss(Probe):
     def _record(self, step: int, value: Any) -> None:
         if type(value) is not float:
             return
-        is_finite, pipeline = isfinite(value), runtime.started()
+        is_finite, pipeline, is_turn = isfinite(value), runtime.started(), False
         if not is_finite or self._episodes.loss:
             self._episodes.note_loss(value, step)
             if pipeline:
                 nonfinite = pipeline.attachment(Meter.of).nonfinite
-                nonfinite.note(names.LOSS, names.LOSS, value, {}, is_gauge=True)
+                is_turn = nonfinite.note(names.LOSS, names.LOSS, value, {}, True, step)
         if is_finite and pipeline:
             self._feed = pipeline.attachment(_feed).pending
             self._feed.append(value)
+        if is_turn and pipeline:  # So that no finite value is dated inside a run of NaNs.
+            pipeline.registry.fold(pipeline.attachment(_feed))
         is_usual = is_finite and not (self._episodes.loss or self._episodes.has_scaler)
         self._is_usual = is_usual and pipeline is not None and pipeline is process.active
         self._step_read = step

@@ -1,6 +1,8 @@
 """A gauge's course between two exports: the lowest and highest value of each short period."""
 
 from collections.abc import Sequence
+from functools import reduce
+from itertools import groupby
 from typing import NamedTuple
 
 from rankscope._base.records import NO_SPAN, Exemplar
@@ -9,6 +11,7 @@ from rankscope._base.records import NO_SPAN, Exemplar
 # minutes an export carries only two values more.
 _PERIODS_IN_AGE = 64
 _MAX_PERIODS = 128
+_OUTLINE_PERIODS, _SHORTEST_OUTLINE_NS = 16, 60 * 10**9
 
 
 class _Period(NamedTuple):
@@ -67,4 +70,28 @@ class Extremes:
             periods[: len(periods) // 2 * 2] = [first.joined(second) for first, second in pairs]
 
     def read(self) -> list[Exemplar]:
-        return sorted({each for period in self.periods for each in period[1:]})
+        return _exemplars(self.periods)
+
+
+class Outline:
+    """The extremes of a gauge's whole life, in 8 to 16 periods of equal length once it is old."""
+
+    def __init__(self, start_ns: int) -> None:
+        self._start_ns, self._width_ns = start_ns, _SHORTEST_OUTLINE_NS
+        self._periods: list[_Period] = []
+
+    def add(self, periods: Sequence[_Period]) -> None:
+        while periods[-1].start_ns - self._start_ns >= _OUTLINE_PERIODS * self._width_ns:
+            self._width_ns *= 2
+        alike = groupby(
+            [*self._periods, *periods],
+            lambda period: (period.start_ns - self._start_ns) // self._width_ns,
+        )
+        self._periods = [reduce(_Period.joined, group) for _, group in alike]
+
+    def read(self) -> list[Exemplar]:
+        return _exemplars(self._periods)
+
+
+def _exemplars(periods: Sequence[_Period]) -> list[Exemplar]:
+    return sorted({each for period in periods for each in period[1:]})

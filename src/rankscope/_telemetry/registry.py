@@ -4,17 +4,19 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from rankscope._base import names
 from rankscope._base.histogram import DEFAULT_BOUNDS, SECONDS_BOUNDS, Histogram, add_up
 from rankscope._base.records import Attributes, Distribution, Exemplar, Kind, Point, Snapshot
 from rankscope._base.settings import Settings
 from rankscope._base.values import INT64
-from rankscope._telemetry.extremes import Extremes, Run
+from rankscope._telemetry.extremes import Extremes, Outline, Run
 from rankscope._telemetry.sorting import ascending
 
 _MAX_EXEMPLARS = 4
 # The periods of gauges' extremes: no shorter than this, nor more than so many a second in all.
 _SHORTEST_PERIOD_NS = 40_000_000
 _PERIODS_PER_S = 100
+_MAX_OUTLINES = 16
 _folding = threading.local()
 
 
@@ -104,6 +106,7 @@ class Registry:
         self._settings = settings
         self._series: dict[object, Series] = {}
         self._feeds: list[Feed] = []
+        self._outlines: dict[Series, Outline] = {}
         self._shortest_period_ns = _SHORTEST_PERIOD_NS
         self._all_folded_ns = 0
         self._lock = threading.Lock()
@@ -125,6 +128,9 @@ class Registry:
         for each in series:
             if each.kind == "gauge" and each.extremes is None:
                 each.extremes = Extremes(feed.folded_ns)
+                is_vital = "loss" in each.name.lower() or each.name == names.STALE
+                if is_vital and len(self._outlines) < _MAX_OUTLINES:
+                    self._outlines[each] = Outline(feed.folded_ns)
         self._feeds.append(feed)
         return feed
 
@@ -168,14 +174,24 @@ class Registry:
             with self._lock:
                 if point := series.read():
                     points.append(point)
-                    if series.extremes and series.extremes.periods:
-                        extremes[point.series] = series.extremes.read()
-                        if exporting:
-                            series.extremes.periods.clear()
+                    if found := self._read_extremes(series, exporting):
+                        extremes[point.series] = found
                     if exporting and self._settings.delta and series.kind != "gauge":
                         series.restart(now)
             pace()
         return Snapshot(now, points, self._settings.delta, extremes)
+
+    def _read_extremes(self, series: Series, exporting: bool) -> list[Exemplar]:
+        """Between exports, a loss also has its outline, for a reader that skips most exports."""
+        if series.extremes is None:
+            return []
+        found, outline = series.extremes.read(), self._outlines.get(series)
+        if not exporting:
+            return outline.read() + found if outline else found
+        if outline and found:
+            outline.add(series.extremes.periods)
+        series.extremes.periods.clear()
+        return found
 
     def _stamp(self) -> int:
         """The time, but never an earlier one than before: a backend refuses such a sample.
