@@ -96,6 +96,7 @@ def train(
     start=0.0,
     compiling=3,
     stalls_s=0.0,
+    last_third_s=0.0,
 ):
     """Noisy steps, after a first that compiles. Returns when they end."""
     draw, registry, at = random.Random(seed), process.registry, start
@@ -105,7 +106,7 @@ def train(
             phases = {"data": data_s, "forward": 0.03, "backward": 0.05}
             phases = {name: pace * s * draw.lognormvariate(0, 0.2) for name, s in phases.items()}
             phases["forward"] += compiling * (at == 0 and step == 0)
-            phases["backward"] += stalls_s * (step % 2)
+            phases["backward"] += stalls_s * (step % 2) + last_third_s * (export >= exports * 2 / 3)
             for name, spent in phases.items():
                 registry.record(names.PHASE_DURATION, "histogram", spent, {names.PHASE: name}, "s")
             load = {names.FUNCTION: "load"}

@@ -3,11 +3,17 @@
 import json
 import math
 import random
+from itertools import pairwise
 
 import pytest
 
 from rankscope._base.histogram import SECONDS_BOUNDS, Histogram
+from rankscope._report.comparison.changes import changes
 from rankscope._report.comparison.estimates import of_timing
+from rankscope._report.comparison.loss_curves import Curve
+from rankscope._report.comparison.profile import Profile
+from rankscope._report.losses import Series
+from rankscope._report.report import Report
 from support.written import command, trained_run
 
 
@@ -24,8 +30,8 @@ def compare(capsys, tmp_path):
 
 
 def real(result):
-    changes = result.json["changes"]
-    return {(c["kind"], c["name"].partition(" at")[0]): c["verdict"] for c in changes}
+    found = result.json["changes"]
+    return {(c["kind"], c["name"].partition(" at")[0]): c["verdict"] for c in found}
 
 
 def changed(result):
@@ -56,6 +62,49 @@ def test_a_busier_host_is_noise_until_it_costs_far_more_than_before(compare):
     for seed, (stalls_s, verdict) in enumerate(((0.09, "noise"), (0.3, "worse")), 1):
         result = compare("--json", a={"stalls_s": 0.05}, stalls_s=stalls_s, seed=seed)
         assert real(result)["step", "step time"] == verdict
+
+
+def test_steps_that_slow_down_halfway_do_not_widen_their_own_band(compare):
+    result = compare("--fail-above=10", last_third_s=0.1)
+    assert result.status == 1 and "step time rose" in result.err
+
+
+def curve(seed, steps=400, jump_at=math.inf, noise=0.15, bad_batches=0.0):
+    """A falling loss, of which a short run's extremes hold nearly every value."""
+    draw = random.Random(seed)
+    pace = draw.uniform(0.9, 1.1)
+
+    def loss(step):
+        usual = (1 + 3 * math.exp(-step * pace / 150)) * draw.lognormvariate(0, noise)
+        return usual * (30 if draw.random() < bad_batches else 8 if step >= jump_at else 1)
+
+    return Curve([], {(step, loss(step)) for step in range(0, steps, 2)})
+
+
+def loss_verdict(a, b):
+    runs = (Profile(Report(None, None), "", losses={Series("loss", ()): each}) for each in (a, b))
+    [loss] = changes(*runs)
+    return loss.verdict
+
+
+@pytest.mark.parametrize("jump_at", [100, 340, 380, 390])
+def test_a_loss_that_jumps_is_worse_however_late(jump_at):
+    for seed in range(10):
+        healthy, jumped = curve(seed), curve(-seed, jump_at=jump_at)
+        assert (loss_verdict(healthy, jumped), loss_verdict(jumped, healthy)) == ("worse", "better")
+
+
+def test_so_is_one_that_is_seldom_logged():
+    def logged(each):
+        return Curve([], {sample for sample in each.extremes if sample[0] % 30 == 8})
+
+    assert loss_verdict(logged(curve(1)), logged(curve(2, jump_at=350))) == "worse"
+
+
+@pytest.mark.parametrize(("noise", "bad_batches"), [(0.005, 0), (0.15, 0), (0.6, 0), (0.15, 0.01)])
+def test_losses_that_differ_by_their_seeds_are_noise(noise, bad_batches):
+    curves = [curve(seed, noise=noise, bad_batches=bad_batches) for seed in range(200)]
+    assert sum(loss_verdict(*pair) != "noise" for pair in pairwise(curves)) <= 2
 
 
 def test_the_largest_change_is_the_first_headline(compare):

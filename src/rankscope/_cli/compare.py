@@ -46,7 +46,7 @@ def _rows(found: Sequence[Change]) -> tuple[list[list[Cell | str]], int]:
         label = {"phase": f"  {each.name}", "function": f"{each.name[-60:]}()"}.get(each.kind)
         style = _STYLES.get(each.verdict, "")
         values = (each.shown(each.a), each.shown(each.b), Cell(each.percent, style))
-        noise = Cell(each.shown(each.noise), "dim")
+        noise = Cell("" if each.noise is None else each.shown(each.noise), "dim")
         rows.append([label or each.name, *values, noise, Cell(verdict, style or "dim")])
     return rows, len(left_out)
 

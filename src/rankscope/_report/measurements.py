@@ -19,7 +19,6 @@ from rankscope._report.steps import PHASE_METRICS, TIME_METRICS, StepTimes
 STEP = "(optimizer step)"
 _DELTA = 1
 _NO_BUCKETS = Buckets(0, ())
-_UNLABELLED = (names.GROUP, names.METRIC_NAME)
 _OF_A_RANK = (names.WORKER_MEMORY, names.COLLECTIVE_LAG)
 _OF_A_GPU = ("hw.", "rankscope.gpu.")
 # What is read of every rank, however many there are.
@@ -86,8 +85,11 @@ class Reading:
 
     @property
     def own_attributes(self) -> Attributes:
-        hidden = (names.GROUP,) if self.name == names.NONFINITE else _UNLABELLED
-        return {key: value for key, value in self.attributes.items() if key not in hidden}
+        """A group is left out unless it may be what tells two series apart, as `val` does."""
+        group = self.attributes.get(names.GROUP)
+        is_plain = group == names.DEFAULT_GROUP or self.label.startswith(f"{group}.")
+        hidden = {names.GROUP: is_plain, names.METRIC_NAME: self.name != names.NONFINITE}
+        return {key: value for key, value in self.attributes.items() if not hidden.get(key)}
 
 
 def _value(kind: str, point: Any, buckets: bool) -> int | float | Distribution:
@@ -113,18 +115,18 @@ def sample(ranks: Sequence[int], most: int) -> list[int]:
 def readings(frame: Frame, wanted: Wanted = bool, buckets: bool = True) -> Iterator[Reading]:
     for _, metrics in item_lists("metrics", reader.decode(Category.METRICS, frame)):
         for metric in metrics:
-            if not wanted(name := metric.name):
-                continue
-            kind, unit = metric.WhichOneof("data") or "gauge", metric.unit
-            data = getattr(metric, kind)
-            delta = kind != "gauge" and data.aggregation_temporality == _DELTA
-            for point in data.data_points:
-                attributes, start = plain_attributes(point.attributes), point.start_time_unix_nano
-                value, extremes = (
-                    _value(kind, point, buckets),
-                    point.exemplars if kind == "gauge" else (),
-                )
-                yield Reading(name, kind, unit, attributes, start / 1e9, value, delta, extremes)
+            if wanted(metric.name):
+                yield from readings_of(metric, buckets)
+
+
+def readings_of(metric: Any, buckets: bool) -> Iterator[Reading]:
+    name, kind, unit = metric.name, metric.WhichOneof("data") or "gauge", metric.unit
+    data = getattr(metric, kind)
+    delta = kind != "gauge" and data.aggregation_temporality == _DELTA
+    for point in data.data_points:
+        attributes, start = plain_attributes(point.attributes), point.start_time_unix_nano
+        value, extremes = _value(kind, point, buckets), point.exemplars if kind == "gauge" else ()
+        yield Reading(name, kind, unit, attributes, start / 1e9, value, delta, extremes)
 
 
 def _combine(frames: Iterable[Frame], wanted: Wanted, buckets: bool = True) -> list[Reading]:

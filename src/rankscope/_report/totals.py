@@ -12,14 +12,16 @@ from rankscope._base import names
 from rankscope._export.journal import reader
 from rankscope._export.journal.frames import Frame
 from rankscope._export.journal.layout import Category, Streams
-from rankscope._export.otlp.messages import item_lists, plain_attributes, plain_value
+from rankscope._export.otlp.messages import item_lists, plain_value
+from rankscope._report import losses
+from rankscope._report.losses import Series
+from rankscope._report.measurements import readings_of
 
 Key = tuple[str, Any]
 """A metric's name, and the phase, function, rank or category that the series is of."""
 
 STEP: Key = (names.STEP_DURATION, None)
-# The user's own comes first: ours may be scaled, for accumulation or for float16.
-LOSSES = ("loss", "train/loss", "train_loss", "train.loss", "trainer.loss", names.LOSS)
+_LOSS_COUNTS = tuple(name + names.DISTRIBUTION_SUFFIX for name in losses.NAMES)
 _LABELS = frozenset((names.PHASE, names.FUNCTION, names.RANK, names.TIME_CATEGORY))
 _OURS = (names.LIFECYCLE_PREFIX, "process.", "hw.")
 _RECENT_S, _RECENT_SNAPSHOTS = 10.0, 4
@@ -32,6 +34,11 @@ class Totals:
     """Gauges and counters."""
     timings: dict[Key, tuple[int, float]] = field(default_factory=dict)
     """Each one's count and sum."""
+    losses: dict[Series, float] = field(default_factory=dict)
+    loss_extremes: dict[Series, list[tuple[float, float]]] = field(default_factory=dict)
+    """Times and values, since the export before."""
+    loss_counts: dict[Series, int] = field(default_factory=dict)
+    """How many values each has had, where `put_metric` has counted them."""
     first_step_at: float | None = None
     is_delta: bool = False
 
@@ -41,7 +48,7 @@ class Totals:
 
     @property
     def loss(self) -> float | None:
-        return next((self.values[n, None] for n in LOSSES if (n, None) in self.values), None)
+        return self.losses[series] if (series := losses.of_training(self.losses)) else None
 
     def mean(self, key: Key, since: "Totals | None" = None) -> float | None:
         count, spent = self.timings.get(key, (0, 0.0))
@@ -52,21 +59,37 @@ class Totals:
         """With one more snapshot. Only under delta temporality do earlier ones matter."""
         new = Totals(frames[0].time_ns / 1e9, dict(self.values), dict(self.timings))
         new.first_step_at = self.first_step_at
-        stale: dict[Key, float] = {}
+        new.losses, new.loss_counts = dict(self.losses), dict(self.loss_counts)
+        stale: dict[Series, float] = {}
         for frame in frames:
             for _, metrics in item_lists("metrics", reader.decode(Category.METRICS, frame)):
                 for metric in metrics:
                     name = metric.name
                     if name == names.STALE:
                         stale |= _not_finite(metric)
-                    elif name in LOSSES or (
+                    elif name in losses.NAMES or name in _LOSS_COUNTS:
+                        new._add_loss(metric)
+                    elif (
                         name.startswith(_OURS)
                         and name != names.PROF_CALLS
                         and (functions or name != names.PROF_DURATION)
                     ):
                         new._add(name, metric)
-        new.values |= stale
+        new.losses |= stale
         return new
+
+    def _add_loss(self, metric: Any) -> None:
+        for reading in readings_of(metric, buckets=False):
+            name = reading.name.removesuffix(names.DISTRIBUTION_SUFFIX)
+            series = Series.of(name, reading.own_attributes)
+            if reading.kind == "gauge":
+                self.losses[series] = reading.value
+                extremes = [(e.time_unix_nano / 1e9, e.as_double) for e in reading.extremes]
+                self.loss_extremes[series] = extremes
+            elif reading.name in _LOSS_COUNTS:
+                before = self.loss_counts.get(series, 0) if reading.is_delta else 0
+                self.loss_counts[series] = before + reading.value.total
+                self.is_delta |= reading.is_delta
 
     def _add(self, name: str, metric: Any) -> None:
         kind = metric.WhichOneof("data") or "gauge"
@@ -86,15 +109,14 @@ class Totals:
                 self.first_step_at = point.start_time_unix_nano / 1e9
 
 
-def _not_finite(metric: Any) -> dict[Key, float]:
+def _not_finite(metric: Any) -> dict[Series, float]:
     """Such a value is kept out of its gauge, which goes on showing the last good one."""
-    points = (p for p in metric.gauge.data_points if p.as_double or p.as_int)
-    found = (plain_attributes(point.attributes) for point in points)
-    return {
-        (facts[names.METRIC_NAME], None): float(facts[names.METRIC_VALUE])
-        for facts in found
-        if facts.get(names.METRIC_NAME) in LOSSES
-    }
+    found = {}
+    for mark in readings_of(metric, buckets=False):
+        if mark.value and mark.label in losses.NAMES:
+            value = float(mark.attributes.pop(names.METRIC_VALUE))
+            found[Series.of(mark.label, mark.own_attributes)] = value
+    return found
 
 
 def _snapshots(frames: Iterable[Frame]) -> Iterator[list[Frame]]:

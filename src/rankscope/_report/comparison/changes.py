@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 from rankscope._base import names
 from rankscope._base.text import seconds
-from rankscope._report import screen
-from rankscope._report.comparison.estimates import Estimate, of_samples
+from rankscope._report import losses, screen, tables
+from rankscope._report.comparison import loss_curves
+from rankscope._report.comparison.estimates import Estimate, error_of_difference
 from rankscope._report.comparison.profile import Profile
-from rankscope._report.totals import LOSSES, STEP, Key
+from rankscope._report.losses import Series
+from rankscope._report.totals import STEP, Key
 
 Verdict = Literal["worse", "better", "noise", "unknown"]
 
@@ -20,9 +23,7 @@ _STANDARD_ERRORS = 3
 _OF_VALUE, _OF_STEP = 0.05, 0.02
 _LEAST_S, _LEAST_BYTES = 1e-6, 64 * 2**20
 _LEAST_GOODPUT, _START_UP_VARIES, _LEAST_START_UP_S = 0.02, 0.5, 2.0
-# Of the steps that both runs reached, the last part is where their losses are compared.
-_LOSS_STRETCHES = (0.1, 0.25, 0.5, 0.75)
-_LOSS_SAMPLES = 8
+_MAX_HELD_OUT = 4
 _ON_DEVICE = {
     names.PHASE_DURATION: names.PHASE_DEVICE_DURATION,
     names.WAITING_DURATION: names.WAITING_DEVICE_DURATION,
@@ -47,10 +48,12 @@ class Change:
     verdict: Verdict = "unknown"
     impact: float = 0.0
     """For a phase or a function, the difference as a share of the slower step. Else, of itself."""
+    nonfinite: str | None = None
+    """What a loss ended as in one of the runs, whose value is then None."""
 
     def shown(self, value: float | None) -> str:
         if value is None:
-            return ""
+            return self.nonfinite or ""
         if self.kind == "goodput":
             return f"{value:.0%}"
         return {"s": seconds, "By": screen.memory}.get(self.unit, "{:.4g}".format)(value)
@@ -61,7 +64,10 @@ class Change:
 
     @property
     def headline(self) -> str:
-        assert self.a is not None and self.b is not None
+        if self.a is None or self.b is None:
+            return (
+                f"{self.name} ended as {self.shown(self.a)} in A, and as {self.shown(self.b)} in B"
+            )
         label = f"{self.kind} {self.name}" if self.kind in ("phase", "function") else self.name
         text = f"{label} {'rose' if self.b > self.a else 'fell'}"
         text += f" from {self.shown(self.a)} to {self.shown(self.b)}"
@@ -91,7 +97,7 @@ def _judge(
     difference = b.value - a.value
     found.change = difference / abs(a.value) if a.value else None
     found.impact = abs(difference) / (max(abs(a.value), abs(b.value)) or 1)
-    chance = _STANDARD_ERRORS * math.hypot(a.error, b.error)
+    chance = _STANDARD_ERRORS * error_of_difference(a, b)
     noise = max(chance, _disturbance(a, b), _OF_VALUE * abs(a.value), least)
     if math.isfinite(noise):
         is_worse = (difference > 0) != (kind == "goodput")
@@ -144,21 +150,32 @@ def _goodput(a: Profile, b: Profile) -> Change:
     return _judge("goodput", "goodput", "", first, second, noise)
 
 
-def _loss(a: Profile, b: Profile) -> Change | None:
-    name = next((name for name in LOSSES if name in a.losses and name in b.losses), None)
-    if name is None:
-        return None
-    curves = (a.losses[name], b.losses[name])
-    last = min(max(step for step, _ in curve) for curve in curves)
-    for share in _LOSS_STRETCHES:
-        first = math.floor(last * (1 - share))
-        samples = [[value for step, value in curve if first <= step <= last] for curve in curves]
-        if min(map(len, samples)) >= _LOSS_SAMPLES:
-            break
-    if not all(samples):
-        return Change("loss", "loss", "", None, None)
-    label = f"loss at steps {first:,}-{last:,}" if last else "loss"
-    return _judge("loss", label, "", of_samples(samples[0]), of_samples(samples[1]))
+def _loss(a: Profile, b: Profile, series: Series, name: str) -> Change:
+    ends = a.nonfinite(series), b.nonfinite(series)
+    if ends.count(None) == 1:
+        last_a, last_b = (
+            None if end else max(run.losses[series].last_values, default=(0, None))[1]
+            for run, end in zip((a, b), ends, strict=True)
+        )
+        verdict: Verdict = "worse" if ends[1] else "better"
+        return Change(
+            "loss", name, "", last_a, last_b, None, None, verdict, 1.0, ends[0] or ends[1]
+        )
+    found = []
+    for each in loss_curves.levels(a.losses[series], b.losses[series]):
+        steps = f" at steps {each.first_step:,}-{each.last_step:,}" if each.last_step else ""
+        found.append(_judge("loss", name + steps, "", each.a, each.b, each.progress))
+    real = (each for each in found if each.verdict in ("worse", "better"))
+    return next(chain(real, found), Change("loss", name, "", None, None))
+
+
+def _losses(a: Profile, b: Profile) -> Iterator[Change]:
+    """That of the training, and then those of validation and test, each on its own."""
+    shared = [series for series in a.losses if series in b.losses]
+    if training := losses.of_training(shared):
+        yield _loss(a, b, training, "loss")
+    for series in [each for each in shared if each.is_held_out][:_MAX_HELD_OUT]:
+        yield _loss(a, b, series, tables.series_label(series.name, dict(series.attributes)))
 
 
 def changes(a: Profile, b: Profile) -> list[Change]:
@@ -168,9 +185,9 @@ def changes(a: Profile, b: Profile) -> list[Change]:
         _memory("peak memory", a.memory, b.memory),
         _memory("GPU memory", a.highest(names.GPU_MEMORY), b.highest(names.GPU_MEMORY)),
         _goodput(a, b),
-        _loss(a, b),
+        *_losses(a, b),
     ]
-    return [each for each in found if each and (each.a is not None or each.b is not None)]
+    return [each for each in found if each.a is not None or each.b is not None]
 
 
 def differences(a: Profile, b: Profile) -> dict[str, tuple[str | None, str | None]]:

@@ -13,8 +13,9 @@ from rankscope._base.records import Distribution
 _WARM_UP_CALLS = 3
 _LEAST_CALLS = 5
 _FASTEST_SHARE = 0.05
+_UNLIKE = 2
 # Neighbouring steps are alike, so a long run says no more than this many separate stretches.
-_STRETCHES, _LEAST_STRETCHES = 8, 3
+STRETCHES, _LEAST_STRETCHES = 8, 3
 
 
 class Estimate(NamedTuple):
@@ -58,7 +59,7 @@ def _without_warm_up(calls: Distribution) -> tuple[int, float, float]:
 def _wandering(course: Sequence[tuple[int, float]]) -> float:
     """The standard error that stretches of one run give, from its running count and sum."""
     points = list(dict(course).items())[1:]  # Up to the first, it warms up.
-    stretches = min(len(points) - 1, _STRETCHES)
+    stretches = min(len(points) - 1, STRETCHES)
     if stretches < _LEAST_STRETCHES:
         return 0.0
     ends = [points[round(n * (len(points) - 1) / stretches)] for n in range(stretches + 1)]
@@ -84,7 +85,10 @@ def of_timing(
     return Estimate(mean, max(math.sqrt(variance / most), drift), fastest)
 
 
-def of_samples(values: Sequence[float]) -> Estimate:
-    if len(values) < _LEAST_STRETCHES:
-        return Estimate(fmean(values), math.inf)
-    return Estimate(fmean(values), stdev(values) / math.sqrt(min(len(values), _STRETCHES)))
+def error_of_difference(a: Estimate, b: Estimate) -> float:
+    """Runs of one program scatter alike, so what one scatters far more is a change, not chance.
+
+    Otherwise a loss that jumps, or steps that slow down halfway, would widen their own band.
+    """
+    calmer, wilder = sorted((a.error, b.error))
+    return math.hypot(calmer, wilder if math.isinf(wilder) else min(wilder, _UNLIKE * calmer))

@@ -1,6 +1,5 @@
 """All that is compared of one run."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -12,6 +11,8 @@ from rankscope._export.journal.layout import Category
 from rankscope._export.journal.reader import NoJournal
 from rankscope._report import totals
 from rankscope._report.comparison.estimates import Estimate, of_timing
+from rankscope._report.comparison.loss_curves import Curve, add_curves
+from rankscope._report.losses import Series
 from rankscope._report.measurements import final_readings
 from rankscope._report.report import Report, build_report
 from rankscope._report.runs import Run
@@ -36,8 +37,8 @@ class Profile:
     name: str
     timings: dict[Key, Estimate] = field(default_factory=dict)
     calls: dict[Key, int] = field(default_factory=dict)
-    losses: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
-    """By the metric's name: steps and values, in the last attempt."""
+    losses: dict[Series, Curve] = field(default_factory=dict)
+    """In the last attempt."""
     facts: dict[str, str] = field(default_factory=dict)
     """What it ran, and with which versions."""
 
@@ -46,6 +47,11 @@ class Profile:
         """The largest rank's: its peak where that is known."""
         peaks = [w.memory_bytes or 0 for attempt in self.report.attempts for w in attempt.workers]
         return max(peaks, default=0) or self.highest(names.WORKER_MEMORY, names.MEMORY)
+
+    def nonfinite(self, loss: Series) -> str | None:
+        """`nan`, `inf` or `-inf`, if that is what the loss ended as on some rank."""
+        ends = (each for each in self.report.metrics if each.nonfinite)
+        return next((v.nonfinite for v in ends if Series.of(v.name, v.attributes) == loss), None)
 
     def highest(self, *metrics: str) -> float | None:
         values = (each.value or 0 for each in self.report.metrics if each.name in metrics)
@@ -106,10 +112,7 @@ def profile(run: Run) -> Profile:
         ]
         if estimate := of_timing(each, [course for course in courses if course]):
             found.timings[key], found.calls[key] = estimate, sum(calls.total for calls in each)
-    for name in totals.LOSSES:
-        for moments in histories:
-            values = {at.steps: at.values.get((name, None), math.nan) for at in moments}
-            if finite := [(step, value) for step, value in values.items() if math.isfinite(value)]:
-                found.losses.setdefault(name, []).extend(finite)
+    for moments in histories:
+        add_curves(found.losses, moments)
     found.facts = _facts(found.report, followed[:1])
     return found

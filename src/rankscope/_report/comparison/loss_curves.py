@@ -1,0 +1,129 @@
+"""A run's losses by step, and their levels at the last steps that two runs both reached."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import combinations, pairwise
+from statistics import fmean, median, stdev
+from typing import NamedTuple
+
+from rankscope._report.comparison.estimates import STRETCHES, Estimate
+from rankscope._report.losses import Series
+from rankscope._report.totals import Totals
+
+# The last part of the steps is where losses are compared: the shortest that has enough values.
+_SHARES = (0.1, 0.25, 0.5, 0.75)
+_ENOUGH, _LEAST = 8, 3
+# A gauge's last values are a fair sample, and its extremes are not. A short run has too few.
+_ENOUGH_LAST_VALUES = 160
+_MAX_FITTED, _MAX_INDEPENDENT = 48, 24
+# Another seed can leave a healthy run this far behind, as a share of its steps.
+_BEHIND = 0.25
+
+Sample = tuple[float, float]
+"""A step and a value."""
+
+
+@dataclass
+class Curve:
+    last_values: list[Sample] = field(default_factory=list)
+    extremes: set[Sample] = field(default_factory=set)
+
+
+def add_curves(curves: dict[Series, Curve], moments: Sequence[Totals]) -> None:
+    """Add one process's values. Where no steps were counted, each value counts as one."""
+    for series in moments[-1].losses if moments else ():
+        curve, before = curves.setdefault(series, Curve()), None
+        steps = [(at.time, at.steps or at.loss_counts.get(series, 0)) for at in moments]
+        for at, (_, step) in zip(moments, steps, strict=True):
+            value = at.losses.get(series, math.nan)
+            if math.isfinite(value) and value != before:  # A gauge repeats its last value.
+                curve.last_values.append((step, before := value))
+            extremes = at.loss_extremes.get(series, ())
+            curve.extremes.update((_step_at(time, steps), value) for time, value in extremes)
+
+
+def _step_at(time: float, steps: Sequence[tuple[float, int]]) -> float:
+    after = min(bisect_left(steps, (time, 0)), len(steps) - 1)
+    (since, first), (until, last) = steps[max(after - 1, 0)], steps[after]
+    return first + (last - first) * min((time - since) / (until - since), 1) if after else last
+
+
+class Levels(NamedTuple):
+    first_step: int
+    last_step: int
+    a: Estimate
+    b: Estimate
+    progress: float
+    """By how much the better run's loss fell in the steps by which a healthy one may be behind."""
+
+
+def _within(samples: Sequence[Sample], first: float, last: float) -> list[Sample]:
+    return [(step, value) for step, value in samples if first <= step <= last]
+
+
+def _slope(samples: Sequence[Sample]) -> float:
+    """Theil and Sen's, which a spike does not move."""
+    pairs = combinations(samples[:: math.ceil(len(samples) / _MAX_FITTED)], 2)
+    return median([(v - u) / (t - s) for (s, u), (t, v) in pairs if t - s >= 1] or [0.0])
+
+
+def _scatter(samples: Sequence[Sample], slope: float) -> float:
+    values = [value - slope * step for step, value in samples]
+    # Few values can lie close together by chance. The factor is roughly Student's.
+    return stdev(values) * (1 + 3 / len(values)) if len(values) >= _LEAST else math.inf
+
+
+def _wandering(samples: Sequence[Sample], slope: float) -> float:
+    """The standard error that the means of consecutive stretches give."""
+    if len(samples) < 2 * STRETCHES:
+        return 0.0
+    values = [value - slope * step for step, value in samples]
+    ends = [n * len(values) // STRETCHES for n in range(STRETCHES + 1)]
+    return stdev(fmean(values[i:j]) for i, j in pairwise(ends)) / math.sqrt(STRETCHES)
+
+
+def _level(samples: Sequence[Sample], slope: float, step: float) -> float:
+    """The mean at `step`, without the highest and lowest fifth: one bad batch is no regression."""
+    values = sorted(value + slope * (step - at) for at, value in samples)
+    cut = max(len(values) // 5, len(values) >= _LEAST)
+    return fmean(values[cut : len(values) - cut])
+
+
+def levels(a: Curve, b: Curve) -> list[Levels]:
+    """Over the last steps that both reached, and then over ever fewer, for a late jump."""
+    is_long = min(len(a.last_values), len(b.last_values)) >= _ENOUGH_LAST_VALUES
+    uses_extremes = not is_long and a.extremes and b.extremes
+    runs = [sorted(each.extremes if uses_extremes else each.last_values) for each in (a, b)]
+    if not all(runs):
+        return []
+    last = min(run[-1][0] for run in runs)
+    for share in _SHARES:
+        first = math.floor(last * (1 - share))
+        tails = [_within(run, first, last) for run in runs]
+        if min(map(len, tails)) >= _ENOUGH:
+            break
+    if not all(tails):
+        return []
+    # Scatter is taken about the trend, and the trend from the run in which nothing jumped.
+    slopes = list(map(_slope, tails))
+    scatters = list(map(_scatter, tails, slopes))
+    slope = slopes[scatters.index(min(scatters))]
+    better = min((0, 1), key=lambda run: median(value for _, value in tails[run]))
+    earlier = _within(runs[better], first - _BEHIND * last, (1 - _BEHIND) * last) or tails[better]
+    progress = median(v for _, v in earlier) - median(v for _, v in tails[better])
+
+    def since(start: float, caution: float) -> Levels:
+        parts = [_within(tail, start, last) for tail in tails]
+        middle, found = fmean(step for part in parts for step, _ in part), []
+        for part, scatter in zip(parts, scatters, strict=True):
+            error = max(
+                scatter / math.sqrt(min(len(part), _MAX_INDEPENDENT)), _wandering(part, slope)
+            )
+            found.append(Estimate(_level(part, slope, middle), caution * error))
+        return Levels(math.floor(start), round(last), found[0], found[1], max(progress, 0.0))
+
+    # Each further look is a further chance of a false alarm, so it takes twice the difference.
+    starts = (min(tail[-count:][0][0] for tail in tails) for count in (_ENOUGH, _LEAST))
+    return [since(first, 1), *(since(start, 2) for start in starts)]
