@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from rankscope._base.text import seconds
 from support import until
 from support.browser import DESKTOP, PHONE, Tab, chromium, contrast, lines, traces, write_page
 from support.jobs import FAULTY, Job
@@ -102,13 +103,16 @@ def colour(page, name):
 
 def test_a_hang_has_its_beginning_and_its_whole_length(page, troubled):
     hang, ended_at = finding(troubled, "hang"), troubled.report["attempts"][-1]["ended_at"]
-    began = hang["at"] - hang["evidence"]["idle_s"]
+    began = hang["began_at"]
+    assert began == pytest.approx(hang["noticed_at"] - hang["evidence"]["idle_s"], abs=0.001)
     text = card(page, "Hang").inner_text()
     assert page.inner_text("h1").startswith("Hang: rank 1 on ")
     assert moment(text) == int(began)
-    length = f"{ended_at - began:.3g} s"
+    length = f"{hang['cost_s']:.3g} s"
+    assert hang["cost_s"] == pytest.approx(ended_at - began, abs=0.001)
     assert ended_at - hang["at"] >= NOTICED_FOR_S
-    assert f"no progress for {length}" in text and f"lasted {length}" in text
+    assert f"no progress for {length}" in page.inner_text("h1")
+    assert hang["summary"] in text and f"lasted {length}" in text
     bars = traces(page.locator("#bars"))
     assert bars["hung"]["x"][-1] == pytest.approx(1000 * (ended_at - began), abs=1)
     assert (set(bars["culprit"]["y"]), set(bars["waiting"]["y"])) == ({"rank 1"}, {"rank 0"})
@@ -126,13 +130,15 @@ def test_a_crash_on_the_other_node_has_its_moment_and_its_traceback(page, troubl
     assert traces(page.locator("#bars"))["victim"]["y"] == ["rank 0"]
 
 
-def test_a_straggler_stands_out_in_a_chart_and_has_a_cost(page):
+def test_a_straggler_stands_out_in_a_chart_and_ends_with_the_hang(page, troubled):
     straggler = card(page, "Straggler")
     straggler.get_by_role("link", name="Chart").click()
     [bars] = traces(straggler.locator("figure").first).values()
     assert bars["x"][1] > 1.5 * bars["x"][0]
     assert bars["colour"] == [colour(page, "others"), colour(page, "culprit")]
-    assert re.search(r"total cost\s+[\d.]+ m?s", straggler.inner_text())
+    late, hang = finding(troubled, "straggler"), finding(troubled, "hang")
+    assert f"Cost to the job: {seconds(late['cost_s'])}" in straggler.inner_text()
+    assert late["began_at"] < late["ended_at"] <= hang["began_at"]
     assert traces(page.locator("#bars"))["warning"]["y"][0] == "rank 1"
 
 
@@ -156,12 +162,12 @@ def test_a_finding_links_to_its_evidence(page):
 def test_an_event_shows_its_values(page):
     page.fill("[data-view=search]", "epoch.end")
     assert len(lines(page)) == 4
-    assert all(re.search(r"epoch\.end epoch=[01] loss=\d\.\d+", line) for line in lines(page))
+    assert all(re.search(r"{epoch=[01] loss=\d\.\d+} epoch\.end", line) for line in lines(page))
 
 
 def test_the_loss_comes_first_as_a_curve_with_its_spike_and_every_metric_is_in_reach(page):
     first = page.locator("#curves figure").first
-    assert first.locator("b").inner_text() == "loss"
+    assert first.locator("b").inner_text().partition(",")[0] == "loss"
     losses = [value for value in traces(first)["rank 0"]["y"] if value is not None]
     late = losses[len(losses) // 2 :]
     assert len(losses) > 30 and max(late) > 10 * late[-1] and losses[0] > 10 * late[-1]
@@ -184,12 +190,10 @@ def test_every_time_is_in_one_named_zone(desktop, troubled):
     desktop.fill("[data-view=search]", "starts: ")
     started = troubled.report["started_at"]
     assert zones() == {"UTC+05:30"} and moment(desktop.inner_text("#verdict")) == int(started)
-    assert logged().startswith(f"{datetime.fromtimestamp(round(started, 3), ZONE):%H:%M:%S}")
+    assert logged().startswith(f"{datetime.fromtimestamp(int(started), ZONE):%H:%M:%S}")
     desktop.select_option("[data-view=zone]", "utc")
     assert zones() == {"UTC"}
-    assert logged().startswith(
-        f"{datetime.fromtimestamp(round(started, 3), timezone.utc):%H:%M:%S}"
-    )
+    assert logged().startswith(f"{datetime.fromtimestamp(int(started), timezone.utc):%H:%M:%S}")
 
 
 def test_the_view_is_in_the_url_and_comes_back(desktop, tabs):

@@ -51,7 +51,7 @@ class _Printer:
             who = "r" + rank_list(list(ranks)).partition(" ")[2].replace(" ", "")
         else:
             who = next((f"r{rank}" for rank in ranks), printable(entry.host) or "-")
-        second, millisecond = divmod(int(entry.time * 1000), 1000)
+        second, millisecond = divmod(entry.time_ns // 10**6, 1000)
         attempt = "- " if entry.attempt is None else f"a{entry.attempt}"
         level = SEVERITY_TEXT.get(entry.severity) or "-"
         prefix = f"{_second(second)}.{millisecond:03} {attempt} {who:<5} {level:<5}"

@@ -4,11 +4,11 @@ from rich.table import Table
 from rich.text import Text
 
 from rankscope._base.text import printable
-from rankscope._report import screen, tables
+from rankscope._report import screen, tables, tracebacks
 from rankscope._report.report import Report
 
 _STYLES = {"succeeded": "bold green", "running": "bold blue", "cancelled": "bold yellow"}
-_EXCERPT_LINES = 14
+_MAX_PART_LINES = 24
 _MAX_FUNCTIONS = 15
 
 
@@ -21,8 +21,15 @@ def show(report: Report) -> None:
     def excerpt(title: str, text: str) -> None:
         line()
         line(title, "bold")
-        for each in text.rstrip().split("\n")[-_EXCERPT_LINES:]:
-            line(f"  {each.expandtabs()[:500]}")
+        for part in tracebacks.fold(text):
+            if part.folded_as:
+                line(f"    ... {part.folded_as}", "dim")
+                continue
+            lines, half = part.text.split("\n"), _MAX_PART_LINES // 2
+            if len(lines) > _MAX_PART_LINES + 1:
+                lines[half:-half] = [f"  ... {len(lines) - 2 * half} more lines"]
+            for each in lines:
+                line(f"  {each.expandtabs()[:500]}")
 
     for headline in report.headlines:
         line(headline, "bold")
@@ -61,7 +68,7 @@ def show(report: Report) -> None:
             last = (
                 f", last collective {group['last_collective']}" if group["last_collective"] else ""
             )
-            stack = "\n".join(group["stack"].split("\n")[-6:]) or f"no stack: {group['condition']}"
+            stack = group["stack"] or f"no stack: {group['condition']}"
             excerpt(f"Stack of {group['ranks']}{last}", stack)
     grid(tables.attempts(report))
     grid(tables.phases(report))

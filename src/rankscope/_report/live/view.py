@@ -115,7 +115,7 @@ def _findings(job: LiveJob) -> list[Text]:
     ]
     lines = [
         line(
-            f"{time.strftime('%H:%M:%S', time.localtime(each['at']))} {each['summary']}",
+            f"{time.strftime('%H:%M:%S', time.localtime(each['began_at']))} {each['summary']}",
             "bold red" if each["severity"] == "error" else "yellow",
         )
         for each in current

@@ -18,13 +18,18 @@ _SPECIAL = re.compile(r"[\\.^$*+?{}\[\]|()]")
 
 
 class Entry(NamedTuple):
-    time: float
+    time_ns: int
+    """Lines that were read together are a nanosecond apart, which a float would not hold."""
     attempt: int | None
     rank: int | None
     host: str
     severity: int
     text: str
     """It may have several lines. An event's values stand before its name."""
+
+    @property
+    def time(self) -> float:
+        return self.time_ns / 1e9
 
 
 class Filter(NamedTuple):
@@ -96,8 +101,9 @@ class Decoder:
         for message in messages:
             text = message.body.string_value
             if (not search or search(text)) and (message.severity_number or INFO) >= level:
-                time = message.time_unix_nano / 1e9
-                yield Entry(time, attempt, rank, host, message.severity_number, text)
+                yield Entry(
+                    message.time_unix_nano, attempt, rank, host, message.severity_number, text
+                )
 
     def _records(self, resource: Attributes, messages: Any) -> Iterator[Entry]:
         wanted, is_agent = self._wanted, resource.get(names.PROCESS_KIND) == "agent"
@@ -121,8 +127,8 @@ class Decoder:
                 continue
             text = _text(name, body, facts)
             if not wanted.pattern or wanted.pattern.search(text):
-                time, host = message.time_unix_nano / 1e9, resource.get(names.HOST, "")
-                yield Entry(time, attempt, rank, host, severity, text)
+                host = resource.get(names.HOST, "")
+                yield Entry(message.time_unix_nano, attempt, rank, host, severity, text)
 
     def _repeats(self, name: str, body: str) -> bool:
         """A hang or a straggler is told as a finding, and by an older event in the same words."""

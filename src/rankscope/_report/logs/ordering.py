@@ -26,7 +26,7 @@ class Timeline:
     def __init__(self, wanted: Filter) -> None:
         self._wanted = wanted
         self._streams: dict[tuple[str, Category], tuple[Follower, Decoder]] = {}
-        self._held: list[tuple[float, int, Entry]] = []
+        self._held: list[tuple[int, int, Entry]] = []
         self._characters, self._serial = 0, itertools.count()
 
     def read(self, run: Run) -> Iterator[Entry]:
@@ -43,7 +43,7 @@ class Timeline:
         for time_ns, frame, decoder in heapq.merge(*streams, key=itemgetter(0)):
             yield from self.release(time_ns / 1e9 - WRITTEN_WITHIN_S)
             for entry in decoder.entries(frame):
-                heapq.heappush(self._held, (entry.time, next(self._serial), entry))
+                heapq.heappush(self._held, (entry.time_ns, next(self._serial), entry))
                 self._characters += len(entry.text)
 
     def _frames(
@@ -57,9 +57,9 @@ class Timeline:
             yield from ((frame.time_ns, frame, decoder) for frame in frames)
 
     def release(self, until: float) -> Iterator[Entry]:
-        held = self._held
+        held, until_ns = self._held, until * 1e9
         while held and (
-            held[0][0] <= until or len(held) > MAX_HELD or self._characters > MAX_HELD_CHARACTERS
+            held[0][0] <= until_ns or len(held) > MAX_HELD or self._characters > MAX_HELD_CHARACTERS
         ):
             entry = heapq.heappop(held)[2]
             self._characters -= len(entry.text)

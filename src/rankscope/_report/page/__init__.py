@@ -12,6 +12,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from rankscope import __version__
+from rankscope._base import names
 from rankscope._base.text import seconds
 from rankscope._report import tables
 from rankscope._report.page import cards, curves, logs, ranks, timeline
@@ -20,7 +21,18 @@ from rankscope._report.sources import Process, without_gc
 
 MAX_BYTES = 9_500_000
 _MAX_FUNCTIONS = 60
-_SCRIPTS = ("view", "charts", "timeline", "curves", "measures", "ranks", "logs", "main")
+_SCRIPTS = (
+    "view",
+    "charts",
+    "timeline",
+    "steps",
+    "scales",
+    "curves",
+    "measures",
+    "ranks",
+    "logs",
+    "main",
+)
 
 
 def _asset(name: str) -> str:
@@ -67,7 +79,8 @@ def render(report: Report, processes: Sequence[Process]) -> str:
         "featured": featured,
         "ranks": directory,
         "measures": [measure.for_page(key) for key, measure in measures.items()],
-        "unusual": next(iter(ranks.most_unusual(measures, tables.blamed(report))), None),
+        "evidence": [key for card in shown for kind, key in card.charts if kind == "measure"],
+        "steps": names.STEPS,
         "curves": list(drawn.values()),
         "timeline": timeline.build(report, shown, featured),
     }

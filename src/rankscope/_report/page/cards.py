@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rankscope._base import names
-from rankscope._base.text import plural, rank_list, seconds, size, without_colour
+from rankscope._base.text import plural, rank_list, size
 from rankscope._base.values import shorten
-from rankscope._report import periods, tables
+from rankscope._report import periods, tables, tracebacks
 from rankscope._report.page import ranks
 from rankscope._report.report import Report
 
@@ -18,15 +18,15 @@ _MAX_CHARTS = 2
 _MAX_STACKS = 8
 _MAX_ROWS = 16
 _MAX_EXCERPT = 6_000
-_LINES_IN_VIEW = 10
-# Python's marks under a line of a traceback point at nothing once the line has wrapped.
-_UNDERLINE = re.compile(r"^ +[~^]+\n", re.MULTILINE)
 # What the summary, the period or a part of its own already says.
-_SAID = ("waits", "stacks", "cause", "detail", "location", "idle_s", "since", "cost_s")
+_SAID = (
+    *("waits", "stacks", "cause", "detail", "location"),
+    *("idle_s", "since", "cost_s", "step", "finite_at"),
+)
 _INTERNAL = ("measured_from",)
 # By a key of the evidence: the measures and the curves that may show it, the best first.
 _MEASURES = {
-    "lag_s": (ranks.OWN_WORK, names.COLLECTIVE_LAG),
+    "lag_s": (ranks.OWN_WORK,),
     "bytes": (names.WORKER_MEMORY,),
     "waits": (ranks.WAITED, names.STEPS),
     "location": (ranks.TROUBLE,),
@@ -44,8 +44,7 @@ _CURVES = {
 class Excerpt(NamedTuple):
     title: str
     remark: str
-    earlier: str
-    last: str
+    parts: list[tracebacks.Part]
     is_blamed: bool
 
 
@@ -55,7 +54,6 @@ class Card:
     finding: dict[str, Any]
     period: periods.Period
     title: str
-    summary: str
     verb: str
     course: str
     facts: list[tuple[str, str]]
@@ -110,10 +108,8 @@ def _table(key: str, rows: list[dict[str, Any]]) -> tables.Table:
 
 
 def _excerpt(title: str, remark: str, text: str, is_blamed: bool) -> Excerpt:
-    text = _UNDERLINE.sub("", without_colour(text))
-    lines = shorten(text.rstrip(), _MAX_EXCERPT).split("\n")
-    cut = len(lines) - _LINES_IN_VIEW if len(lines) > _LINES_IN_VIEW + 2 else 0
-    return Excerpt(title, remark, "\n".join(lines[:cut]), "\n".join(lines[cut:]), is_blamed)
+    parts = [part._replace(text=shorten(part.text, _MAX_EXCERPT)) for part in tracebacks.fold(text)]
+    return Excerpt(title, remark, parts, is_blamed)
 
 
 def _excerpts(finding: dict[str, Any], report: Report) -> Iterator[Excerpt]:
@@ -133,26 +129,46 @@ def _excerpts(finding: dict[str, Any], report: Report) -> Iterator[Excerpt]:
         yield _excerpt(f"Stack of {group['ranks']}", remark, text, is_blamed)
 
 
-def _suggested(finding: dict[str, Any], table: Mapping[str, Sequence[str]]) -> list[str]:
-    """What the evidence names, be it a function, a phase or a metric, and what its keys imply."""
-    evidence = finding["evidence"]
-    named = [value for key, value in evidence.items() if key not in _SAID and type(value) is str]
-    keys = [key for name in named for key in (ranks.function_key(name), name)]
-    keys += [key for clue, implied in table.items() if clue in evidence for key in implied]
-    keys += [key for name in named for key in (ranks.phase_key(name), ranks.phase_curve(name))]
+def _implied(finding: dict[str, Any], table: Mapping[str, Sequence[str]]) -> list[str]:
+    keys = (key for clue, keys in table.items() if clue in finding["evidence"] for key in keys)
     return [key.replace(ranks.ATTEMPT, str(finding["attempt"])) for key in keys]
+
+
+def _named(finding: dict[str, Any]) -> list[str]:
+    """The functions, phases and metrics that the evidence names."""
+    evidence = finding["evidence"].items()
+    return [value for key, value in evidence if key not in _SAID and type(value) is str]
+
+
+def _by_rank(finding: dict[str, Any], measures: Mapping[str, ranks.Measure]) -> list[str]:
+    """A mean over all steps understates a trouble that only some of them had."""
+    keys = [*map(ranks.function_key, _named(finding)), *_implied(finding, _MEASURES)]
+    keys += map(ranks.phase_key, _named(finding))
+    is_throughout = not finding["step"] and finding["last_step"] is None
+    return [
+        key
+        for key in keys
+        if key in measures
+        and measures[key].sets_apart(finding["ranks"])
+        and (is_throughout or not ranks.is_mean(key))
+    ]
+
+
+def _over_time(finding: dict[str, Any], curves: Mapping[str, Any]) -> list[str]:
+    """A metric that the evidence names speaks for itself, in the series that were not finite."""
+    named = [curve for curve in curves.values() if curve["name"] in _named(finding)]
+    broken = [c for c in named if any("nonfinite" in line for line in c["lines"].values())]
+    if named:
+        return [curve["key"] for curve in broken or named]
+    keys = [*_implied(finding, _CURVES), *map(ranks.phase_curve, _named(finding))]
+    return [key for key in keys if key in curves]
 
 
 def _charts(
     finding: dict[str, Any], measures: Mapping[str, ranks.Measure], curves: Mapping[str, Any]
 ) -> list[tuple[str, str]]:
-    """A measure is evidence only if the blamed rank does differ from all the others in it."""
-    suggested = (key for key in _suggested(finding, _MEASURES) if key in measures)
-    telling = [key for key in suggested if measures[key].distance(finding["ranks"]) > 0]
-    over_time = [key for key in _suggested(finding, _CURVES) if key in curves]
-    if not (telling or over_time):
-        telling = ranks.most_unusual(measures, finding["ranks"])
-    by_rank, by_time = [("measure", key) for key in telling], [("curve", k) for k in over_time]
+    by_rank = [("measure", key) for key in _by_rank(finding, measures)]
+    by_time = [("curve", key) for key in _over_time(finding, curves)]
     return list(dict.fromkeys([*by_rank[:1], *by_time[:1], *by_rank, *by_time]))[:_MAX_CHARTS]
 
 
@@ -166,14 +182,11 @@ def build(
         period = periods.period_of(finding, report)
         rest = dict(_unsaid(finding["evidence"]))
         facts = [_fact(key, value) for key, value in rest.items() if not _is_table(value)]
-        if period.cost_s:
-            facts.insert(0, ("total cost", seconds(period.cost_s)))
         card = Card(
             number,
             finding,
             period,
             _title(finding),
-            periods.summary_of(finding, period),
             periods.verb_of(finding, period),
             periods.course_of(finding, period, report),
             facts,

@@ -125,13 +125,12 @@ function timeAxis(figure) {
   };
 }
 
-// The ranks that stand apart from the crowd, each with its colour.
-function singledOut(blamed, present) {
-  const found = new Map(
-    blamed
-      .slice(0, 4)
-      .map((rank, place) => [rank, colour(["culprit", "warning", "hung", "suspect"][place])]),
-  );
+// The ranks that stand apart from the crowd, each with its colour. Red says that it is at fault.
+function singledOut(blamed, present, isAtFault = true) {
+  const paints = isAtFault
+    ? ["culprit", "warning", "hung", "suspect"]
+    : ["failed", "optimizer", "forward", "backward"];
+  const found = new Map(blamed.slice(0, 4).map((rank, place) => [rank, colour(paints[place])]));
   const picked = view.number("rank");
   if (picked !== null && !found.has(picked)) found.set(picked, colour("picked"));
   return new Map([...found].filter(([rank]) => present(rank)));

@@ -1,5 +1,6 @@
 // A metric over time, with a line for each rank.
 
+const MAX_MARKS = 200;
 const PALETTE = [
   "#4f8fe0",
   "#45b0a0",
@@ -30,11 +31,84 @@ function findingLines() {
       text: String(number),
       textposition: "end",
       textangle: 0,
-      yanchor: "bottom",
-      padding: 0,
+      xanchor: "right",
+      yanchor: "top",
+      padding: 4,
       font: { size: 10 },
     },
   }));
+}
+
+const nameOf = (rank) => (rank === null ? "the process" : `rank ${rank}`);
+
+// Each run of values that were not finite, the first first. Its mark is where the line breaks off.
+function nonfiniteRuns(curve, ranks) {
+  const [since, until] = timeRange();
+  const runs = ranks.flatMap((rank) => {
+    const { x, y, nonfinite = [] } = curve.lines[rank];
+    return nonfinite.map((run) => {
+      const before = y.findLast((value, i) => value !== null && x[i] <= (run.at + run.until) / 2);
+      return { ...run, rank, value: before ?? y.find((value) => value !== null) };
+    });
+  });
+  return runs.filter((run) => run.until >= since && run.at <= until).sort((a, b) => a.at - b.at);
+}
+
+function shaded(runs) {
+  const spans = [];
+  for (const { at, until } of runs) {
+    if (at <= spans.at(-1)?.[1]) spans.at(-1)[1] = Math.max(spans.at(-1)[1], until);
+    else spans.push([at, until]);
+  }
+  return spans.slice(0, MAX_MARKS).map(([since, until]) => ({
+    type: "rect",
+    x0: clock.stamp(data.start + since),
+    x1: clock.stamp(data.start + until),
+    yref: "paper",
+    y0: 0,
+    y1: 1,
+    layer: "below",
+    fillcolor: colour("warning"),
+    opacity: 0.15,
+    line: { width: 0 },
+  }));
+}
+
+// A run of NaNs may know its exact step.
+const stepOf = (point) =>
+  Number.isInteger(point.step) ? `step ${counted(point.step)}` : aboutStep(point.rank, point.at);
+
+// As `nan at step 7 on rank 1, and on 2 other ranks`. The first point is the one that is named.
+function remarkOn(points, unit) {
+  const [first] = points;
+  const others = new Set(points.map((point) => point.rank)).size - 1;
+  return [
+    first.text ?? quantity(first.value, unit),
+    stepOf(first) && ` at ${stepOf(first)}`,
+    first.rank === null ? "" : ` on ${nameOf(first.rank)}`,
+    others ? `, and on ${plural(others, "other rank")}` : "",
+  ].join("");
+}
+
+// Plotly prefers the small points of a line to the mark that lies over them.
+function pointedAt({ x, y, xaxis, yaxis, customdata }, marked) {
+  const covering = marked.flatMap((trace) =>
+    trace.customdata.filter(
+      (_, i) =>
+        Math.hypot(xaxis.d2p(trace.x[i]) - xaxis.d2p(x), yaxis.d2p(trace.y[i]) - yaxis.d2p(y)) < 7,
+    ),
+  );
+  return covering.at(-1) ?? customdata;
+}
+
+function leftUndrawn(curve, ranks) {
+  const [total, picked, notes] = [rankCount(), view.number("rank"), []];
+  if (ranks.length < total && ranks[0] !== null)
+    notes.push(`${ranks.length} of ${plural(total, "rank")} are drawn.`);
+  if (picked in data.ranks.hosts && !(picked in curve.lines)) notes.push(`Rank ${picked} is not.`);
+  const sampled = ranks.filter((rank) => curve.lines[rank].sampled).length;
+  if (sampled) notes.push(`For ${plural(sampled, "rank")} only some exports were read.`);
+  return notes;
 }
 
 // The part of a line that is in view, with a point more at each end, so that the y axis fits it.
@@ -76,39 +150,85 @@ function drawCurve(figure, curve, blamed, isEvidence = false) {
   const name = (members) =>
     members.length > 1
       ? plural(members.length, named.size ? "other rank" : "rank")
-      : members[0] === null
-        ? "the process"
-        : `rank ${members[0]}`;
-  const [total, picked, notes] = [rankCount(), view.number("rank"), []];
-  if (ranks.length < total && ranks[0] !== null)
-    notes.push(`${ranks.length} of ${plural(total, "rank")} are drawn.`);
-  if (picked in data.ranks.hosts && !(picked in curve.lines)) notes.push(`Rank ${picked} is not.`);
-  const sampled = ranks.filter((rank) => curve.lines[rank].sampled).length;
-  if (sampled)
-    notes.push(
-      `For ${plural(sampled, "rank")} only some exports were read, so a spike may be missing.`,
-    );
+      : nameOf(members[0]);
+  const byRank = ranks.map((rank) =>
+    inView(curve.lines[rank], rank).filter((point) => point.value !== null),
+  );
+  const scale = fitScale(
+    byRank.map((points) => points.map((point) => point.value)),
+    curve.unit,
+  );
+  const onScale = (value) => Math.min(Math.max(value, scale.low), scale.high);
+  const spikes = byRank
+    .flat()
+    .filter((point) => onScale(point.value) !== point.value)
+    .sort((a, b) => Math.abs(b.value) - Math.abs(a.value));
+  const runs = nonfiniteRuns(curve, ranks);
+  // The first of the marks is drawn last, and so lies on top.
+  const marks = (kind, points, symbol) => {
+    const shown = points.slice(0, MAX_MARKS).reverse();
+    return {
+      name: kind,
+      customdata: shown,
+      mode: "markers",
+      cliponaxis: false,
+      x: shown.map((point) => clock.stamp(data.start + Math.max(point.at, timeRange()[0]))),
+      y: shown.map((point) => onScale(point.value) / size),
+      marker: {
+        size: 11,
+        symbol: shown.map(symbol),
+        color: shown.map((point) => named.get(point.rank) ?? colour("others")),
+        line: { color: colour("page"), width: 1 },
+      },
+    };
+  };
+  const lines = groups.map(({ members, paint, points }) => ({
+    name: name(members),
+    customdata: points,
+    marker: { size: 4 },
+    mode: points.length < 25 * Math.min(members.length, 8) ? "lines+markers" : "lines",
+    line: { color: paint, width: members.length === 1 && isSingledOut.has(members[0]) ? 2 : 1.2 },
+    x: points.map((point) => (point.at === null ? null : clock.stamp(data.start + point.at))),
+    y: points.map((point) => (point.value === null ? null : point.value / size)),
+  }));
+  const marked = [
+    marks("off the scale", spikes, (it) => `triangle-${it.value > scale.high ? "up" : "down"}`),
+    marks("not finite", runs, () => "x"),
+  ].filter((trace) => trace.x.length);
+  const notes = [
+    ...(runs.length ? [`✕ ${remarkOn(runs)}.`] : []),
+    ...(spikes.length ? [`Off the scale: ${remarkOn(spikes, curve.unit)}.`] : []),
+    ...(figure.matches("#curves > :not(:first-child)") ? [] : leftUndrawn(curve, ranks)),
+  ];
   plot(figure, {
-    title: captionOf(curve.title, unit),
+    title: captionOf(curve.title, unit) + (scale.type === "log" ? ", log scale" : ""),
     legend: groups.map(({ members, paint }) => [name(members), paint]).reverse(),
-    note: figure.matches("#curves > :not(:first-child)") ? "" : notes.join(" "),
-    traces: groups.map(({ members, paint, points }) => ({
-      name: name(members),
-      customdata: points,
-      marker: { size: 4 },
-      mode: points.length < 25 * Math.min(members.length, 8) ? "lines+markers" : "lines",
-      line: { color: paint, width: members.length === 1 && isSingledOut.has(members[0]) ? 2 : 1.2 },
-      x: points.map((point) => (point.at === null ? null : clock.stamp(data.start + point.at))),
-      y: points.map((point) => (point.value === null ? null : point.value / size)),
-    })),
+    note: notes.join(" "),
+    traces: [...lines, ...marked],
     layout: {
       height: figure.clientWidth > 700 ? 240 : 200,
+      margin: { l: 44, r: 10, t: 22, b: 20 },
       hoverdistance: 40,
-      shapes: findingLines(),
+      shapes: [...shaded(runs), ...findingLines()],
+      annotations: stepLabels(groups.at(-1).members[0], figure.clientWidth - 54),
       xaxis: timeAxis(figure),
-      yaxis: { rangemode: ["s", "By"].includes(curve.unit) ? "tozero" : "normal" },
+      yaxis: {
+        type: scale.type,
+        range: scale.range,
+        autorange: !scale.range,
+        exponentformat: "e",
+        minorloglabels: "complete",
+        rangemode: ["s", "By"].includes(curve.unit) ? "tozero" : "normal",
+      },
     },
-    describe: ({ customdata: it }) =>
-      `${name([it.rank])}: ${quantity(it.value, curve.unit)}\n${curve.title}\n${clock.full(data.start + it.at)}`,
+    describe(point) {
+      const it = pointedAt(point, marked);
+      return [
+        `${nameOf(it.rank)}: ${it.text ?? quantity(it.value, curve.unit)}`,
+        curve.title,
+        [clock.full(data.start + it.at), stepOf(it)].filter(Boolean).join(", "),
+      ].join("\n");
+    },
+    choose: (point) => view.change({ rank: pointedAt(point, marked).rank ?? "" }),
   });
 }

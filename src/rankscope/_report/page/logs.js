@@ -11,7 +11,7 @@ function matchingLines() {
       (attempt === null || row[1] === attempt) &&
       (rank === null || row[2] === rank) &&
       row[3] >= level &&
-      (!words || `${row[4]} ${row[5]}`.toLowerCase().includes(words)),
+      (!words || row[4].toLowerCase().includes(words)),
   );
 }
 
@@ -32,7 +32,7 @@ function showLines(rows, start, end, moment) {
   let day = "";
   const addMark = () =>
     add(list, "div", `${clock.stamp(moment).slice(11)} the finding's moment`, "mark");
-  rows.slice(start, end).forEach(([at, attempt, rank, level, text, values], i) => {
+  rows.slice(start, end).forEach(([at, attempt, rank, level, text], i) => {
     const [date, time] = clock.stamp(at).split(" ");
     if (date !== day) add(list, "div", `${(day = date)} ${clock.zone}`, "day");
     if (moment && at >= moment && !(rows[start + i - 1]?.[0] >= moment)) addMark();
@@ -45,7 +45,7 @@ function showLines(rows, start, end, moment) {
         .filter(Boolean)
         .join(" "),
     );
-    add(add(line, "div", text), "em", values && ` ${values}`);
+    add(line, "div", text);
   });
   if (moment && end >= rows.length && rows.at(-1)?.[0] < moment) addMark();
   const shown = Math.min(end, rows.length) - start;

@@ -57,7 +57,7 @@ function draw() {
     hidden: view.number("rank") === null,
     textContent: `rank ${view.number("rank")} ✕`,
   });
-  const overTime = ["rank", "zoom", "zone"];
+  const overTime = ["rank", "zoom", "zone", "scale"];
   for (const figure of all(".finding figure")) {
     const { measure, curve, blamed } = figure.dataset;
     const ranks = JSON.parse(`[${blamed}]`);
@@ -109,6 +109,7 @@ function follow(event) {
 async function start() {
   const [facts, lines, plotly] = await Promise.all(["data", "logs", "plotly"].map(unpack));
   [data, logs] = [JSON.parse(facts), JSON.parse(lines)];
+  for (const row of logs.rows) row[0] /= 1000; // From milliseconds.
   add(document.body, "script", plotly);
   fillControls();
   document.addEventListener("input", ({ target }) =>

@@ -66,7 +66,8 @@ function drawBars(figure, measure, named) {
 
 function drawMeasure(figure, measure, blamed) {
   const values = valuesOf(measure);
-  const named = singledOut(blamed, (rank) => values.has(rank));
+  const isEvidence = data.evidence.includes(measure.key);
+  const named = singledOut(blamed, (rank) => values.has(rank), isEvidence);
   if (rankCount() <= MAX_BARS) return drawBars(figure, measure, named);
   const crowd = [...values].filter(([rank]) => !named.has(rank));
   const largest = largestOf(measure.values);

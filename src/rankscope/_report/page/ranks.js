@@ -121,7 +121,7 @@ function drawRanks() {
   byId("about").textContent = describeRank(rank);
   drawPhases(byId("phases"));
   drawComparison(byId("picked"), rank);
-  const measure = measureOf(view.text("measure")) ?? measureOf(data.unusual) ?? data.measures[0];
+  const measure = measureOf(view.text("measure")) ?? data.measures[0];
   byId("by-rank").hidden = !measure || rankCount() < 2;
   if (byId("by-rank").hidden) return;
   byId("by-rank").firstChild.value = measure.key;

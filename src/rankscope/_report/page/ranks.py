@@ -1,7 +1,7 @@
 """The page's account of every rank: where it ran, how it ended, and one number for each measure."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from statistics import median
@@ -32,8 +32,7 @@ _TITLES = {
 _MAX_ATTEMPTS = 5
 _MAX_LABEL = 160
 _MAX_NUMBERS = 300_000
-# To be shown unasked, a rank must lie this many times farther out than the others are apart.
-_UNUSUAL = 3
+_LEAST_S = 0.001
 
 
 @dataclass
@@ -42,15 +41,15 @@ class Measure:
     unit: str
     values: dict[int, float] = field(default_factory=dict)
 
-    def distance(self, blamed: Sequence[int]) -> float:
-        """How far the first blamed rank lies outside the others' range. Not positive if inside."""
+    def sets_apart(self, blamed: Sequence[int]) -> bool:
+        """Whether the first blamed rank lies outside the others' range, by more than a trifle."""
         accused = set(blamed)
         others = [value for rank, value in self.values.items() if rank not in accused]
         if not (others and blamed and blamed[0] in self.values):
-            return 0.0
-        low, high, own = min(others), max(others), self.values[blamed[0]]
-        usual_gap = max(high - low, abs(median(others)) / 10, 1e-9)
-        return max(own - high, low - own) / usual_gap
+            return False
+        own = self.values[blamed[0]]
+        least = max(abs(median(others)) / 20, _LEAST_S if self.unit == "s" else 0.0)
+        return max(own - max(others), min(others) - own) > least
 
     def for_page(self, key: str) -> dict[str, Any]:
         ordered = sorted(self.values)
@@ -70,6 +69,11 @@ def function_key(name: str) -> str:
 
 def phase_key(name: str) -> str:
     return f"phase:{name}"
+
+
+def is_mean(key: str) -> bool:
+    """Whether the measure is a mean over all of the job's steps or calls."""
+    return key.startswith((OWN_WORK, function_key(""), phase_key("")))
 
 
 def phase_curve(name: str) -> str:
@@ -109,7 +113,7 @@ def _waits(report: Report, attempt: AttemptSummary) -> dict[int, float]:
         f for f in report.findings if f["attempt"] == attempt.attempt and "idle_s" in f["evidence"]
     ]
     if stalls and not found:
-        stall = max(stalls, key=lambda finding: finding["at"])
+        stall = max(stalls, key=lambda finding: finding["noticed_at"])
         rows, length = stall["evidence"].get("waits", ()), periods.period_of(stall, report).length
         found = dict.fromkeys(stall["ranks"], 0.0)
         found |= {rank: length for row in rows for rank in tables.ranks_in(row["ranks"])}
@@ -120,19 +124,25 @@ def _waits(report: Report, attempt: AttemptSummary) -> dict[int, float]:
 def _numbers(report: Report) -> Iterator[tuple[str, str, str, int | None, float | None]]:
     """The key, title and unit of a measure, with a rank and its value."""
     for each in report.phases:
-        yield OWN_WORK, "own work, a step", "s", each.rank, each.step_s - each.waiting_s
+        yield OWN_WORK, "own work, in a mean step", "s", each.rank, each.step_s - each.waiting_s
         for phase in (*names.PHASES, "waiting"):
-            yield phase_key(phase), f"{phase}, a step", "s", each.rank, getattr(each, f"{phase}_s")
+            yield (
+                phase_key(phase),
+                f"{phase}, in a mean step",
+                "s",
+                each.rank,
+                getattr(each, f"{phase}_s"),
+            )
     for attempt in main_attempts(report):
         number = str(attempt.attempt)
         which = f", attempt {number}" * (len(report.attempts) > 1)
         waited = WAITED.replace(ATTEMPT, number), f"how long each rank was left waiting{which}"
         yield from ((*waited, "s", *each) for each in _waits(report, attempt).items())
-        if attempt.status in ("failed", "cancelled") and attempt.workers:
-            key, first = (
-                TROUBLE.replace(ATTEMPT, number),
-                min(w.trouble_at for w in attempt.workers),
-            )
+        # A death by signal is dated too roughly for this.
+        is_rough = any(w.ending == "failed" and (w.exit_code or -1) < 0 for w in attempt.workers)
+        if attempt.status in ("failed", "cancelled") and attempt.workers and not is_rough:
+            key = TROUBLE.replace(ATTEMPT, number)
+            first = min(w.trouble_at for w in attempt.workers)
             title = f"how much later than the first each rank stopped{which}"
             yield from ((key, title, "s", w.rank, w.trouble_at - first) for w in attempt.workers)
     for timing in report.functions:
@@ -153,17 +163,6 @@ def measures(report: Report, always: Sequence[int]) -> dict[str, Measure]:
                 found[key] = Measure(title, unit)
             found[key].values[rank] = value
     return dict(sorted(found.items(), key=lambda each: each[0].startswith(_OF_THE_END)))
-
-
-def most_unusual(among: Mapping[str, Measure], blamed: Sequence[int]) -> list[str]:
-    """For a finding that suggests no chart: the measure, if any, that sets its rank far apart."""
-    distances = {
-        key: measure.distance(blamed)
-        for key, measure in among.items()
-        if len(measure.values) > 2 and not key.startswith(_OF_THE_END)
-    }
-    best = max(distances, key=distances.__getitem__, default="")
-    return [best] if best and distances[best] >= _UNUSUAL else []
 
 
 def directory(report: Report, processes: Sequence[Process]) -> dict[str, Any]:

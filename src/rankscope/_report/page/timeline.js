@@ -86,7 +86,7 @@ function drawTimeline(figure) {
     },
     describe: ({ customdata: it }) =>
       it.number
-        ? `${it.title}\n${clock.full(it.at)}`
+        ? `${it.title}\n${clock.full(it.at)}${it.step === null ? "" : `, step ${it.step}`}`
         : `${name(it.row)}: ${it.state} for ${quantity(it.until - it.since, "s")}\nfrom ${clock.full(it.since)}\n${it.text}`,
     choose: ({ customdata: it }) =>
       it.number && view.change({ show: `finding-${it.number}` }, true),

@@ -5,7 +5,8 @@ let data;
 const byId = (id) => document.getElementById(id);
 const all = (selector) => [...document.querySelectorAll(selector)];
 const rankCount = () => Object.keys(data.ranks.hosts).length;
-const plural = (count, noun) => `${count.toLocaleString("en-US")} ${noun}${count === 1 ? "" : "s"}`;
+const counted = (count) => count.toLocaleString("en-US");
+const plural = (count, noun) => `${counted(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 // The job's text only ever reaches the page through `textContent`.
 function add(parent, tag, text = "", className = "") {
@@ -59,7 +60,8 @@ const clock = {
   },
   // Milliseconds that read as the zone's own time when they are taken for UTC.
   shifted: (at) => (at + clock.offset * 60) * 1000,
-  stamp: (at) => new Date(clock.shifted(at)).toISOString().slice(0, 23).replace("T", " "),
+  // A date drops fractions, and a float may fall just short of its whole millisecond.
+  stamp: (at) => new Date(clock.shifted(at) + 0.01).toISOString().slice(0, 23).replace("T", " "),
   full: (at) => `${clock.stamp(at).slice(0, 19)} ${clock.zone}`,
 };
 
@@ -87,8 +89,9 @@ function scaleFor(unit, largest) {
 
 function quantity(value, unit) {
   const [name, size] = scaleFor(unit, value);
-  const shown =
-    Number.isInteger(value / size) && value < 1e15
+  if (Math.abs(value / size) >= 1e12)
+    return `${Number((value / size).toPrecision(4)).toExponential()} ${name}`.trim();
+  const shown = Number.isInteger(value / size)
       ? (value / size).toLocaleString("en-US")
       : Number((value / size).toPrecision(unit === "s" ? 3 : 4));
   return `${shown} ${name}`.trim();
