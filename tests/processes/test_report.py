@@ -8,12 +8,12 @@ import shutil
 
 import pytest
 
-from rankscope._report.page import render
+from rankscope._report.page import curves, render
 from rankscope._report.page.curves import thinned
 from rankscope._report.page.ranks import measures
 from rankscope._report.periods import period_of
 from rankscope._report.report import build_report
-from rankscope._report.sources import find_jobs
+from rankscope._report.runs import Runs
 from rankscope._report.tables import notes
 from support import ROOT, cli, python
 from support.browser import Tab, chromium, lines, traces, write_page
@@ -22,6 +22,11 @@ from support.simulated import simulate
 from support.telemetry import dumped
 
 FORMAT_1 = ROOT / "tests/journals/format-1"
+
+
+def processes_in(folder):
+    [run] = Runs([str(folder)]).find()
+    return run.processes()
 
 
 def test_a_format_1_journal_opens_whole(tmp_path, collector):
@@ -69,7 +74,7 @@ def test_of_several_jobs_the_newest_is_reported_and_the_others_are_named(tmp_pat
     for name in ("older", "newer"):
         python("event('e')", RANKSCOPE_DIR=tmp_path, TORCHELASTIC_RUN_ID=name)
     result = cli("report", tmp_path)
-    assert "job newer" in result.stdout and "--job: older" in result.stderr
+    assert "job newer" in result.stdout and "Before it: older" in result.stderr
     assert "job older" in cli("report", tmp_path, "--job=older").stdout
 
 
@@ -109,7 +114,7 @@ def test_the_page_stays_small_and_hostile_names_stay_text(browser, tmp_path):
     page.select_option("[data-view=metric]", f"{hostile}299")
     assert page.locator("#curves b").first.inner_text() == f"{hostile}299 (<b>)"
     assert page.is_visible("summary:text-is('Timings')") and page.is_hidden("#by-rank")
-    assert lines(page)[-1].endswith(f"{hostile} {hostile}={hostile}")
+    assert lines(page)[-1].endswith(f"{{{hostile}={json.dumps(hostile)}}} {hostile}")
     page.evaluate("location.hash = 'show=%22]&zoom=x~1&rank=-1e999&measure=__proto__&at=1e300'")
     page.evaluate("draw()")
     assert page.locator("img, a[href*='//']").count() == 0
@@ -117,7 +122,7 @@ def test_the_page_stays_small_and_hostile_names_stay_text(browser, tmp_path):
 
 
 def test_a_finding_of_an_unknown_kind_is_shown_with_all_of_its_evidence():
-    processes = find_jobs([str(FORMAT_1)]).popitem()[1]
+    processes = processes_in(FORMAT_1)
     report = build_report("job", processes)
     evidence = {"retries": 3, "queue_s": 0.25, "function": "load", "links": [{"peer": "<b>"}]}
     report.findings = [report.findings[1] | {"kind": "slow_link", "evidence": evidence}]
@@ -127,7 +132,7 @@ def test_a_finding_of_an_unknown_kind_is_shown_with_all_of_its_evidence():
 
 
 def test_a_stall_that_left_no_last_evidence_still_has_its_chart():
-    processes = find_jobs([str(FORMAT_1)]).popitem()[1]
+    processes = processes_in(FORMAT_1)
     report = build_report("job", processes)
     hang = report.findings[2]
     hang["evidence"]["waits"] = [{"ranks": "ranks 0, 2-3"}]
@@ -141,7 +146,7 @@ def test_past_a_thousand_ranks_functions_are_read_of_a_sample_with_the_blamed(
     monkeypatch.setattr("rankscope._report.report._MAX_RANKS_IN_FULL", 16)
     monkeypatch.setattr("rankscope._report.report._RANKS_SAMPLED", 4)
     simulate(tmp_path, "--ranks=32", "--seconds=10")
-    processes = find_jobs([str(tmp_path)])["simulated"]
+    processes = processes_in(tmp_path)
     report, whole = (build_report("job", processes, every_rank=each) for each in (False, True))
     assert {timing.rank for timing in report.functions} == set(report.sampled_ranks) >= {8, 19}
     assert len(report.sampled_ranks) <= 8 and "the blamed ones among them" in notes(report)[-1]
@@ -159,6 +164,25 @@ def test_a_long_curve_is_thinned_without_losing_a_spike():
     assert len(kept) <= 101 and {points[4_321], points[777], points[-1]} <= set(kept)
 
 
+def test_a_spike_and_a_nan_are_drawn_though_their_exports_are_skipped(tmp_path, monkeypatch):
+    script = """
+        from pathlib import Path
+        for step in range(300):
+            put_metric("loss", {150: 1e6, 160: float("nan")}.get(step, 1.0)), rankscope.flush()
+        files = lambda: Path(os.environ["RANKSCOPE_DIR"]).rglob("*.interim.*")
+        size = lambda: sum(path.stat().st_size for path in files())
+        before = size()
+        while size() < before + 100:  # Until a snapshot between two exports has been written.
+            put_metric("loss", 1.0), time.sleep(0.01)
+    """
+    python(script, RANKSCOPE_DIR=tmp_path)
+    monkeypatch.setattr(curves, "_BYTES_READ", (3_000,) * 3)
+    processes = processes_in(tmp_path)
+    [line] = curves.read(build_report("job", processes), processes, [])["loss"]["lines"].values()
+    assert line["sampled"] and 1e6 in line["y"]
+    assert [run["text"] for run in line["nonfinite"]] == ["nan"]
+
+
 def test_the_verdicts_of_a_format_1_journal_come_out_as_findings():
     findings = json.loads(cli("report", FORMAT_1, "--json").stdout)["findings"]
     assert [(f["attempt"], f["kind"], f["severity"], f["ranks"]) for f in findings] == [
@@ -166,3 +190,6 @@ def test_the_verdicts_of_a_format_1_journal_come_out_as_findings():
         (1, "straggler", "warning", [0]),
         (1, "hang", "info", [1]),
     ]
+    hang = findings[2]
+    assert hang["began_at"] == hang["noticed_at"] - hang["evidence"]["idle_s"] < hang["at"]
+    assert hang["cost_s"] == hang["ended_at"] - hang["began_at"]

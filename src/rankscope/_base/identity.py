@@ -106,7 +106,8 @@ def place_in_job() -> Attributes:
             names.PROCESS_KIND: process_kind(),
         }
     else:
-        place[names.JOB_ID] = launch.best_job_id()
+        # The job's next run may get the same id, as from one address and port. This it will not.
+        place[names.JOB_ID], place[names.PROCESS_FAMILY] = launch.best_job_id(), launch.family_id()
     return {key: value for key, value in place.items() if value is not None}
 
 

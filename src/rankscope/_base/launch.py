@@ -109,6 +109,11 @@ def best_job_id() -> str:
             return master()
     elif master() and ("RANK" in environ or "LOCAL_RANK" in environ):
         return master()
+    return family_id()
+
+
+def family_id() -> str:
+    """Shared by a process and its `multiprocessing` children, such as a loader's workers."""
     from multiprocessing import current_process
 
     # Random, unless the job has set its own, and handed to every process that it starts.

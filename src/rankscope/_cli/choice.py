@@ -60,8 +60,8 @@ class Choice:
         return self.run
 
 
-def narrow(given: Sequence[str], job_id: str | None = None) -> tuple[list[str], str | None]:
+def narrow(given: Sequence[str]) -> tuple[list[str], str | None]:
     """For a command that reads whole folders: which, and the job in them if one was named."""
     if given and not _is_job_id(given):
-        return list(given), job_id
-    return Choice(given, job_id).run.directories, given[0] if given else job_id
+        return list(given), None
+    return Choice(given).run.directories, given[0] if given else None

@@ -1,7 +1,8 @@
 """The runs under a folder: which files are whose, found by reading little."""
 
+import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,8 +14,10 @@ from rankscope._export.journal import layout, reader
 from rankscope._export.journal.frames import NewerFormat
 from rankscope._export.journal.layout import Category, Segment, Streams
 from rankscope._export.otlp.messages import item_lists, plain_attributes
+from rankscope._report import reruns
 from rankscope._report.report import Report, build_report
-from rankscope._report.sources import Process
+from rankscope._report.reruns import Life, Member
+from rankscope._report.sources import Process, without_gc
 
 # A process may learn its rank, and its job's id, after it starts. These are written to the end.
 _LATEST = (Category.LIFECYCLE, Category.INTERIM, Category.METRICS)
@@ -31,11 +34,14 @@ def resource_of(streams: Streams, writer: str) -> Attributes:
 
 
 def _first_write(streams: Streams, writer: str) -> float:
-    for category in Category:
-        for segment in streams.get((writer, category), ()):
-            for frame in reader.read_frames(segment):
-                return frame.time_ns / 1e9
-    return 0.0
+    segments = (s for category in Category for s in streams.get((writer, category), ())[:1])
+    first = filter(None, (next(reader.read_frames(segment), None) for segment in segments))
+    return min((frame.time_ns / 1e9 for frame in first), default=0.0)
+
+
+def _last_write(streams: Iterable[Sequence[Segment]]) -> float:
+    last = filter(None, (next(reader.newest_first(segments), None) for segments in streams))
+    return max((frame.time_ns / 1e9 for _, frame in last), default=0.0)
 
 
 class Folder(NamedTuple):
@@ -45,10 +51,16 @@ class Folder(NamedTuple):
     streams: Streams
     agents: Sequence[str]
     """The writers that supervise. With none, the library was used alone."""
+    members: Mapping[str, Member] = {}
+    """By writer, where none supervises."""
 
     @property
     def writers(self) -> list[str]:
         return sorted({writer for writer, _ in self.streams})
+
+    def of(self, writers: set[str]) -> "Folder":
+        streams = {stream: found for stream, found in self.streams.items() if stream[0] in writers}
+        return Folder(self.path, streams, ())
 
 
 @dataclass
@@ -76,9 +88,7 @@ class Run:
         return (s for folder in self.folders for found in folder.streams.values() for s in found)
 
     def last_record_at(self) -> float:
-        streams = (segments for folder in self.folders for segments in folder.streams.values())
-        last = (next(reader.newest_first(segments), None) for segments in streams)
-        return max((frame.time_ns / 1e9 for _, frame in filter(None, last)), default=0.0)
+        return _last_write(found for folder in self.folders for found in folder.streams.values())
 
     def is_alive(self) -> bool:
         return any(
@@ -87,6 +97,7 @@ class Run:
             for writer in (*folder.agents, *folder.writers)
         )
 
+    @without_gc()
     def processes(self, workers: bool = True) -> list[Process]:
         found = {
             writer: Process(folder.path, writer, folder.streams)
@@ -119,7 +130,8 @@ def _runs_in(path: str, streams: Streams) -> list[Run]:
     found = []
     for job_id, share in shares.items():
         own = {writer for writer, _ in share}
-        folder = Folder(path, share, [agent for agent in agents if agent in own])
+        members = {writer: Member.of(resources[writer]) for writer in own if resources[writer]}
+        folder = Folder(path, share, [agent for agent in agents if agent in own], members)
         started_at = min(filter(None, (_first_write(share, writer) for writer in own)), default=0)
         is_stub = not folder.agents and all(
             resources[writer].get(names.PROCESS_KIND) == "agent"
@@ -138,7 +150,7 @@ def _join(parts: Iterable[Run]) -> list[Run]:
         run.folders += part.folders
         run.started_at = min(run.started_at, part.started_at)
         run.is_stub &= part.is_stub
-    return sorted(runs.values(), key=lambda run: run.started_at)
+    return list(runs.values())
 
 
 class Runs:
@@ -147,6 +159,7 @@ class Runs:
     def __init__(self, roots: Sequence[str]) -> None:
         self._roots, self._listings = roots, reader.Listings()
         self._parts: dict[str, tuple[Streams, list[Run]]] = {}
+        self._lives: dict[str, Life] = {}
 
     def find(self) -> list[Run]:
         """The newest last. A node that has yet to learn its job's id is a run of its own."""
@@ -163,7 +176,33 @@ class Runs:
             raise refused
         if refused:
             warn_once(f"leaving out a run: {refused}", key="newer format")
-        return _join(part for _, parts in self._parts.values() for part in parts)
+        jobs = _join(part for _, parts in self._parts.values() for part in parts)
+        runs = (run for job in jobs for run in self._runs_of(job))
+        return sorted(runs, key=lambda run: run.started_at)
+
+    def _runs_of(self, job: Run) -> list[Run]:
+        """The newest keeps the job's id. An earlier one adds the end of its first writer's name."""
+        if job.is_watched or job.is_stub or not job.job_id:
+            return [job]
+        places = {writer: folder for folder in job.folders for writer in folder.members}
+        members = {writer: folder.members[writer] for writer, folder in places.items()}
+        *earlier, last = reruns.split(members, lambda writer: self._life(places[writer], writer))
+        if not earlier:
+            return [job]
+        ids = [f"{job.job_id}~{writers[0].rpartition('_')[2]}" for writers in earlier]
+        runs = []
+        for job_id, writers in zip([*ids, job.job_id], [*earlier, last], strict=True):
+            folders = (folder.of(set(writers)) for folder in job.folders)
+            started_at = min(self._lives[writer].first_write for writer in writers)
+            runs.append(Run(job_id, started_at, [each for each in folders if each.streams]))
+        return runs
+
+    def _life(self, folder: Folder, writer: str) -> Life:
+        if writer not in self._lives or self._lives[writer].last_write == math.inf:
+            own = (folder.streams.get((writer, category), ()) for category in Category)
+            until = math.inf if layout.writer_alive(folder.path, writer) else _last_write(own)
+            self._lives[writer] = Life(_first_write(folder.streams, writer), until)
+        return self._lives[writer]
 
     def update(self, run: Run) -> Run:
         """It is known by its writers, since its id may be agreed on only after they start."""
@@ -171,7 +210,7 @@ class Runs:
         same = [
             each
             for each in self.find()
-            if (each.job_id and each.job_id == run.job_id)
+            if (each.job_id and each.job_id == run.job_id and each.is_watched)
             or any(writers.intersection(f.agents or f.writers) for f in each.folders)
         ]
         if not same:
@@ -180,7 +219,7 @@ class Runs:
 
 
 def newest(runs: Sequence[Run]) -> Run:
-    """As `report` chooses: nodes that wait for a rendezvous belong to the job that is running."""
+    """Nodes that wait for a rendezvous belong to the job that is running."""
     told = [run for run in runs if not run.is_stub] or runs
     named = [run for run in told if run.job_id]
     waiting = [run for run in told if not run.job_id and run.started_at and run.is_alive()]

@@ -3,7 +3,7 @@
 import gc
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
@@ -149,12 +149,9 @@ class Process:
     def ranks(self) -> set[int | None]:
         return {*self.supervised} if self.is_agent else {self.rank}
 
-    def records(
-        self, category: Category, frame: Frame, backwards: bool = False
-    ) -> Iterator[Record]:
+    def records(self, category: Category, frame: Frame) -> Iterator[Record]:
         for _, messages in item_lists("logs", reader.decode(category, frame)):
-            for message in reversed(messages) if backwards else messages:
-                yield self._record(message)
+            yield from map(self._record, messages)
 
     def _record(self, message: Any) -> Record:
         return Record(
@@ -171,28 +168,3 @@ class Process:
         return [
             record for frame in self.frames(category) for record in self.records(category, frame)
         ]
-
-
-def _started_at(processes: Sequence[Process]) -> float:
-    return min(p.first_write for p in [each for each in processes if each.is_agent] or processes)
-
-
-@without_gc()
-def find_jobs(roots: Sequence[str]) -> dict[str | None, list[Process]]:
-    """Processes by job id, the newest job last. None holds nodes that have yet to learn theirs."""
-    jobs: dict[str | None, list[Process]] = {}
-    seen: set[str] = set()
-    for directory, streams in reader.find_journals(roots).items():
-        for name in sorted({name for name, _ in streams} - seen):  # A copy may be among the roots.
-            if (process := Process(directory, name, streams)).resource:
-                seen.add(name)
-                jobs.setdefault(process.resource.get(names.JOB_ID), []).append(process)
-    if len(jobs) > 1:
-        jobs = dict(sorted(jobs.items(), key=lambda job: _started_at(job[1])))
-    # `rankscope exec` leaves a few lines of its own where it hands over to a torchrun agent.
-    told = {
-        job_id: found
-        for job_id, found in jobs.items()
-        if any(not p.is_agent or p.alive or p.segments(Category.LIFECYCLE) for p in found)
-    }
-    return told or jobs
