@@ -45,7 +45,7 @@ def accuracy(number: int, draw: random.Random) -> Scores:
         measured["other_s"] -= measured["waiting_s"]
     errors = [abs(measured[f"{each}_s"] / truth[each] - 1) for each in PHASES]
     found = [each["evidence"] for each in report["findings"] if each["ranks"] == [rank]]
-    cost = (truth["step"] - healthy[rank]["step"]) * (steps - 1)
+    cost = (truth["step"] - healthy[rank]["step"]) * steps
     return {
         "case": f"{parallel}, {phase} on rank {rank}",
         "rank and phase named": [each["phase"] for each in found] == [phase],
