@@ -19,10 +19,15 @@ class Tab:
     def __init__(self, browser, path, **options):
         self.page, self.url, self.problems = browser.new_page(**options), path.as_uri(), []
         self.page.on("pageerror", self.problems.append)
-        self.page.on("console", lambda said: said.type == "error" and self.problems.append(said))
+        self.page.on("console", self._hear)
         self.page.on("request", lambda it: it.url.startswith(self.url) or self.problems.append(it))
         self.page.goto(self.url)
         self.wait()
+
+    def _hear(self, said):
+        """Chromium also complains of a touch that comes while an earlier swipe still scrolls."""
+        if said.type == "error" and "Ignored attempt to cancel a touch" not in said.text:
+            self.problems.append(said)
 
     def wait(self):
         self.page.wait_for_selector("body:not([aria-busy])")
