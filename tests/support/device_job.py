@@ -13,7 +13,8 @@ STEPS, REPLAYS = 77, 3
 rank = int(os.environ["RANK"])
 gpu = FakeCuda(real_time=True).install()
 # Graphs were hooked as torch was imported, before the stand-in took their place.
-next(each for each in process.worker._probes if each.name == "cuda_graphs")._hook(torch.cuda)
+[graphs] = (each for each in process.worker._probes if each.name == "cuda_graphs")
+graphs._hook("CUDAGraph", torch.cuda)
 
 
 def all_reduce():

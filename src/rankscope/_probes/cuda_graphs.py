@@ -1,6 +1,7 @@
 """CUDA graphs. A replay runs no Python and passes the flight recorder by, and yet is progress."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,12 +21,11 @@ class CudaGraphs(Probe):
         self._steps: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self.on_replayed_step: Callable[[], None] = lambda: None
         cuda.usage.on_captured = self._note_captured
-        for module in _CLASSES:
-            patching.when_imported(module, self._hook)
+        for module, name in _CLASSES.items():
+            patching.when_imported(module, partial(self._hook, name))
 
-    def _hook(self, module: ModuleType) -> None:
-        feature = "sign of progress from CUDA graphs"
-        if graph_class := patching.find(module, _CLASSES[module.__name__], feature):
+    def _hook(self, name: str, module: ModuleType) -> None:
+        if graph_class := patching.find(module, name, "sign of progress from CUDA graphs"):
             patching.wrap_method(graph_class, "replay", self._replay)
             cuda.usage.watch_captures(graph_class)
 

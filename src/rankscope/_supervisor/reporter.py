@@ -106,13 +106,13 @@ class AttemptReporter:
 
     def finding_ended(self, finding: Finding, final: bool, replaced: bool) -> None:
         assert finding.ended_at is not None
-        pause = finding.ended_at - finding.at + finding.evidence.get("idle_s", 0)
+        pause = finding.ended_at - finding.began_at
         body = f"{'replaced' if replaced else 'over'}: {finding.summary}"
         if finding.is_stall and not replaced:
             body = f"progress resumed after {seconds(pause)}"
             self._alarm(names.HANG_END, body, {names.HANG_IDLE: pause}, INFO)
         elif finding.kind == "straggler":
-            body = f"rank {finding.ranks[0]} keeps up again"
+            body = f"rank {finding.ranks[0]} keeps up again: {finding.summary}"
             self._alarm(names.STRAGGLER_END, body, {names.RANK: finding.ranks[0]}, INFO)
         facts = finding.attributes() | {names.FINDING_FINAL: final}
         del facts[f"{names.FINDING_PREFIX}evidence"]

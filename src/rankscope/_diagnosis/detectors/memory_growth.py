@@ -50,7 +50,8 @@ def detect(evidence: Evidence) -> list[Finding]:
         memory = rank.parts["memory"]
         left_s = memory["free"] / (by_host[rank.host] if memory["shared"] else per_second)
         if left_s < _HORIZON_S * (2 if str(rank.rank) in known else 1):
-            found.append(known.get(str(rank.rank)) or _finding(rank, growth, per_second, left_s))
+            new = _finding(rank, growth, per_second, left_s, evidence.at)
+            found.append(known.get(str(rank.rank)) or new)
     keys = {finding.key for finding in found}
     found += [each for key, each in known.items() if key not in keys and _lasts(each, evidence)]
     return sorted(found, key=lambda finding: finding.key not in known)[:_MAX_RANKS]
@@ -85,7 +86,7 @@ def _rate_up_to_peak(samples: list[tuple[float, int]]) -> float | None:
     return found[1] if found else None
 
 
-def _finding(rank: Rank, growth: float, per_second: float, left_s: float) -> Finding:
+def _finding(rank: Rank, growth: float, per_second: float, left_s: float, now: float) -> Finding:
     memory = rank.parts["memory"]
     used = memory["total"]
     share = (
@@ -101,4 +102,5 @@ def _finding(rank: Rank, growth: float, per_second: float, left_s: float) -> Fin
         [rank.rank],
         evidence={"bytes": used, "bytes_per_s": per_second, "limit_bytes": memory["limit"]},
         key=str(rank.rank),
+        began_at=now - growth / per_second,
     )
