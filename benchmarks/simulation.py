@@ -18,7 +18,7 @@ from pathlib import Path
 from subjects import LINE
 
 from rankscope._base import names
-from rankscope._base.identity import Identity
+from rankscope._base.job.identity import Identity
 from rankscope._base.records import DEBUG, ERROR, INFO, WARN, Lines, Log, Span, SpanRef
 from rankscope._base.settings import Settings
 from rankscope._diagnosis.evidence import Rank
@@ -30,7 +30,7 @@ from rankscope._export.journal.layout import Category, Segment
 from rankscope._export.otlp.encoding import Encoder, no_pause
 from rankscope._export.otlp.fields import add_attributes
 from rankscope._export.otlp.messages import SCHEMAS
-from rankscope._supervisor.timeline import Placement
+from rankscope._supervisor.reporting.timeline import Placement
 from rankscope._telemetry.registry import Registry
 from support import simulated
 

@@ -12,7 +12,7 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from subjects import LINE
 
-from rankscope._base.identity import Identity
+from rankscope._base.job.identity import Identity
 from rankscope._base.records import INFO, Lines, Log, Signal, Span, SpanEvent, SpanRef
 from rankscope._base.settings import Settings
 from rankscope._export.exporters import to_sdk

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from rankscope._base import forks as _forks
+from rankscope._base.system import forks as _forks
 
 __version__ = "0.1.0"
 

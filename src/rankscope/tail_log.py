@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from threading import Event
 from typing import TextIO
 
+from rankscope._base import console
 from rankscope._base import names as _names
-from rankscope._base import streams
 from rankscope._base.errors import describe, warn_once
 from rankscope._base.records import Attributes
 from rankscope._base.state import process
-from rankscope._base.threads import Deadline
+from rankscope._base.system.threads import Deadline
 from rankscope._instruments.tail.tailer import TailedFile, Tailer
 from rankscope._telemetry import runtime as _runtime
 
@@ -35,11 +35,11 @@ class _Output:
             return
         try:
             try:
-                streams.write(self._dst, text)
+                console.write(self._dst, text)
             except UnicodeEncodeError as error:
                 warn_once(f"TailLog's dst is {error.encoding}; other characters are escaped")
                 encoding = getattr(self._dst, "encoding", None) or "ascii"
-                streams.write(self._dst, text.encode(encoding, "backslashreplace").decode(encoding))
+                console.write(self._dst, text.encode(encoding, "backslashreplace").decode(encoding))
         except Exception as error:
             warn_once(f"TailLog cannot write to its dst ({describe(error)}); export carries on")
 

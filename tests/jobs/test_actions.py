@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from rankscope._base.state import process
-from rankscope._supervisor.webhook import Webhook
+from rankscope._supervisor.reporting.webhook import Webhook
 from support import BIN, cli, run, until, warnings_in
 from support.jobs import FAULTY, RANKSCOPE_RUN, outcomes
 from support.webhooks import SECRET_PATH, Receiver

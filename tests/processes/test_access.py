@@ -9,10 +9,10 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from rankscope._base import helpers
 from rankscope._base.state import process
+from rankscope._base.system import helpers
 from rankscope._probes import channel
-from rankscope._supervisor.status_server import StatusServer
+from rankscope._supervisor.workers.status_server import StatusServer
 from support import cli, python, run
 from support.launched import EXEC, PYTHON, variables
 

@@ -6,13 +6,13 @@ import threading
 
 import pytest
 
-from rankscope._base import frames
+from rankscope._base.interpreter import frames
 from support import python
 
 # Each collection frees an object whose finalizer lets the main thread go on to its next stack.
 LOOKED_AT = """
     import gc, threading
-    from rankscope._base import stacks
+    from rankscope._base.interpreter import stacks
 
     arrived, go = threading.Lock(), threading.Lock()
     arrived.acquire(), go.acquire()
@@ -74,7 +74,7 @@ def test_the_collector_is_left_as_the_job_set_it(switch):
 
 
 FREED_ON_RETURN = """
-    from rankscope._base import frames
+    from rankscope._base.interpreter import frames
 
     alive, late, main = set(), 0, threading.get_ident()
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import rankscope
 from rankscope._base import errors
-from rankscope._base.identity import Identity
+from rankscope._base.job.identity import Identity
 from rankscope._base.records import Log, Point, Snapshot
 from rankscope._export.journal import frames, layout
 from rankscope._export.journal.layout import Category

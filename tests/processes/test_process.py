@@ -24,7 +24,7 @@ def mode(request, tmp_path):
 def test_exit_waits_for_one_deadline_in_all(silent_url, protocol, mode, collector_is):
     """Adds up the waits that exit asks for, which no load on this machine can inflate."""
     script = """
-        from rankscope._base import threads
+        from rankscope._base.system import threads
 
         class Clock:
             monotonic, perf_counter = time.monotonic, time.perf_counter
@@ -432,7 +432,7 @@ def test_a_fork_while_another_thread_first_touches_rankscope_does_not_hang():
 
 def test_a_child_can_start_even_if_the_fork_gave_up_waiting_for_another_thread(tmp_path):
     script = """
-        from rankscope._base import forks
+        from rankscope._base.system import forks
         forks._PATIENCE_S, held = 0.01, threading.Event()
 
         def hold():

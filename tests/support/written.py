@@ -5,7 +5,7 @@ import time
 from types import SimpleNamespace
 
 from rankscope._base import names
-from rankscope._base.identity import Identity
+from rankscope._base.job.identity import Identity
 from rankscope._base.records import INFO, Lines, Log
 from rankscope._base.settings import Settings
 from rankscope._base.state import process

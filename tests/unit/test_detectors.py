@@ -13,7 +13,7 @@ from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.exits import Departure, classify
 from rankscope._diagnosis.verdict import decide, diagnose, part_played
 from rankscope._probes.flight_recorder import read_counters
-from rankscope._supervisor.output import RecentOutput
+from rankscope._supervisor.workers.printed import RecentOutput
 from support.simulated import Recorder, ended, evidence, rank, three_dimensional
 
 WORLD = {"0": [0, 1, 2]}

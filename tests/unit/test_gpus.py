@@ -10,7 +10,7 @@ import pytest
 from rankscope._base import names
 from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.verdict import decide, diagnose
-from rankscope._supervisor.gpus import Gpu, Gpus
+from rankscope._supervisor.gpus.monitor import Gpu, Gpus
 from support import until
 from support.fake_nvml import FakeNvml
 from support.simulated import Recorder, ended, evidence, rank

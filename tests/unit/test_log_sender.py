@@ -15,7 +15,7 @@ from types import FunctionType, SimpleNamespace
 import pytest
 
 from rankscope._base import errors
-from rankscope._base.spool import SpoolReader, SpoolWriter
+from rankscope._base.system.spool import SpoolReader, SpoolWriter
 from rankscope._probes.log_records import LogSender
 
 ORIGINAL = logging.Handler.format

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from opentelemetry import trace
 
 import rankscope
-from rankscope._base import secrets
-from rankscope._base.masking import Masker
+from rankscope._base.masking import secrets
+from rankscope._base.masking.masker import Masker
 from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.signatures import SIGNATURES
 from rankscope._diagnosis.verdict import decide

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankscope._base import launch
-from rankscope._base.launch import Place
+from rankscope._base.job import launch
+from rankscope._base.job.launch import Place
 from rankscope._instruments.tail.json_lines import parse_record
 from rankscope._launchers.command.ending import Ending, Surroundings
 from rankscope._launchers.command.roster import KINDS, Claim, line_up, place_node
-from rankscope._supervisor.tables import Remote, Served
+from rankscope._supervisor.nodes.stores import Remote, Served
 from support import loopback
 
 SRUN = "SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_NODEID=1 SLURM_NTASKS=8 SLURM_STEP_ID=0"

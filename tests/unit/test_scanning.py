@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankscope._base import exceptions, secrets
-from rankscope._base.masking import Masker
+from rankscope._base.interpreter import exceptions
+from rankscope._base.masking import secrets
+from rankscope._base.masking.masker import Masker
 from rankscope._instruments.tail.lines import MAX_LINE_BYTES
 from rankscope._instruments.tail.stream import LineStream
 from support.tokens import leaked, private_key, tokens

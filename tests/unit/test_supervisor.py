@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import pytest
 
 from rankscope._base import names, status
-from rankscope._base.masking import Masker
+from rankscope._base.masking.masker import Masker
 from rankscope._base.records import NO_SPAN
 from rankscope._probes.monitor import Monitor
 from rankscope._probes.probe import Probe
-from rankscope._supervisor.exchange import NoExchange
-from rankscope._supervisor.memory import memory_limit, oom_kills
-from rankscope._supervisor.status_server import Inbox
+from rankscope._supervisor.nodes.exchange import NoExchange
+from rankscope._supervisor.reporting.timeline import MAX_TRACED_NODES, Placement
 from rankscope._supervisor.supervisor import Policy, Supervisor
-from rankscope._supervisor.timeline import MAX_TRACED_NODES, Placement
-from rankscope._supervisor.worker import Teardown, WatchedWorker
+from rankscope._supervisor.workers.memory import memory_limit, oom_kills
+from rankscope._supervisor.workers.status_server import Inbox
+from rankscope._supervisor.workers.worker import Teardown, WatchedWorker
 from support.simulated import Recorder
 from support.tokens import tokens
 

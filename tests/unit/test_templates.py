@@ -5,7 +5,7 @@ import random
 import psutil
 import pytest
 
-from rankscope._base.identity import Identity
+from rankscope._base.job.identity import Identity
 from rankscope._base.records import ERROR, INFO, NO_SPAN, Log, Span, SpanEvent, SpanRef
 from rankscope._export.otlp.encoding import Encoder
 

@@ -15,7 +15,7 @@ import rankscope
 from rankscope import Event, EventSource, put_metric, record
 from rankscope._base import values
 from rankscope._base.histogram import Histogram, quantile
-from rankscope._base.identity import Identity
+from rankscope._base.job.identity import Identity
 from rankscope._base.records import Log
 from rankscope._export.otlp.encoding import MAX_REQUEST_BYTES, Encoder
 from rankscope._instruments import meter

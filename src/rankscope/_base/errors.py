@@ -5,9 +5,9 @@ import signal
 import threading
 from types import TracebackType
 
+from rankscope._base.console import say
 from rankscope._base.records import Signal, take
 from rankscope._base.state import process
-from rankscope._base.streams import say
 from rankscope._base.text import printable
 
 THREAD_PREFIX = "rankscope-"

@@ -220,7 +220,7 @@ def resolve(options: Options, known_destinations: Collection[str]) -> Settings:
 def check_endpoint(endpoint: str, protocol: str) -> None:
     from urllib.parse import urlsplit
 
-    from rankscope._base.masking import Masker
+    from rankscope._base.masking.masker import Masker
 
     if protocol == "grpc" and endpoint.startswith(_GRPC_SCHEMES):
         return

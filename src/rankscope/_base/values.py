@@ -9,7 +9,7 @@ from typing import Any
 
 from rankscope._base import names
 from rankscope._base.errors import reraise_signal
-from rankscope._base.masking import MASK, QUICK_S, Masker
+from rankscope._base.masking.masker import MASK, QUICK_S, Masker
 from rankscope._base.records import Attributes
 
 MAX_TEXT = 65_536

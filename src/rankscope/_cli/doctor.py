@@ -10,9 +10,9 @@ from importlib import metadata
 from urllib.parse import urlsplit
 
 from rankscope import __version__
-from rankscope._base import secrets
 from rankscope._base import settings as config
-from rankscope._base.masking import Masker
+from rankscope._base.masking import secrets
+from rankscope._base.masking.masker import Masker
 from rankscope._base.records import SIGNALS, Signal
 from rankscope._base.settings import Options, Settings, Target
 from rankscope._base.text import printable

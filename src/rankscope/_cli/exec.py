@@ -7,15 +7,16 @@ import socket
 import subprocess
 from contextlib import suppress
 
-from rankscope._base import identity, launch, settings
+from rankscope._base import settings
+from rankscope._base.console import say
 from rankscope._base.errors import describe
-from rankscope._base.helpers import is_listening, listen
-from rankscope._base.streams import say
+from rankscope._base.job import identity, launch
+from rankscope._base.system.helpers import is_listening, listen
 from rankscope._export.destinations import KNOWN
 from rankscope._launchers import boot_variables
 from rankscope._launchers.command import parent, plan
 from rankscope._launchers.command.plan import Plan
-from rankscope._supervisor.pipes import Pipe
+from rankscope._supervisor.output.pipes import Pipe
 
 
 def _service_name(command: list[str]) -> str:

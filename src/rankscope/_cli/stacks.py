@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from rankscope._base import stacks
 from rankscope._base.errors import describe
-from rankscope._base.helpers import peer_of
+from rankscope._base.interpreter import stacks
+from rankscope._base.system.helpers import peer_of
 from rankscope._base.text import plural, rank_list, seconds
 from rankscope._cli import CommandError
 from rankscope._cli.choice import Choice, note
 from rankscope._report import screen
 from rankscope._report.live.job import Node
 from rankscope._report.runs import Run
-from rankscope._supervisor import stack_server
-from rankscope._supervisor.processes import stack_from_outside
+from rankscope._supervisor.workers import stack_server
+from rankscope._supervisor.workers.processes import stack_from_outside
 
 _PATIENCE_S = 2 * stack_server.PATIENCE_S + 2
 _IDLE_S = 2.0

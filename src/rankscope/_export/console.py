@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rankscope._base import names, streams
+from rankscope._base import console, names
 from rankscope._base.histogram import quantile
-from rankscope._base.identity import Identity
+from rankscope._base.job.identity import Identity
 from rankscope._base.records import (
     SEVERITY_TEXT,
     Attributes,
@@ -82,7 +82,7 @@ class Console(Queued):
         for time_ns, text in self._describe(signal, batch):
             clock = time.strftime("%H:%M:%S", time.localtime(time_ns // 10**9))
             # A write per line, so that ranks which share a pipe do not cut into each other.
-            streams.write(
+            console.write(
                 getattr(sys, self._stream),
                 f"{clock}.{time_ns // 10**6 % 1000:03} {who}{printable(text)}\n",
             )

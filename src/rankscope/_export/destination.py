@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from rankscope._base.records import Lines, Log, Point, Snapshot, Span
-from rankscope._base.threads import Condition
+from rankscope._base.system.threads import Condition
 
 
 class Destination:

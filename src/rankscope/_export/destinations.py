@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.metrics.export import MetricExporter
     from opentelemetry.sdk.trace.export import SpanExporter
 
-    from rankscope._base.identity import Identity
+    from rankscope._base.job.identity import Identity
     from rankscope._base.records import Signal
     from rankscope._base.settings import Settings
     from rankscope._export.destination import Destination

@@ -16,7 +16,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from rankscope import __version__
 from rankscope._base import names
 from rankscope._base.context import span_context
-from rankscope._base.identity import Identity
+from rankscope._base.job.identity import Identity
 from rankscope._base.records import (
     SEVERITY_TEXT,
     Attributes,

@@ -11,7 +11,7 @@ from rankscope import __version__
 from rankscope._base import names
 from rankscope._base.context import span_context
 from rankscope._base.errors import Guard
-from rankscope._base.identity import Identity
+from rankscope._base.job.identity import Identity
 from rankscope._base.records import NO_SPAN, Attributes, Point, Signal, Span, SpanRef, each_log
 from rankscope._export.exporters import context_of, log_record, status_of
 from rankscope._export.queued import Queued

@@ -16,7 +16,7 @@ from rankscope._base.records import (
     Span,
     count_items,
 )
-from rankscope._base.threads import Completion, Condition, Pacer, Wakeup, start_thread
+from rankscope._base.system.threads import Completion, Condition, Pacer, Wakeup, start_thread
 from rankscope._export.destination import Destination
 
 Item = Log | Lines | Span | Snapshot | Encoded

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rankscope._base import patching
 from rankscope._base.errors import reraise_signal
+from rankscope._base.interpreter import patching
 
 
 class Usage:

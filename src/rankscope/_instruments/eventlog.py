@@ -6,9 +6,10 @@ import time
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from rankscope._base import forks, names
+from rankscope._base import names
 from rankscope._base.errors import contain, count_dropped
 from rankscope._base.records import ERROR, INFO, WARN, Attributes, SpanRef
+from rankscope._base.system import forks
 from rankscope._base.values import Cleaner, as_number
 from rankscope._telemetry import runtime
 

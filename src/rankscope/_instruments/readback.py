@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rankscope._base.errors import count_dropped, on_own_thread, reraise_signal
 from rankscope._base.state import process
-from rankscope._base.threads import Condition, Deadline
+from rankscope._base.system.threads import Condition, Deadline
 from rankscope._instruments import cuda
 
 # CUDA queues about a thousand launches before it makes the host wait, and each copy is one.

@@ -1,7 +1,7 @@
 """What `sitecustomize` runs in each Python that a launcher's variables have reached."""
 
-from rankscope._base import identity
 from rankscope._base.errors import Guard
+from rankscope._base.job import identity
 from rankscope._probes import worker
 
 

@@ -2,7 +2,8 @@
 
 import sys
 
-from rankscope._base import frames, stacks, status
+from rankscope._base import status
+from rankscope._base.interpreter import frames, stacks
 from rankscope._instruments.sites import Profiler
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import marks

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 from rankscope._base import status
-from rankscope._base.descriptors import inode, move_aside
-from rankscope._base.helpers import connect
-from rankscope._base.spool import SpoolWriter
+from rankscope._base.system.descriptors import inode, move_aside
+from rankscope._base.system.helpers import connect
+from rankscope._base.system.spool import SpoolWriter
 from rankscope._probes.stack import current_frames
 
 _FLAGS = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL

@@ -13,8 +13,8 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import patching, stacks
 from rankscope._base.errors import Guard
+from rankscope._base.interpreter import patching, stacks
 from rankscope._base.status import Collectives
 from rankscope._instruments import cuda
 from rankscope._probes.flight_recorder import Counters, Entry, read_counters, read_entries

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from rankscope._base import patching
+from rankscope._base.interpreter import patching
 from rankscope._instruments import cuda
 from rankscope._probes.probe import Probe
 

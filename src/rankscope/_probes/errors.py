@@ -11,11 +11,14 @@ from collections.abc import Callable, Mapping
 from types import CodeType, FrameType
 from typing import Any, TypeGuard
 
-from rankscope._base import exceptions, frames, launch, names, patching, shortages, stacks
+from rankscope._base import names
 from rankscope._base.errors import Guard, describe, on_own_thread
+from rankscope._base.interpreter import exceptions, frames, patching, stacks
+from rankscope._base.job import launch
 from rankscope._base.records import ERROR
 from rankscope._base.state import process
 from rankscope._base.status import Error
+from rankscope._base.system import shortages
 from rankscope._instruments import eventlog
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing.steps import Steps, error_id

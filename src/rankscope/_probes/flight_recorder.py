@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rankscope._base import stacks
+from rankscope._base.interpreter import stacks
 from rankscope._base.state import process
 from rankscope._base.status import Collective, Collectives, Group, PendingTransfer
 

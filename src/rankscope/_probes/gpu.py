@@ -3,7 +3,8 @@
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import patching, status
+from rankscope._base import status
+from rankscope._base.interpreter import patching
 from rankscope._instruments import cuda
 from rankscope._probes.probe import Moment, Probe
 

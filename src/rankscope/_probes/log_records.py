@@ -11,8 +11,9 @@ import threading
 from json.encoder import encode_basestring_ascii as quote
 from typing import Literal
 
-from rankscope._base import names, patching
+from rankscope._base import names
 from rankscope._base.errors import contain, count_dropped
+from rankscope._base.interpreter import patching
 from rankscope._base.state import process
 from rankscope._base.values import MAX_TEXT
 from rankscope._probes.channel import Channel

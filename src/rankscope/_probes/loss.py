@@ -9,9 +9,10 @@ from math import inf, isfinite
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import dynamo, names, patching, status
+from rankscope._base import names, status
+from rankscope._base.interpreter import dynamo, patching
 from rankscope._base.state import process
-from rankscope._base.threads import Deadline
+from rankscope._base.system.threads import Deadline
 from rankscope._instruments import cuda, meter, prof
 from rankscope._instruments.meter import Meter
 from rankscope._instruments.readback import local_value, readback

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rankscope._base import exceptions, status
+from rankscope._base import status
 from rankscope._base.errors import Guard, contain
-from rankscope._base.threads import start_thread
+from rankscope._base.interpreter import exceptions
+from rankscope._base.system.threads import start_thread
 from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import termination
 

@@ -10,7 +10,7 @@ import socket
 import tempfile
 from typing import Any
 
-from rankscope._base.threads import Deadline, start_thread
+from rankscope._base.system.threads import Deadline, start_thread
 
 
 def ask_server(native: Any, handler: str) -> bytes:

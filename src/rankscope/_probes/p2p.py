@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
-from rankscope._base import dynamo, patching
+from rankscope._base.interpreter import dynamo, patching
 from rankscope._base.status import Transfers
 from rankscope._instruments import prof
 from rankscope._probes.probe import Moment, Probe

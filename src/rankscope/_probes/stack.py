@@ -6,8 +6,8 @@ import threading
 import time
 from typing import Literal
 
-from rankscope._base import stacks
-from rankscope._base.frames import Frame
+from rankscope._base.interpreter import stacks
+from rankscope._base.interpreter.frames import Frame
 from rankscope._base.state import process
 from rankscope._base.status import Stack
 from rankscope._probes.probe import Moment, Probe

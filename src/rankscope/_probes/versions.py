@@ -4,7 +4,8 @@ import sys
 import time
 from collections.abc import Callable
 
-from rankscope._base import identity, names
+from rankscope._base import names
+from rankscope._base.job import identity
 from rankscope._base.records import INFO
 from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import runtime

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from rankscope._base import identity, patching, status
+from rankscope._base import status
 from rankscope._base.errors import Guard
+from rankscope._base.interpreter import patching
+from rankscope._base.job import identity
 from rankscope._base.settings import is_enabled
 from rankscope._base.state import process
 from rankscope._probes import frameworks

@@ -4,7 +4,7 @@ import re
 from itertools import groupby
 from typing import NamedTuple
 
-from rankscope._base import stacks
+from rankscope._base.interpreter import stacks
 from rankscope._base.text import plural, without_colour
 
 _LINES_IN_VIEW = 10

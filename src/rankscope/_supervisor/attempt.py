@@ -8,23 +8,24 @@ import time
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from rankscope._base import names, shortages
+from rankscope._base import names
 from rankscope._base.errors import Guard, describe, warn_once
-from rankscope._base.identity import ASSIGNMENT_VARIABLE, Assignment
+from rankscope._base.job.identity import ASSIGNMENT_VARIABLE, Assignment
 from rankscope._base.settings import collector_id
-from rankscope._base.threads import Condition, Deadline, Wakeup, start_thread
+from rankscope._base.system import shortages
+from rankscope._base.system.threads import Condition, Deadline, Wakeup, start_thread
 from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.verdict import Verdict
-from rankscope._supervisor import memory
-from rankscope._supervisor.exchange import Exchange
-from rankscope._supervisor.pipes import CONSOLES, Pipe
-from rankscope._supervisor.processes import Processes
-from rankscope._supervisor.reporter import AttemptReporter
-from rankscope._supervisor.stack_server import StackServer, address
-from rankscope._supervisor.status_server import StatusServer
-from rankscope._supervisor.streams import Exporter, Streams
+from rankscope._supervisor.nodes.exchange import Exchange
+from rankscope._supervisor.output.pipes import CONSOLES, Pipe
+from rankscope._supervisor.output.streams import Exporter, Streams
+from rankscope._supervisor.reporting.reporter import AttemptReporter
 from rankscope._supervisor.supervisor import Policy, Supervisor
-from rankscope._supervisor.worker import Teardown, WatchedWorker
+from rankscope._supervisor.workers import memory
+from rankscope._supervisor.workers.processes import Processes
+from rankscope._supervisor.workers.stack_server import StackServer, address
+from rankscope._supervisor.workers.status_server import StatusServer
+from rankscope._supervisor.workers.worker import Teardown, WatchedWorker
 
 Stream = tuple[int, str]
 """A local rank, and `stdout` or `stderr`."""

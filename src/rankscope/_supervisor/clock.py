@@ -1,12 +1,18 @@
 """The time by which a supervisor judges how long its workers and other nodes have been idle."""
 
 import threading
+from typing import Protocol
 
 from rankscope._base import status
-from rankscope._supervisor.leader import Clock
 
 # How much longer than planned a busy host may take to run the supervisor again.
 _SLACK_S = 2.0
+
+
+class Clock(Protocol):
+    def monotonic(self) -> float: ...
+
+    def time(self) -> float: ...
 
 
 class RunningClock:

@@ -7,21 +7,21 @@ from collections import deque
 from collections.abc import Sequence
 
 from rankscope._base import names, settings
+from rankscope._base.console import say
 from rankscope._base.records import ERROR, INFO, WARN, SpanRef
 from rankscope._base.state import process
-from rankscope._base.streams import say
-from rankscope._base.threads import Deadline
+from rankscope._base.system.threads import Deadline
 from rankscope._diagnosis.signatures import SIGNATURES
 from rankscope._diagnosis.verdict import Verdict
 from rankscope._supervisor.attempt import Attempt, Node
-from rankscope._supervisor.exchange import Exchange
-from rankscope._supervisor.reporter import AttemptReporter
-from rankscope._supervisor.status_server import StatusServer
-from rankscope._supervisor.streams import Exporter, Streams
+from rankscope._supervisor.nodes.exchange import Exchange
+from rankscope._supervisor.output.streams import Exporter, Streams
+from rankscope._supervisor.reporting.reporter import AttemptReporter
+from rankscope._supervisor.reporting.time_spent import TimeSpent
+from rankscope._supervisor.reporting.timeline import JobKey, Placement, Timeline
+from rankscope._supervisor.reporting.webhook import Webhook
 from rankscope._supervisor.supervisor import Policy
-from rankscope._supervisor.time_spent import TimeSpent
-from rankscope._supervisor.timeline import JobKey, Placement, Timeline
-from rankscope._supervisor.webhook import Webhook
+from rankscope._supervisor.workers.status_server import StatusServer
 from rankscope._telemetry.pipeline import Pipeline
 
 # How long the job's end waits for the other nodes' accounts, and for the webhook.

@@ -10,13 +10,13 @@ from rankscope._base.records import Attributes
 from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.paces import latest_own_s
 from rankscope._diagnosis.verdict import Verdict
-from rankscope._supervisor import exchange as protocol
-from rankscope._supervisor.clock import RunningClock
-from rankscope._supervisor.exchange import Exchange, JobStatus, NodeStatus
-from rankscope._supervisor.gpus import Gpus
-from rankscope._supervisor.leader import Clock, Leader, Listener
-from rankscope._supervisor.timeline import Placement
-from rankscope._supervisor.worker import WatchedWorker
+from rankscope._supervisor.clock import Clock, RunningClock
+from rankscope._supervisor.gpus.monitor import Gpus
+from rankscope._supervisor.nodes import exchange as protocol
+from rankscope._supervisor.nodes.exchange import Exchange, JobStatus, NodeStatus
+from rankscope._supervisor.nodes.leader import Leader, Listener
+from rankscope._supervisor.reporting.timeline import Placement
+from rankscope._supervisor.workers.worker import WatchedWorker
 
 # The exchange sees at most about this many statuses a second, whatever the job's size.
 _POSTS_PER_SECOND = 100

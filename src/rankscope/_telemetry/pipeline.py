@@ -8,9 +8,11 @@ from typing import Any, Protocol, TypeVar
 
 from opentelemetry import context
 
-from rankscope._base import forks, identity, names
+from rankscope._base import names
+from rankscope._base.console import say
 from rankscope._base.errors import Guard, on_own_thread, take_dropped
-from rankscope._base.masking import QUICK_S, Masker
+from rankscope._base.job import identity
+from rankscope._base.masking.masker import QUICK_S, Masker
 from rankscope._base.records import (
     ERROR,
     Attributes,
@@ -22,9 +24,16 @@ from rankscope._base.records import (
     SpanRef,
 )
 from rankscope._base.settings import Settings
-from rankscope._base.streams import say
+from rankscope._base.system import forks
+from rankscope._base.system.threads import (
+    Completion,
+    Condition,
+    Deadline,
+    Pacer,
+    Wakeup,
+    start_thread,
+)
 from rankscope._base.text import plural
-from rankscope._base.threads import Completion, Condition, Deadline, Pacer, Wakeup, start_thread
 from rankscope._base.values import Cleaner, label_name
 from rankscope._export.destination import Destination
 from rankscope._export.destinations import open_destination, open_destinations

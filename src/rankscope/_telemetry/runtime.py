@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from rankscope._base import patching, secrets
 from rankscope._base import settings as config
 from rankscope._base.errors import Guard, take_dropped
-from rankscope._base.forks import ForkLock
+from rankscope._base.interpreter import patching
+from rankscope._base.masking import secrets
 from rankscope._base.settings import Options, Settings
 from rankscope._base.state import process
+from rankscope._base.system.forks import ForkLock
 from rankscope._export.destinations import KNOWN, check_destination
 
 if TYPE_CHECKING:
@@ -321,7 +322,7 @@ def _end(fatal_signal: int | None = None) -> None:
                 source.abandon()
             process.pipeline.account()
         elif sources:
-            from rankscope._base.threads import Deadline
+            from rankscope._base.system.threads import Deadline
 
             for source in list(sources):
                 source.finish()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rankscope._base.masking import PATIENT_S, Masker
+from rankscope._base.masking.masker import PATIENT_S, Masker
 from rankscope._base.records import Lines, Log, Signal, Span
 from rankscope._export.queued import Queued
 

@@ -12,11 +12,12 @@ from posix import _exit as exit_at_once
 from types import FrameType
 from typing import Any
 
-from rankscope._base import identity, patching
-from rankscope._base.descriptors import SharedFile, inode, move_aside
 from rankscope._base.errors import Guard
+from rankscope._base.interpreter import patching
+from rankscope._base.job import identity
 from rankscope._base.state import process
-from rankscope._base.threads import start_thread
+from rankscope._base.system.descriptors import SharedFile, inode, move_aside
+from rankscope._base.system.threads import start_thread
 from rankscope._telemetry.registry import outside_fold
 
 # Python's `signal` module neither sees handlers set from C nor works off the main thread.

@@ -12,7 +12,7 @@ from opentelemetry import context, trace
 from rankscope._base import names
 from rankscope._base.context import span_context
 from rankscope._base.errors import count_dropped, describe
-from rankscope._base.masking import QUICK_S
+from rankscope._base.masking.masker import QUICK_S
 from rankscope._base.records import NO_SPAN, Attributes, Span, SpanEvent, SpanRef, take
 from rankscope._base.values import MAX_ATTRIBUTES, Cleaner
 from rankscope._telemetry.sampling import Sampler

@@ -6,8 +6,10 @@ import time
 import traceback
 from typing import Any
 
-from rankscope._base import exceptions, identity, launch, names, patching
+from rankscope._base import names
 from rankscope._base.errors import Guard, describe
+from rankscope._base.interpreter import exceptions, patching
+from rankscope._base.job import identity, launch
 from rankscope._base.records import ERROR
 from rankscope._base.state import process
 

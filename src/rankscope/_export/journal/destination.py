@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rankscope._base import forks, names
-from rankscope._base import identity as who
+from rankscope._base import names
 from rankscope._base.errors import (
     Guard,
     contain,
@@ -18,9 +17,11 @@ from rankscope._base.errors import (
     reraise_signal,
     warn_once,
 )
+from rankscope._base.job import identity as who
 from rankscope._base.records import ERROR, Encoded, Lines, Log, Snapshot, Span, count_items, take
 from rankscope._base.settings import Settings, collector_id, otlp_targets
-from rankscope._base.threads import Condition
+from rankscope._base.system import forks
+from rankscope._base.system.threads import Condition
 from rankscope._export.destination import Destination
 from rankscope._export.journal.layout import Category, writer_alive
 from rankscope._export.journal.writer import Writer

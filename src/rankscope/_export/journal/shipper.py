@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from rankscope._base.errors import Guard, count_dropped, warn_once
 from rankscope._base.records import Signal
 from rankscope._base.settings import Target
-from rankscope._base.threads import Completion, Condition, Wakeup, start_thread
+from rankscope._base.system.threads import Completion, Condition, Wakeup, start_thread
 from rankscope._export.journal import frames, layout, reader, retention
 from rankscope._export.journal.frames import Frame, NewerFormat
 from rankscope._export.journal.layout import Category, Cursor, Segment

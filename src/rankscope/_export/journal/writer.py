@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from rankscope._base.descriptors import SharedFile, move_aside
 from rankscope._base.errors import count_dropped
+from rankscope._base.system.descriptors import SharedFile, move_aside
 from rankscope._export.journal import directories, frames, layout, retention
 from rankscope._export.journal.layout import Category, Segment
 

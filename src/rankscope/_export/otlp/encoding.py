@@ -8,7 +8,7 @@ from opentelemetry.proto.metrics.v1 import metrics_pb2
 
 from rankscope import __version__
 from rankscope._base import names
-from rankscope._base.identity import Identity
+from rankscope._base.job.identity import Identity
 from rankscope._base.records import (
     Attributes,
     Distribution,

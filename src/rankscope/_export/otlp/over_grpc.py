@@ -10,12 +10,12 @@ from google.protobuf.message import DecodeError
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
-from rankscope._base import forks
-from rankscope._base.descriptors import move_aside
 from rankscope._base.errors import describe
-from rankscope._base.helpers import start_helper
 from rankscope._base.settings import Target
 from rankscope._base.state import process
+from rankscope._base.system import forks
+from rankscope._base.system.descriptors import move_aside
+from rankscope._base.system.helpers import start_helper
 from rankscope._export.otlp.messages import SCHEMAS
 from rankscope._export.otlp.transport import USER_AGENT, Outcome, Reply, accepted
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, TracesData
 
-from rankscope._base.identity import Identity
+from rankscope._base.job.identity import Identity
 from rankscope._base.records import Attributes, Log, Span, SpanEvent, SpanRef
 from rankscope._export.otlp.encoding import Encoder
 from rankscope._export.otlp.fields import set_span

@@ -4,7 +4,7 @@ import random
 import time
 
 from rankscope._base.errors import count_dropped, warn_once
-from rankscope._base.masking import Masker
+from rankscope._base.masking.masker import Masker
 from rankscope._base.records import Encoded
 from rankscope._base.settings import Target
 from rankscope._export.otlp.messages import halve

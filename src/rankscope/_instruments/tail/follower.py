@@ -3,7 +3,7 @@
 import os
 import stat
 
-from rankscope._base.descriptors import SharedFile
+from rankscope._base.system.descriptors import SharedFile
 
 READ_BYTES = 65_536
 _FINGERPRINT_BYTES = 256

@@ -2,8 +2,8 @@
 
 import re
 
+from rankscope._base.masking.scanning import without_numbers
 from rankscope._base.records import DEBUG, ERROR, FATAL, INFO, WARN
-from rankscope._base.scanning import without_numbers
 from rankscope._base.values import MAX_TEXT, shorten
 
 # What torch puts before a rank's lines, as in `[rank1]: `.

@@ -1,7 +1,7 @@
 """Masking a stream, in which a secret may run over several lines, or be cut in two."""
 
-from rankscope._base.masking import Masker
-from rankscope._base.scanning.blocks import Blocks
+from rankscope._base.masking.masker import Masker
+from rankscope._base.masking.scanning.blocks import Blocks
 from rankscope._base.text import without_colour
 from rankscope._instruments.tail.lines import CUT_MARK, Unfinished
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rankscope._base.errors import Guard, count_dropped, describe, warn_once
 from rankscope._base.records import Attributes, SpanRef
 from rankscope._base.state import process
-from rankscope._base.threads import Completion, Condition, Pacer, Wakeup, start_thread
+from rankscope._base.system.threads import Completion, Condition, Pacer, Wakeup, start_thread
 from rankscope._instruments.tail.follower import Follower, OpenFile
 from rankscope._instruments.tail.lines import Splitter, decode_block
 from rankscope._instruments.tail.stream import LineStream

@@ -7,14 +7,14 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from rankscope._base import identity, launch
-from rankscope._base.descriptors import inode
 from rankscope._base.errors import Guard
-from rankscope._base.helpers import is_listening
-from rankscope._base.identity import ASSIGNMENT_VARIABLE, Assignment
-from rankscope._base.launch import Place
+from rankscope._base.job import identity, launch
+from rankscope._base.job.identity import ASSIGNMENT_VARIABLE, Assignment
+from rankscope._base.job.launch import Place
 from rankscope._base.state import process
-from rankscope._base.threads import start_thread
+from rankscope._base.system.descriptors import inode
+from rankscope._base.system.helpers import is_listening
+from rankscope._base.system.threads import start_thread
 from rankscope._launchers import remove_boot_variables
 from rankscope._launchers.command import exit_status
 from rankscope._launchers.command.hooks import observe_torch

@@ -10,7 +10,7 @@ import mmap
 import os
 from contextlib import suppress
 
-from rankscope._base.descriptors import SharedFile, inode, move_aside
+from rankscope._base.system.descriptors import SharedFile, inode, move_aside
 
 Address = tuple[int, tuple[int, ...]]
 """The file's descriptor in the process, and its inode."""

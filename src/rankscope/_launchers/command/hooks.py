@@ -6,8 +6,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import launch, patching
 from rankscope._base.errors import Guard
+from rankscope._base.interpreter import patching
+from rankscope._base.job import launch
 from rankscope._base.state import process
 
 _SPAWNED_VARIABLE = "_RANKSCOPE_SPAWNED"

@@ -13,15 +13,17 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from rankscope._base import identity, names, secrets, settings
+from rankscope._base import names, settings
 from rankscope._base.errors import Guard
-from rankscope._base.threads import Deadline, start_thread
+from rankscope._base.job import identity
+from rankscope._base.masking import secrets
+from rankscope._base.system.threads import Deadline, start_thread
 from rankscope._launchers.command.observer import Observer
 from rankscope._launchers.command.plan import DIED_OF_SIGTERM, Plan
 from rankscope._supervisor.job import Job
-from rankscope._supervisor.pipes import CONSOLES, Pipe
-from rankscope._supervisor.status_server import Notice, StatusServer, answer
-from rankscope._supervisor.streams import Streams
+from rankscope._supervisor.output.pipes import CONSOLES, Pipe
+from rankscope._supervisor.output.streams import Streams
+from rankscope._supervisor.workers.status_server import Notice, StatusServer, answer
 from rankscope._telemetry import runtime
 
 _PAUSE_S, _SHORT_PAUSE_S = 0.25, 0.02

@@ -14,14 +14,14 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from rankscope._base import launch
-from rankscope._base.identity import outer_span
-from rankscope._base.threads import start_thread
+from rankscope._base.job import launch
+from rankscope._base.job.identity import outer_span
+from rankscope._base.system.threads import start_thread
 from rankscope._export.journal.directories import is_our_gitignore
 from rankscope._export.journal.layout import TASKS
-from rankscope._supervisor.exchange import Exchange, Table, TableExchange
-from rankscope._supervisor.tables import Folder, Remote, Served
-from rankscope._supervisor.timeline import JobKey
+from rankscope._supervisor.nodes.exchange import Exchange, Table, TableExchange
+from rankscope._supervisor.nodes.stores import Folder, Remote, Served
+from rankscope._supervisor.reporting.timeline import JobKey
 
 _LEADER, _BEGUN = "leader", "begun"
 _EAGER_S, _EAGER_PAUSE_S, _PAUSE_S = 30.0, 0.1, 1.0

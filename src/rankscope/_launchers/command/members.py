@@ -4,11 +4,11 @@ import time
 from typing import Any
 
 from rankscope._base import names
-from rankscope._base.launch import Place
+from rankscope._base.job.launch import Place
 from rankscope._launchers.command.exit_status import StatusFile
 from rankscope._launchers.command.roster import KINDS, Claim
-from rankscope._supervisor.processes import Processes
-from rankscope._supervisor.status_server import Inbox, StatusServer
+from rankscope._supervisor.workers.processes import Processes
+from rankscope._supervisor.workers.status_server import Inbox, StatusServer
 
 # How long its parent is given to say how a process ended.
 _PARENTS_WORD_S = 0.3

@@ -6,11 +6,11 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-from rankscope._base import launch
+from rankscope._base.console import say
 from rankscope._base.errors import warn, warn_once
-from rankscope._base.streams import say
+from rankscope._base.job import launch
+from rankscope._base.system.threads import Deadline
 from rankscope._base.text import plural
-from rankscope._base.threads import Deadline
 from rankscope._diagnosis.exits import signal_name
 from rankscope._launchers.command.ending import Ending, Surroundings
 from rankscope._launchers.command.meeting import Meeting
@@ -18,11 +18,11 @@ from rankscope._launchers.command.members import Members
 from rankscope._launchers.command.plan import Plan
 from rankscope._launchers.command.roster import Claim, Lineup, line_up, place_node
 from rankscope._supervisor.attempt import Attempt
-from rankscope._supervisor.exchange import NoExchange
 from rankscope._supervisor.job import Job
-from rankscope._supervisor.status_server import StatusServer
-from rankscope._supervisor.streams import Streams
-from rankscope._supervisor.timeline import JobKey, Placement
+from rankscope._supervisor.nodes.exchange import NoExchange
+from rankscope._supervisor.output.streams import Streams
+from rankscope._supervisor.reporting.timeline import JobKey, Placement
+from rankscope._supervisor.workers.status_server import StatusServer
 
 # How long a task that has to give its account waits to find the leader, and then for the verdict.
 _MEETING_S, _SETTLE_S, _LONE_SETTLE_S = 1.5, 4.0, 1.0

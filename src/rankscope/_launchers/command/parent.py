@@ -13,7 +13,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from rankscope._base.streams import say
+from rankscope._base.console import say
 from rankscope._launchers.command.plan import DIED_OF_SIGTERM
 
 _PR_SET_PDEATHSIG = 1

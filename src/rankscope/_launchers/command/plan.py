@@ -7,11 +7,11 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rankscope._base import launch
-from rankscope._base.helpers import address_of, start_helper
-from rankscope._base.identity import ASSIGNMENT_VARIABLE, Assignment
+from rankscope._base.job import launch
+from rankscope._base.job.identity import ASSIGNMENT_VARIABLE, Assignment
+from rankscope._base.system.helpers import address_of, start_helper
 from rankscope._export.journal.layout import DEFAULT_ROOT, new_run_directory, unique_label
-from rankscope._supervisor.pipes import CONSOLES, Pipe
+from rankscope._supervisor.output.pipes import CONSOLES, Pipe
 
 # The id of the command's parent. The Pythons under it go on starting ours, even one without us.
 COMMAND_VARIABLE = "_RANKSCOPE_COMMAND"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rankscope._base.launch import Place
+from rankscope._base.job.launch import Place
 
 # How a process came to speak up, from the weakest reason to the strongest. It is the first Python
 # under the command; a launcher gave it a number; it made an optimizer; it joined a process group.

@@ -11,13 +11,15 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from types import TracebackType
 from typing import Any
 
-from rankscope._base import identity, launch, settings, stacks
-from rankscope._base.descriptors import inode, move_aside
+from rankscope._base import settings
 from rankscope._base.errors import Guard
-from rankscope._base.helpers import address_of, is_listening, listen
-from rankscope._base.launch import Place
+from rankscope._base.interpreter import stacks
+from rankscope._base.job import identity, launch
+from rankscope._base.job.launch import Place
 from rankscope._base.state import process
-from rankscope._base.threads import start_thread
+from rankscope._base.system.descriptors import inode, move_aside
+from rankscope._base.system.helpers import address_of, is_listening, listen
+from rankscope._base.system.threads import start_thread
 from rankscope._launchers import boot_variables
 from rankscope._launchers.command import plan
 from rankscope._launchers.command.candidate import Candidate, store_address

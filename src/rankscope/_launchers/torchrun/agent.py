@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rankscope._base import names, patching
+from rankscope._base import names
 from rankscope._base.errors import Guard, describe, is_stop_request, warn_once
+from rankscope._base.interpreter import patching
 from rankscope._base.records import INFO, Attributes, SpanEvent
 from rankscope._launchers import boot_variables
 from rankscope._launchers.torchrun.agreement import Agreement
@@ -17,10 +18,10 @@ from rankscope._launchers.torchrun.bridge import TorchEvent
 from rankscope._launchers.torchrun.entry import PIPES_VARIABLE
 from rankscope._launchers.torchrun.store_table import StoreTable, can_share
 from rankscope._supervisor.attempt import Attempt
-from rankscope._supervisor.exchange import Exchange, NoExchange, TableExchange
 from rankscope._supervisor.job import Job
-from rankscope._supervisor.processes import Processes
-from rankscope._supervisor.timeline import MAX_TRACED_NODES, Placement
+from rankscope._supervisor.nodes.exchange import Exchange, NoExchange, TableExchange
+from rankscope._supervisor.reporting.timeline import MAX_TRACED_NODES, Placement
+from rankscope._supervisor.workers.processes import Processes
 
 # How long torch waits, unless told otherwise, before it kills a worker that will not stop.
 _TORCH_GRACE_S = 30

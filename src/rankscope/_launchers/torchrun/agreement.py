@@ -4,11 +4,11 @@ import json
 from datetime import timedelta
 from typing import Any
 
-from rankscope._base import patching
 from rankscope._base.errors import Guard
+from rankscope._base.interpreter import patching
 from rankscope._base.state import process
-from rankscope._base.threads import Deadline
-from rankscope._supervisor.timeline import JobKey
+from rankscope._base.system.threads import Deadline
+from rankscope._supervisor.reporting.timeline import JobKey
 
 _WAIT_FOR_FIRST_NODE_S = 2.0
 _ROUND = "rankscope/round"

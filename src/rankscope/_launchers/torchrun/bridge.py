@@ -9,8 +9,9 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from rankscope._base import names, patching
+from rankscope._base import names
 from rankscope._base.errors import Guard
+from rankscope._base.interpreter import patching
 from rankscope._base.records import DEBUG, Kind, SpanRef
 from rankscope._base.state import process
 from rankscope._instruments import eventlog

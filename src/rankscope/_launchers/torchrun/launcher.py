@@ -8,8 +8,11 @@ from typing import Any
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import LogsSpecs
 
-from rankscope._base import identity, names, patching, secrets
+from rankscope._base import names
 from rankscope._base.errors import Guard
+from rankscope._base.interpreter import patching
+from rankscope._base.job import identity
+from rankscope._base.masking import secrets
 from rankscope._base.settings import sdk_disabled
 from rankscope._base.state import process
 from rankscope._export.journal.layout import new_run_directory, unique_label

@@ -1,6 +1,7 @@
 """What trainers log and do, heard through their callbacks. None of them is imported here."""
 
-from rankscope._base import patching, settings
+from rankscope._base import settings
+from rankscope._base.interpreter import patching
 from rankscope._probes.frameworks import hugging_face, lightning
 
 

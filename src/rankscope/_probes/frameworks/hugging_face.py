@@ -5,8 +5,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import names, patching
+from rankscope._base import names
 from rankscope._base.errors import Guard
+from rankscope._base.interpreter import patching
 from rankscope._probes.frameworks.recording import record_span, record_values
 
 _GUARD = Guard("recording what the Trainer logs")

@@ -9,8 +9,8 @@ from time import perf_counter
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from rankscope._base import dynamo, patching, stacks
 from rankscope._base.errors import contain
+from rankscope._base.interpreter import dynamo, patching, stacks
 from rankscope._instruments import prof
 from rankscope._probes.timing import marks
 from rankscope._probes.timing.marks import BACKWARD, OTHER

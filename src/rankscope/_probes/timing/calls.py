@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import dynamo, patching
+from rankscope._base.interpreter import dynamo, patching
 from rankscope._instruments import prof
 from rankscope._probes.timing import marks
 from rankscope._probes.timing.marks import CHECKPOINT, DATA, WAITING

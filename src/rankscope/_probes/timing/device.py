@@ -4,7 +4,7 @@ from collections import deque
 from time import perf_counter, thread_time
 from typing import Any
 
-from rankscope._base import dynamo
+from rankscope._base.interpreter import dynamo
 from rankscope._instruments import cuda
 from rankscope._probes.timing import calls, marks
 from rankscope._probes.timing.marks import SKIPPED, STEP, Mark

@@ -12,7 +12,7 @@ from time import perf_counter
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import dynamo, frames, patching
+from rankscope._base.interpreter import dynamo, frames, patching
 from rankscope._instruments import prof
 from rankscope._probes.timing import marks
 from rankscope._probes.timing.marks import FORWARD, NO_GRAD, OTHER

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Container, Sequence
 from types import CodeType
 
-from rankscope._base.frames import Frame
+from rankscope._base.interpreter.frames import Frame
 
 _LOSS_WORDS = re.compile(r"loss|criterion|entropy|objective|logit|backward", re.IGNORECASE)
 _TORCH_MATH = ("/torch/nn/", "/torch/_tensor.py", "/torch/functional.py", "/torch/autograd/")

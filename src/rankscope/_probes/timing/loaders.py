@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from types import CodeType, ModuleType
 from typing import Any
 
-from rankscope._base import frames, patching
+from rankscope._base.interpreter import frames, patching
 from rankscope._probes.timing import calls, marks
 
 _QUEUES = ("queue", "multiprocessing.queues")

@@ -12,7 +12,7 @@ from threading import get_ident
 from time import perf_counter, perf_counter_ns
 from types import CodeType
 
-from rankscope._base import dynamo
+from rankscope._base.interpreter import dynamo
 
 Mark = tuple[float, int]
 """A time, and a code: the state from then on, with flags."""

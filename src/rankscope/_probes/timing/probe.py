@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rankscope._base import dynamo, frames, stacks
+from rankscope._base.interpreter import dynamo, frames, stacks
 from rankscope._base.records import take
 from rankscope._base.status import Timing
-from rankscope._base.threads import Pacer
+from rankscope._base.system.threads import Pacer
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import calls, marks
 from rankscope._probes.timing.device import DeviceMarks

@@ -11,7 +11,7 @@ from time import perf_counter, time
 from types import CodeType, ModuleType
 from typing import Any
 
-from rankscope._base import dynamo, patching, stacks
+from rankscope._base.interpreter import dynamo, patching, stacks
 from rankscope._instruments import cuda, prof
 from rankscope._probes.cuda_graphs import CudaGraphs
 from rankscope._probes.probe import Moment, Probe

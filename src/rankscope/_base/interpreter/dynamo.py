@@ -1,0 +1,55 @@
+"""Keeping `torch.compile` away from our code.
+
+Around a graph break, it compiles each Python function that is called. Ours would then be traced
+once, and never run.
+"""
+
+from collections.abc import Callable
+from types import CodeType, ModuleType
+from typing import Any, TypeVar
+
+from rankscope._base.errors import contain
+from rankscope._base.interpreter import patching
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_codes: set[CodeType] = set()
+_skip: Callable[[CodeType], None] | None = None
+set_compiler: Callable[[object], object] = bool
+"""For this thread. None turns it off. Returns the one before."""
+
+
+def never_compiled(function: F) -> F:
+    """It runs as written, unless compiled code inlines it. What it calls is not covered."""
+    _codes.add(function.__code__)
+    if _skip:
+        _skip(function.__code__)
+    return function
+
+
+@never_compiled
+def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call it with the compiler off, and keep its failure from the job."""
+    compiler = set_compiler(None)
+    try:
+        return function(*arguments)
+    except Exception as error:
+        contain("observing a step", error)
+        return None
+    finally:
+        set_compiler(compiler)
+
+
+def _on_import(eval_frame: ModuleType) -> None:
+    import torch
+
+    global _skip, set_compiler
+    set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+    _skip = eval_frame.skip_code
+    for code in list(_codes):
+        eval_frame.skip_code(code)
+
+
+def watch_for_import() -> None:
+    if patching.first_time("torch._dynamo", "skip_code"):
+        patching.when_imported("torch._dynamo.eval_frame", _on_import)

@@ -1,0 +1,125 @@
+"""What launchers and schedulers tell a process of its place in the job, and of the job's name."""
+
+import hashlib
+import os
+import threading
+import time
+from types import FrameType
+from typing import NamedTuple
+
+from rankscope._base.errors import warn_once
+from rankscope._base.interpreter import frames
+from rankscope._base.state import process
+
+# In the order of `Place`. An inner launcher comes before one that may have started it.
+_TORCH = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE")
+_OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "", "OMPI_COMM_WORLD_SIZE")
+_MPICH = ("PMI_RANK", "MPI_LOCALRANKID", "", "PMI_SIZE")
+_SLURM = ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTASKS")
+# Slurm numbers its batch, extern and interactive steps from the top of 32 bits.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+
+
+class Place(NamedTuple):
+    rank: int | None = None
+    local_rank: int | None = None
+    node_rank: int | None = None
+    world_size: int | None = None
+
+
+def number(variable: str) -> int | None:
+    text = os.environ.get(variable)
+    try:
+        return int(text) if text else None
+    except ValueError:
+        warn_once(f"ignoring {variable}={text!r}: not an integer")
+        return None
+
+
+def _is_outside_srun() -> bool:
+    """A batch script has the task count of the whole allocation, and is none of those tasks."""
+    step = number("SLURM_STEP_ID")
+    if step is None:
+        return os.environ.get("ENVIRONMENT") == "BATCH"
+    return not 0 <= step < _FIRST_SPECIAL_STEP
+
+
+def place() -> Place:
+    environ = os.environ
+    if "RANK" in environ:
+        return Place(*map(number, _TORCH))
+    if _OPEN_MPI[0] in environ or _MPICH[1] in environ:
+        found = Place(*map(number, _OPEN_MPI if _OPEN_MPI[0] in environ else _MPICH))
+    else:
+        found = Place(*map(number, _SLURM)) if _SLURM[0] in environ else Place()
+        found = found._replace(world_size=1) if found.rank == 0 and _is_outside_srun() else found
+    if (local_rank := number("LOCAL_RANK")) in (None, found.local_rank):
+        return found
+    # Lightning gives the ranks that it starts no RANK.
+    node_rank = number("NODE_RANK")
+    return Place(None if node_rank else local_rank, local_rank, node_rank, number("WORLD_SIZE"))
+
+
+def is_spawn_entry(frame: FrameType | frames.Frame) -> bool:
+    """Whether `torch.multiprocessing.spawn` calls a rank's function, and catches errors, here."""
+    code = frame.f_code
+    return code.co_name == "_wrap" and code.co_filename.endswith("torch/multiprocessing/spawn.py")
+
+
+def spawn_index() -> int | None:
+    main = threading.main_thread().ident or 0
+    entry = next(filter(is_spawn_entry, frames.stack(main)), None)
+    return next(iter(frames.locals_in(main, entry.f_code, "i", int)), None) if entry else None
+
+
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+def master() -> str:
+    host = os.environ.get("MASTER_ADDR")
+    return f"{host}:{os.environ.get('MASTER_PORT', '')}" if host else ""
+
+
+def new_job_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+def launchers_job_id() -> str | None:
+    """A name that all of the job's processes can see, and that its next run will not have."""
+    environ = os.environ
+    if environ.get("TORCHELASTIC_RUN_ID", "none") != "none":
+        return environ["TORCHELASTIC_RUN_ID"]
+    if _OPEN_MPI[0] in environ:  # The first is a key, so it is not shown.
+        parts = ("OMPI_MCA_orte_precondition_transports", "PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR")
+        if given := "".join(environ.get(name, "") for name in parts):
+            return f"mpi-{_digest(os.fsencode(given))}"
+    if "SLURM_JOB_ID" in environ:  # After MPI, whose ranks on one node are outside Slurm's step.
+        return f"{environ['SLURM_JOB_ID']}.{environ.get('SLURM_STEP_ID', 'batch')}"
+    return None
+
+
+def best_job_id() -> str:
+    """For a process that nothing of ours has started."""
+    if named := launchers_job_id():
+        return named
+    environ = os.environ
+    if master() and spawn_index() is not None and "TORCHELASTIC_RUN_ID" not in environ:
+        if not is_loopback(environ["MASTER_ADDR"]):
+            return master()
+    elif master() and ("RANK" in environ or "LOCAL_RANK" in environ):
+        return master()
+    return family_id()
+
+
+def family_id() -> str:
+    """Shared by a process and its `multiprocessing` children, such as a loader's workers."""
+    from multiprocessing import current_process
+
+    # Random, unless the job has set its own, and handed to every process that it starts.
+    family = current_process().authkey
+    return _digest(family) if len(family) == 32 else process.lone_job_id
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8, person=b"rankscope").hexdigest()

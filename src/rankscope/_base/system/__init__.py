@@ -1,0 +1,1 @@
+"""Threads, descriptors and helper processes that are safe inside someone else's program."""

@@ -1,0 +1,6 @@
+"""Every type that crosses a process, a file or a layer: all that rankscope knows about a job.
+
+`parts` has what each probe reports, and `messages` and `nodes` how that travels. `evidence` is
+what the detectors are given, and `finding` and `verdict` what they answer.
+`codec` turns any of them into JSON, and back.
+"""

@@ -1,0 +1,1 @@
+"""The state of the workers' GPUs, read from NVIDIA's driver."""

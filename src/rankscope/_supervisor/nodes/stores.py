@@ -1,0 +1,114 @@
+"""Places where separate tasks leave text for each other: a shared folder, or a server of ours."""
+
+import hmac
+import json
+import os
+import socket
+import socketserver
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rankscope._base.system.threads import start_thread
+from rankscope._export.journal import directories
+
+_PATIENCE_S = 4.0
+_MAX_REQUEST_BYTES = 2**24
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self._path = Path(path)
+
+    def set(self, key: str, text: str) -> None:
+        if not self._path.is_dir():
+            directories.make(self._path.parent, is_all_ours=True)
+            self._path.mkdir(0o700, exist_ok=True)
+        unfinished = self._path / f".{os.urandom(8).hex()}"
+        try:
+            unfinished.touch(0o600)  # It may hold a worker's error.
+            unfinished.write_text(text)
+            unfinished.replace(self._path / key)
+        except OSError:
+            unfinished.unlink(missing_ok=True)
+            raise
+
+    def get(self, keys: Sequence[str]) -> dict[str, str]:
+        try:
+            present = set(os.listdir(self._path)) if len(keys) > 1 else set(keys)
+            os.close(os.open(self._path, os.O_RDONLY))  # NFS then forgets which names were missing.
+        except FileNotFoundError:
+            return {}
+        found = {}
+        for key in present.intersection(keys):
+            with suppress(FileNotFoundError):
+                found[key] = (self._path / key).read_text()
+        return found
+
+
+class _Handler(socketserver.StreamRequestHandler):
+    timeout = _PATIENCE_S
+    server: "_Server"
+
+    def handle(self) -> None:
+        table = self.server.table
+        if hmac.compare_digest(self.rfile.readline(64).strip(), table.token.encode()):
+            request = json.loads(self.rfile.readline(_MAX_REQUEST_BYTES))
+            table.texts.update(request.get("set", {}))
+            self.wfile.write(json.dumps(table.get(request.get("get", ()))).encode() + b"\n")
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = 1024
+
+    def __init__(self, listener: socket.socket, table: "Served") -> None:
+        super().__init__(("", 0), _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket, self.table = listener, table
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A stranger, or a task that died in mid-request."""
+
+
+class Served:
+    """In memory, and once it listens, open to whoever knows the token."""
+
+    def __init__(self) -> None:
+        self.texts: dict[str, str] = {}
+        self.token, self.port = os.urandom(16).hex(), 0
+
+    def listen(self, host: str) -> None:
+        """An empty host stands for all of this one's addresses."""
+        both = not host and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family, backlog=1024, dualstack_ipv6=both)
+        self.port = listener.getsockname()[1]
+        start_thread("table", _Server(listener, self).serve_forever)
+
+    def set(self, key: str, text: str) -> None:
+        self.texts[key] = text
+
+    def get(self, keys: Sequence[str]) -> dict[str, str]:
+        return {key: self.texts[key] for key in keys if key in self.texts}
+
+
+class Remote:
+    """It connects for each call, so ten thousand tasks cost the server no descriptors."""
+
+    def __init__(self, host: str, port: int, token: str) -> None:
+        self._address, self._token = (host, port), token
+
+    def _call(self, request: dict[str, Any]) -> Any:
+        with socket.create_connection(self._address, _PATIENCE_S) as line, line.makefile() as reply:
+            line.sendall(f"{self._token}\n{json.dumps(request)}\n".encode())
+            if not (text := reply.readline()).endswith("\n"):
+                raise ConnectionError("the reply was cut short")
+            return json.loads(text)
+
+    def set(self, key: str, text: str) -> None:
+        self._call({"set": {key: text}})
+
+    def get(self, keys: Sequence[str]) -> dict[str, str]:
+        return dict(self._call({"get": list(keys)}))

@@ -1,0 +1,1 @@
+"""Telling of a job: its events, spans, console messages and webhook posts."""

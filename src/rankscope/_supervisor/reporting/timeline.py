@@ -1,0 +1,161 @@
+"""The job's trace and lifecycle events.
+
+Only ended spans can be exported. So a phase is announced by a span of no length, which is the
+parent of everything in it. When the phase ends, one more child carries its length and outcome.
+"""
+
+import hashlib
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rankscope._base import names
+from rankscope._base.job.identity import outer_span
+from rankscope._base.job.launch import new_job_id
+from rankscope._base.records import ERROR, INFO, NO_SPAN, Attributes, Span, SpanEvent, SpanRef
+from rankscope._base.values import Cleaner
+from rankscope._telemetry.registry import Registry
+from rankscope._telemetry.tracing import MAX_SPAN_EVENTS, MAX_TRACE_SPANS, Tracer
+
+MAX_TRACED_NODES = 1_000
+_MAX_TRACED_WORKERS = 2_500
+_SPANS_PER_NODE, _SPANS_PER_WORKER = 6, 2
+
+
+class JobKey(NamedTuple):
+    job_id: str
+    trace_id: int
+    outer_span_id: int
+
+    @staticmethod
+    def new(job_id: str | None = None) -> "JobKey":
+        outer = outer_span() or SpanRef(int.from_bytes(os.urandom(16), "big"), 0)
+        return JobKey(job_id or new_job_id(), outer.trace_id, outer.span_id)
+
+
+class Placement(NamedTuple):
+    """An attempt's size, and this node's place in it."""
+
+    attempt: int
+    node_rank: int
+    nodes: int
+    world_size: int
+
+    @property
+    def traces_node(self) -> bool:
+        return self.node_rank < MAX_TRACED_NODES
+
+    @property
+    def traces_workers(self) -> bool:
+        return self.traces_node and self.world_size <= _MAX_TRACED_WORKERS
+
+    @property
+    def span_quota(self) -> int:
+        """Each worker's part of what the lifecycle leaves of the attempt's spans."""
+        left = MAX_TRACE_SPANS - _SPANS_PER_NODE * min(self.nodes, MAX_TRACED_NODES)
+        return max(left // self.world_size - _SPANS_PER_WORKER, 0) if self.traces_workers else 0
+
+    def attributes(self) -> Attributes:
+        return {
+            names.ATTEMPT: self.attempt,
+            names.NODE_RANK: self.node_rank,
+            names.WORLD_SIZE: self.world_size,
+        }
+
+
+class Timeline:
+    def __init__(
+        self,
+        cleaner: Cleaner,
+        tracer: Tracer,
+        registry: Registry,
+        send_event: Callable[[str, int, int, str, Attributes, SpanRef], None],
+        send_spans: Callable[[Sequence[Span]], None],
+    ) -> None:
+        self.cleaner, self._tracer, self._registry = cleaner, tracer, registry
+        self._send_event, self._send_spans = send_event, send_spans
+        self._sampled = True
+        self.key: JobKey | None = None
+        self._gauges: dict[tuple[object, ...], float] = {}
+        # torch's own events, which wait here for the next span that has a length.
+        self.loose_events: deque[SpanEvent] = deque(maxlen=MAX_SPAN_EVENTS)
+
+    def begin(self, key: JobKey) -> None:
+        self.key, outer = key, self._tracer.outer
+        decided = self._tracer.decide(SpanRef(key.trace_id, 0), outer.sampled if outer else None)
+        self._sampled = decided.sampled
+        self._tracer.outer = self.ref("job")
+
+    def ref(self, *label: object) -> SpanRef:
+        """A span that every node can name without asking, though only one of them sends it."""
+        if self.key is None:
+            return NO_SPAN
+        digest = hashlib.blake2b(repr((self.key.job_id, *label)).encode(), digest_size=8).digest()
+        return SpanRef(self.key.trace_id, int.from_bytes(digest, "big") or 1, self._sampled)
+
+    def span(
+        self,
+        name: str,
+        parent: SpanRef,
+        attributes: Attributes,
+        *,
+        ref: SpanRef | None = None,
+        since_ns: int | None = None,
+        until_ns: int | None = None,
+        error: str | None = None,
+        events: tuple[SpanEvent, ...] = (),
+    ) -> SpanRef:
+        if self.key is None:
+            return NO_SPAN
+        clean, end = self.cleaner, until_ns or time.time_ns()
+        ref = ref or SpanRef(self.key.trace_id, self._tracer.new_span_id(), self._sampled)
+        span = Span(
+            name,
+            ref,
+            parent.span_id,
+            min(since_ns or end, end),
+            end,
+            clean.attributes(attributes),
+            events,
+            error=error and clean.text(error),
+            lifecycle=True,
+        )
+        if self._sampled:
+            self._send_spans([span])
+        return ref
+
+    def take_loose_events(self) -> tuple[SpanEvent, ...]:
+        return tuple(self.loose_events.popleft() for _ in range(len(self.loose_events)))
+
+    def event(
+        self,
+        name: str,
+        body: str,
+        attributes: dict[str, Any],
+        span: SpanRef,
+        severity: int = INFO,
+        time_ns: int | None = None,
+    ) -> SpanEvent:
+        """Send the log record, and return the span event that goes with it."""
+        clean, when = self.cleaner, time_ns or time.time_ns()
+        cleaned = clean.attributes(attributes)
+        self._send_event(name, when, severity, clean.text(body), cleaned, span)
+        return SpanEvent(when, name, cleaned)
+
+    def alarm(
+        self, name: str, body: str, attributes: dict[str, Any], parent: SpanRef, severity: int
+    ) -> None:
+        """An event with a span of its own."""
+        ref = parent._replace(span_id=self._tracer.new_span_id())
+        event = self.event(name, body, attributes, ref, severity)
+        self.span(
+            name, parent, {}, ref=ref, error=body if severity >= ERROR else None, events=(event,)
+        )
+
+    def gauge(self, name: str, value: float, attributes: Attributes, unit: str = "") -> None:
+        key = (name, *attributes.values())
+        if self._gauges.get(key) != value:
+            self._gauges[key] = value
+            self._registry.record(name, "gauge", value, attributes, unit)

@@ -1,0 +1,1 @@
+"""Each worker as its supervisor sees it: its statuses, its processes and what it printed."""

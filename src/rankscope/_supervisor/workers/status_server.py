@@ -1,0 +1,193 @@
+"""The supervisor's end of the workers' connections. It needs no disk, and never waits."""
+
+import json
+import os
+import re
+import select
+import socket
+import threading
+import time
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rankscope._base import status
+from rankscope._base.errors import Guard, warn_once
+from rankscope._base.masking import secrets
+from rankscope._base.system.helpers import address_of, listen, peer_of
+from rankscope._supervisor.workers.log_records import LogRecords
+from rankscope._supervisor.workers.printed import Source
+
+
+def answer(line: socket.socket, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
+    with suppress(OSError):
+        flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+        passed = array("i", descriptors)
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, passed)] if passed else []
+        line.sendmsg([json.dumps(message).encode()], rights, flags)
+
+
+class Notice(NamedTuple):
+    """What a process that no launcher has named says of itself, or of a child."""
+
+    pid: int
+    message: dict[str, Any]
+    line: socket.socket
+    """To answer on, and to close."""
+
+
+@dataclass
+class Inbox:
+    """What has come from one rank."""
+
+    statuses: deque[status.Status] = field(default_factory=lambda: deque(maxlen=8))
+    pid: int | None = None
+    """Of the process that is connected now. An `exec` closes its connection."""
+    stack_pipe: int = -1
+    line: socket.socket | None = None
+    closed_at: float = 0.0
+    latest: status.Status | None = None
+    frames: list[str] | None = None
+    """Its answer to `request_frames`."""
+    output: Source = field(default_factory=Source)
+
+    def request_detail(self) -> None:
+        self.tell({"detail": True})
+
+    def request_frames(self) -> None:
+        self.frames = None
+        self.tell({"frames": True})
+
+    def tell(self, message: dict[str, Any]) -> None:
+        if self.line:
+            answer(self.line, message)
+
+    def read_stack(self) -> str:
+        try:
+            return os.read(self.stack_pipe, 2**16).decode(errors="replace")
+        except OSError:
+            return ""
+
+    def set_stack_pipe(self, descriptor: int) -> None:
+        with suppress(OSError):
+            os.close(self.stack_pipe)
+        self.stack_pipe = descriptor
+        if descriptor >= 0:
+            os.set_blocking(descriptor, False)
+            os.set_inheritable(descriptor, False)
+
+
+class StatusServer:
+    def __init__(
+        self,
+        add_patterns: Callable[[Sequence[re.Pattern[str]]], None],
+        listener: socket.socket | None = None,
+        takes_records: bool = True,
+        on_news: Callable[[Notice | None], None] | None = None,
+    ) -> None:
+        """`on_news` gets each notice, and None whenever a worker's connection ends."""
+        listener = listener or listen()
+        listener.setblocking(False)
+        self.address = address_of(listener)
+        self.records = LogRecords(self.poll) if takes_records else None
+        self._on_news = on_news
+        self.listener = listener
+        self._add_patterns = add_patterns
+        self._inboxes: dict[int, Inbox] = {}
+        self._lines: dict[int, tuple[socket.socket, Inbox, int]] = {}
+        self._poller = select.poll()
+        self._poller.register(listener, select.POLLIN)
+        self._lock = threading.RLock()
+
+    def inbox(self, local_rank: int) -> Inbox:
+        return self._inboxes.setdefault(local_rank, Inbox())
+
+    def forget(self, key: int) -> None:
+        if inbox := self._inboxes.pop(key, None):
+            inbox.set_stack_pipe(-1)
+
+    def wait(self, timeout: float) -> None:
+        """Until something may have arrived."""
+        poller = select.poll()
+        for descriptor in (self.listener.fileno(), *list(self._lines)):
+            poller.register(descriptor, select.POLLIN)
+        poller.poll(timeout * 1000)
+
+    def catch_up(self) -> None:
+        self.poll()
+        if self.records:
+            self.records.read()
+
+    def poll(self) -> None:
+        """Take in all that has arrived."""
+        with self._lock, Guard("hearing from the workers"):
+            while self.listener.fileno() >= 0 and (ready := self._poller.poll(0)):
+                for descriptor, _ in sorted(ready, key=lambda each: each[0] not in self._lines):
+                    if descriptor in self._lines:
+                        self._receive(descriptor)
+                    else:
+                        self._accept()
+
+    def _accept(self) -> None:
+        line, name = self.listener.accept()
+        pid, user = peer_of(line)
+        # A worker that has given up root is still ours, and must be able to tell us its secrets.
+        if user != os.geteuid() and all(pid != known for _, _, known in self._lines.values()):
+            warn_once(f"ignoring a process of user {user}, who is not the job's", key="other user")
+            line.close()
+            return
+        local_rank = os.fsdecode(name or "").rpartition("/")[2]
+        inbox = self.inbox(int(local_rank)) if local_rank.isdigit() else Inbox()
+        inbox.pid, inbox.line = pid, line
+        self._lines[line.fileno()] = (line, inbox, pid)
+        self._poller.register(line, select.POLLIN)
+
+    def _receive(self, descriptor: int) -> None:
+        line, inbox, pid = self._lines[descriptor]
+        try:
+            data, passed, _, _ = socket.recv_fds(line, status.MAX_BYTES, 2, socket.MSG_DONTWAIT)
+        except ConnectionResetError:  # It left a message of ours unread. Its last ones still wait.
+            return
+        except OSError:
+            data, passed = b"", []
+        if passed:
+            inbox.set_stack_pipe(passed[0])
+        for records in passed[1:]:
+            self.records.add(records, inbox.output) if self.records else os.close(records)
+        if not data:
+            inbox.pid = None if inbox.pid == pid else inbox.pid
+            inbox.closed_at = time.monotonic()
+            self._poller.unregister(descriptor)
+            self._lines.pop(descriptor)[0].close()
+            if self._on_news and inbox.latest:
+                self._on_news(None)
+            return
+        message = json.loads(data)
+        if "secrets" in message:
+            self._add_patterns([re.compile(*each) for each in message["patterns"]])
+            secrets.learn(message["secrets"])
+        elif message.get("version") == status.VERSION:
+            inbox.statuses.append(message)
+            inbox.latest = message
+        elif "frames" in message:
+            inbox.frames = message["frames"]
+        elif "notice" in message:
+            self._poller.unregister(descriptor)
+            del self._lines[descriptor]
+            self._on_news(Notice(pid, message, line)) if self._on_news else line.close()
+        elif message:
+            warn_once("a worker runs another version of rankscope; only its output is observed")
+
+    def close(self) -> None:
+        if self.records:
+            self.records.close()
+        with self._lock:
+            for line, _, _ in self._lines.values():
+                line.close()
+            for inbox in self._inboxes.values():
+                inbox.set_stack_pipe(-1)
+            self._lines.clear()
+            self.listener.close()
