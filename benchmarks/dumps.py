@@ -6,8 +6,8 @@ import pickle
 import re
 from pathlib import Path
 
-from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.verdict import diagnose
+from rankscope._model.evidence import Evidence, Rank
 from rankscope._probes.flight_recorder import read_entries
 
 STALLED_S = 600.0

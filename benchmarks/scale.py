@@ -13,9 +13,9 @@ from statistics import median
 import yaml
 from simulation import RANKS_PER_NODE, Simulation
 
-from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.verdict import diagnose
 from rankscope._export.otlp.messages import data_points, item_lists
+from rankscope._model.evidence import Rank
 from support import BIN, ROOT, run, until
 from support.collector import Collector, Rotel
 from support.simulated import evidence, three_dimensional

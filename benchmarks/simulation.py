@@ -21,16 +21,15 @@ from rankscope._base import names
 from rankscope._base.job.identity import Identity
 from rankscope._base.records import DEBUG, ERROR, INFO, WARN, Lines, Log, Span, SpanRef
 from rankscope._base.settings import Settings
-from rankscope._diagnosis.evidence import Rank
-from rankscope._diagnosis.exits import Exit
-from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.verdict import diagnose
 from rankscope._export.journal import frames, layout
 from rankscope._export.journal.layout import Category, Segment
 from rankscope._export.otlp.encoding import Encoder, no_pause
 from rankscope._export.otlp.fields import add_attributes
 from rankscope._export.otlp.messages import SCHEMAS
-from rankscope._supervisor.reporting.timeline import Placement
+from rankscope._model.evidence import Exit, Rank
+from rankscope._model.finding import Finding
+from rankscope._model.nodes import Placement
 from rankscope._telemetry.registry import Registry
 from support import simulated
 

@@ -356,7 +356,7 @@ sys.exit(main(sys.argv[1:]))
 def test_the_journal_is_on_by_default_and_a_missing_program_is_the_launchers_failure(job):
     agent = job.node("--no-python", "/no/such/program", RANKSCOPE_DIR="")
     assert agent.wait() == 1
-    [journal] = (job.folder / "node0/rankscope-runs").iterdir()
+    [journal] = (job.folder / "node0/rankscope-runs").glob("[!.]*")
     report = json.loads(cli("report", journal, "--json").stdout)
     assert report["status"] == "failed" and "/no/such/program" in report["headlines"][0]
 

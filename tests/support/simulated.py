@@ -3,8 +3,7 @@
 import sys
 import time
 
-from rankscope._diagnosis.evidence import Evidence, Rank
-from rankscope._diagnosis.exits import Exit
+from rankscope._model.evidence import Evidence, Exit, Rank
 from rankscope._probes.flight_recorder import read_entries
 from support import ROOT, run
 

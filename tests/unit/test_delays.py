@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 from test_timing import Job
 
-from rankscope._diagnosis.evidence import Evidence
-from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.paces import latest_own_s
 from rankscope._diagnosis.verdict import as_of, decide, diagnose
+from rankscope._model.evidence import Evidence
+from rankscope._model.finding import Finding
 from support.simulated import ended
 
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from rankscope._diagnosis import detectors, signatures
 from rankscope._diagnosis.detectors.peer_lost import SHARED_STORE_HINT
-from rankscope._diagnosis.evidence import Rank
-from rankscope._diagnosis.exits import Departure, classify
-from rankscope._diagnosis.verdict import decide, diagnose, part_played
+from rankscope._diagnosis.exits import ObservedEnd, classify
+from rankscope._diagnosis.verdict import blame_of, decide, diagnose
+from rankscope._model.evidence import Rank
 from rankscope._probes.flight_recorder import read_counters
 from rankscope._supervisor.workers.printed import RecentOutput
 from support.simulated import Recorder, ended, evidence, rank, three_dimensional
@@ -97,7 +97,7 @@ def died_printing(*lines, code=-signal.SIGABRT):
     output = RecentOutput()
     output.add([*lines, *(f"frame #{n}: <unknown function>" for n in range(60))])
     parts = {"printed": output.matches()}
-    return Rank(0, "a", parts=parts, exit=classify(0, "a", Departure(code, 0.0), parts))
+    return Rank(0, "a", parts=parts, exit=classify(0, "a", ObservedEnd(code, 0.0), parts))
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_a_victim_is_not_blamed_even_if_its_clock_says_it_was_first():
     victim = ended(0, "lost_peer", error="RuntimeError")
     found = verdict([victim, failure(1, "b", 500.0)])
     assert (found.culprit.rank, found.culprit.certain) == (1, True)
-    assert part_played(victim.exit, found) == "victim"
+    assert blame_of(victim.exit, found) == "victim"
 
 
 @pytest.mark.parametrize(("host", "doubt"), [("a", None), ("b", "the order is not certain")])
@@ -175,7 +175,7 @@ def test_with_victims_alone_nobody_is_blamed_and_the_restart_bug_is_named():
     ("counted", "detail"), [(True, "SIGKILL (out of memory)"), (False, "SIGKILL")]
 )
 def test_out_of_memory_is_said_only_on_evidence(counted, detail):
-    assert classify(0, "a", Departure(-9, 0.0, out_of_memory=counted), {}).detail == detail
+    assert classify(0, "a", ObservedEnd(-9, 0.0, out_of_memory=counted), {}).detail == detail
 
 
 @pytest.mark.parametrize(("error", "blamed"), [("RuntimeError", True), ("KeyError", False)])

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from rankscope._base import names
-from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.verdict import decide, diagnose
-from rankscope._supervisor.gpus.monitor import Gpu, Gpus
+from rankscope._model.evidence import Rank
+from rankscope._supervisor.gpus.monitor import Gpu, GpuMonitor
 from support import until
 from support.fake_nvml import FakeNvml
 from support.simulated import Recorder, ended, evidence, rank
@@ -33,7 +33,7 @@ def node(tmp_path, monkeypatch):
     """Rank 0 has NVML's third GPU, and rank 1 its first."""
     driver, clock = FakeNvml(tmp_path, ["GPU-b", "MIG-c", "GPU-a"]), stopped_clock()
     monkeypatch.setattr(sys, "path", ["", str(tmp_path), *sys.path])
-    gpus = Gpus(0, clock)
+    gpus = GpuMonitor(0, clock)
 
     def part(number):
         gpus.listen()
@@ -55,7 +55,10 @@ def test_with_no_driver_nothing_is_said(captured, samplers, capfd, caplog, tmp_p
     shim = tmp_path / "pynvml.py"  # The real bindings fail to load the library, on any machine.
     shim.write_text(shim.read_text() + "nvmlLib, CDLL = None, lambda name: open('/no/' + name)\n")
     monkeypatch.setattr(sys, "path", ["", str(tmp_path), *sys.path])
-    gpus, worker = Gpus(0, clock := stopped_clock()), Rank(0, "h", parts={"gpu": {"uuid": "a"}})
+    gpus, worker = (
+        GpuMonitor(0, clock := stopped_clock()),
+        Rank(0, "h", parts={"gpu": {"uuid": "a"}}),
+    )
     gpus.complete(worker)
     until(lambda: gpus.listen() or not samplers())
     clock.now += 100

@@ -12,8 +12,8 @@ from torch.amp import GradScaler
 
 from rankscope import put_metric
 from rankscope._diagnosis.detectors import nonfinite
-from rankscope._diagnosis.evidence import Rank
 from rankscope._instruments import cuda, meter
+from rankscope._model.evidence import Rank
 from rankscope._probes.loss import Loss
 from rankscope._probes.probe import Moment
 from rankscope.testing import capture

@@ -12,9 +12,9 @@ from opentelemetry import trace
 import rankscope
 from rankscope._base.masking import secrets
 from rankscope._base.masking.masker import Masker
-from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.signatures import SIGNATURES
 from rankscope._diagnosis.verdict import decide
+from rankscope._model.evidence import Evidence, Rank
 from support import corpus
 from support.tokens import leaked, tokens
 

@@ -12,7 +12,7 @@ from rankscope._base.job.launch import Place
 from rankscope._instruments.tail.json_lines import parse_record
 from rankscope._launchers.command.ending import Ending, Surroundings
 from rankscope._launchers.command.roster import KINDS, Claim, line_up, place_node
-from rankscope._supervisor.nodes.stores import Remote, Served
+from rankscope._supervisor.nodes.stores import RemoteStore, ServedStore
 from support import loopback
 
 SRUN = "SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_NODEID=1 SLURM_NTASKS=8 SLURM_STEP_ID=0"
@@ -113,12 +113,12 @@ def test_a_signal_explains_only_the_failures_that_soon_follow_it(signalled_at, r
 
 
 def test_the_leaders_table_serves_only_those_with_its_token_and_outlasts_junk():
-    (served := Served()).listen(host := loopback())
+    (served := ServedStore()).listen(host := loopback())
     with socket.create_connection((host, served.port)) as stray:
         stray.sendall(b"GET / HTTP/1.0\r\n\r\n")
     with pytest.raises(ConnectionError):
-        Remote(host, served.port, "0" * 32).set("a", "wrong")
-    (remote := Remote(host, served.port, served.token)).set("b", "line\nbreak")
+        RemoteStore(host, served.port, "0" * 32).set("a", "wrong")
+    (remote := RemoteStore(host, served.port, served.token)).set("b", "line\nbreak")
     assert remote.get(["a", "b"]) == {"b": "line\nbreak"}
 
 

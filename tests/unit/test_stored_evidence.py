@@ -2,9 +2,10 @@
 
 import pytest
 
-from rankscope._diagnosis.evidence import Evidence, Rank
-from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.verdict import decide, diagnose
+from rankscope._model import codec, events
+from rankscope._model.codec import replace
+from rankscope._model.evidence import Evidence, Rank
 from support import corpus
 
 STORED = corpus.stored()
@@ -12,16 +13,16 @@ CASES = {case.name: case for case in corpus.cases()}
 
 
 def evidence_of(name, **known):
-    ranks = [Rank.from_json(each) for each in STORED[name]["ranks"]]
+    ranks = [codec.from_plain(Rank, each) for each in STORED[name]["ranks"]]
     return Evidence(ranks, len(ranks), hang_timeout=corpus.HANG_TIMEOUT_S, **known)
 
 
 def open_findings(name):
-    return [Finding.from_attributes(each) for each in STORED[name]["open_findings"]]
+    return [events.to_finding(each) for each in STORED[name]["open_findings"]]
 
 
 def grade(name, findings):
-    shown = {"findings": [finding.shown() for finding in findings]}
+    shown = {"findings": [finding.public_fields() for finding in findings]}
     return corpus.grade(CASES[name], STORED[name]["faulty"], corpus.alarms(shown))
 
 
@@ -38,7 +39,7 @@ def test_the_recorded_evidence_gives_the_verdict_that_was_given_live(name):
 def test_a_stall_is_found_afresh_in_how_the_ranks_stood_before_they_ended(name):
     stalled = evidence_of(name)
     stalled.ranks = [
-        rank if rank.condition == "exited" else rank._replace(exit=None, idle_s=60.0)
+        rank if rank.condition == "exited" else replace(rank, exit=None, idle_s=60.0)
         for rank in stalled.ranks
     ]
     assert grade(name, diagnose(stalled)) == "right"

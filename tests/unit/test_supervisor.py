@@ -6,13 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankscope._base import names, status
+from rankscope._base import names
 from rankscope._base.masking.masker import Masker
 from rankscope._base.records import NO_SPAN
+from rankscope._model import messages
+from rankscope._model.nodes import Placement
 from rankscope._probes.monitor import Monitor
 from rankscope._probes.probe import Probe
 from rankscope._supervisor.nodes.exchange import NoExchange
-from rankscope._supervisor.reporting.timeline import MAX_TRACED_NODES, Placement
+from rankscope._supervisor.reporting.timeline import MAX_TRACED_NODES
 from rankscope._supervisor.supervisor import Policy, Supervisor
 from rankscope._supervisor.workers.memory import memory_limit, oom_kills
 from rankscope._supervisor.workers.status_server import Inbox
@@ -147,8 +149,8 @@ class Cluster:
     def run(self, seconds, *states):
         for node, state in zip(self.nodes, states, strict=False):
             node.worker.state = state
-        for _ in range(int(seconds / status.INTERVAL_S)):
-            self.clock.now += status.INTERVAL_S
+        for _ in range(int(seconds / messages.INTERVAL_S)):
+            self.clock.now += messages.INTERVAL_S
             for node in reversed(self.nodes):
                 if node.up and not node.supervisor.done:
                     node.worker.advance(), node.supervisor.step()

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from rankscope._base import names
 from rankscope._diagnosis import goodput
-from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.verdict import diagnose
+from rankscope._model.evidence import Evidence, Rank
 from rankscope._probes.timing import marks, probe
 from rankscope._probes.timing.gaps import Gaps, computes_loss
 from rankscope._probes.timing.marks import (

@@ -140,6 +140,7 @@ DROPPED_ATTRIBUTES = "rankscope.dropped_attributes"
 # Attributes of the launcher's events
 STATUS = "job.status"
 STOP_REASON = "attempt.stop_reason"
+SUMMARY = "attempt.summary"
 COMMAND = "job.command"
 RANKS = "job.node_ranks"
 NODES = "job.nodes"
@@ -157,36 +158,42 @@ CULPRIT_DETAIL = "culprit.detail"
 CULPRIT_CERTAIN = "culprit.certain"
 FINDING_PREFIX = "finding."
 FINDING_FINAL = "finding.final"
+FINDING_AT = "finding.at"
+FINDING_EVIDENCE = "finding.evidence"
+FINDING_EVIDENCE_TYPE = "finding.evidence_type"
 EVIDENCE_JSON = "evidence.json"
+EVIDENCE_VERSION = "evidence.version"
 HANG_IDLE = "hang.idle_s"
 HANG_SUSPECTS = "hang.suspects"
 HANG_GROUPS = "hang.groups"
 LAG = "straggler.lag_s"
 LAG_SHARE = "straggler.share"
 
-# Values that we wrote ourselves, and that readers depend on. Masking leaves them alone.
+# Attributes whose values we write ourselves, and that readers depend on. They are never masked.
 VERBATIM = frozenset(
     [
         *(SERVICE_INSTANCE, HOST, PROCESS_KIND, JOB_ID, TRACE_ID, IOSTREAM, SAMPLED_AS, OUTCOME),
         *(STATUS, STOP_REASON, EXIT_SIGNAL, ENDING, VERDICT, CULPRIT_HOST, CULPRIT_CAUSE),
         *(FINDING_PREFIX + name for name in ("kind", "severity", "category", "detector", "key")),
-        PROCESS_FAMILY,
+        *(PROCESS_FAMILY, FINDING_EVIDENCE_TYPE, f"{FINDING_PREFIX}includes"),
         EVIDENCE_JSON,  # It is masked before it becomes JSON.
     ]
 )
-# The fields of evidence and findings that hold such values. All others count as the job's text.
+# The fields of the model that hold such values. Any other text in it is masked as the job's own.
 OWN_FIELDS = frozenset(
     [
         *("kind", "severity", "category", "cause", "host", "hosts", "condition", "ending"),
-        *("how", "type", "error_type", "waits_in", "weight", "throttled"),
+        *("how", "type", "error_type", "waits_in", "weight", "throttled", "task"),
         *("op", "backend", "dtypes", "oldest", "last", "counts"),
     ]
 )
+# Our own keys and values. A secret that happens to equal one must not make the data unreadable.
 OWN_WORDS = frozenset(
     [value for name, value in globals().items() if name.isupper() and isinstance(value, str)]
     + [*JOB_STATES, "ranks", "condition", "waiting", "last_collective", "stack"]
     + ["idle_s", "stacks", "cause", "detail", "lag_s", "share", "function"]
     + [FINDING_PREFIX + name for name in ("summary", "advice", "ranks", "hosts", "certain", "at")]
     + [FINDING_PREFIX + name for name in ("began_at", "noticed_at", "ended_at", "step", "cost_s")]
-    + [FINDING_PREFIX + "evidence", *VERBATIM]
+    + [FINDING_PREFIX + name for name in ("last_step", "is_stall", "was_replaced")]
+    + [*VERBATIM]
 )

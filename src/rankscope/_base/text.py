@@ -34,14 +34,20 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def rank_list(ranks: list[int], most: int = 8) -> str:
-    """`[0, 1, 2, 5]` as `ranks 0-2, 5`."""
-    runs: list[list[int]] = []
+def rank_ranges(ranks: list[int]) -> list[tuple[int, int]]:
+    """`[0, 1, 2, 5]` as `[(0, 2), (5, 5)]`."""
+    runs: list[tuple[int, int]] = []
     for rank in sorted(ranks):
         if runs and rank == runs[-1][1] + 1:
-            runs[-1][1] = rank
+            runs[-1] = (runs[-1][0], rank)
         else:
-            runs.append([rank, rank])
+            runs.append((rank, rank))
+    return runs
+
+
+def rank_list(ranks: list[int], most: int = 8) -> str:
+    """`[0, 1, 2, 5]` as `ranks 0-2, 5`."""
+    runs = rank_ranges(ranks)
     parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:most]]
     more = f", ... ({len(ranks)} in all)" if len(runs) > most else ""
     return f"rank{'' if len(ranks) == 1 else 's'} {', '.join(parts)}{more}"

@@ -1,6 +1,5 @@
 """`rankscope report`: what happened."""
 
-import dataclasses
 import json
 import sys
 from argparse import Namespace
@@ -30,7 +29,7 @@ def main(arguments: Namespace) -> int:
 
 def _show(report: Report, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(dataclasses.asdict(report), indent=2), flush=True)
+        print(json.dumps(report.to_plain(), indent=2), flush=True)
     else:
         from rankscope._report import terminal
 

@@ -1,1 +1,1 @@
-"""From evidence to findings. Pure: the live verdict and the report run the same code."""
+"""From evidence to findings. It does no I/O, so the live verdict and the report share it."""

@@ -8,41 +8,36 @@ window, divided by the lag, says how many of its steps were late.
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from rankscope._diagnosis.evidence import Rank
-from rankscope._diagnosis.finding import Finding
+from rankscope._model.codec import replace
+from rankscope._model.evidence import Rank
+from rankscope._model.finding import Finding
+from rankscope._model.parts.timing import StepTotals, Tally, Timing
 
 _RECENT_S = 2.0
 # Two delays that are this far apart are not the same one.
 GAP_S = 12.0
 
 Baseline = Callable[[int, int], float]
-"""From one count of steps to another: the own time that a step would take with no delay."""
-
-
-class Totals(NamedTuple):
-    steps: int
-    elapsed_s: float
-    own_s: float
+"""The own time that a step would take with no delay, between the two given step counts."""
 
 
 class History(NamedTuple):
     """One rank's totals, oldest first. The older they are, the farther apart."""
 
-    totals: Sequence[Totals]
+    totals: Sequence[StepTotals]
     origin: float
     """The time at which `elapsed_s` was 0."""
 
     @staticmethod
     def of(rank: Rank) -> "History | None":
-        stretches = (rank.parts.get("phases") or {}).get("stretches", {}).values()
-        totals = sorted({Totals(*each) for s in stretches for each in s.get("totals", ())})
+        stretches = timing.stretches.values() if (timing := rank.part(Timing)) else ()
+        totals = sorted({each for stretch in stretches for each in stretch.totals})
         if len(totals) < 2:
             return None
-        return History(totals, next(iter(stretches))["totals_at"] - totals[-1].elapsed_s)
+        return History(totals, next(iter(stretches)).totals_at - totals[-1].elapsed_s)
 
     @property
     def last_step_at(self) -> float:
@@ -62,9 +57,9 @@ class History(NamedTuple):
         return self.own_s(next(older, self.totals[0]).steps, last.steps)
 
 
-class _Window(NamedTuple):
-    start: Totals
-    end: Totals
+class _Interval(NamedTuple):
+    start: StepTotals
+    end: StepTotals
     excess_s: float
 
     @property
@@ -81,37 +76,15 @@ class _Window(NamedTuple):
         return steps, steps * usual_s + max(self.excess_s, 0.0)
 
 
-def _windows(totals: Sequence[Totals], baseline: Baseline) -> list[_Window]:
+def _windows(totals: Sequence[StepTotals], baseline: Baseline) -> list[_Interval]:
     return [
-        _Window(a, b, b.own_s - a.own_s - (b.steps - a.steps) * baseline(a.steps, b.steps))
+        _Interval(a, b, b.own_s - a.own_s - (b.steps - a.steps) * baseline(a.steps, b.steps))
         for a, b in pairwise(totals)
     ]
 
 
-def _joined(windows: Sequence[_Window]) -> _Window:
-    return _Window(windows[0].start, windows[-1].end, sum(each.excess_s for each in windows))
-
-
-class Tally(NamedTuple):
-    """What is settled of a delay. A finding carries it, as the history soon forgets."""
-
-    began_at: float
-    first_step: float
-    counted: Totals
-    """The cost is that up to here."""
-    cost_s: float
-
-    @property
-    def lag_s(self) -> float:
-        return self.cost_s / (self.counted.steps - self.first_step)
-
-    def to_json(self) -> list[float]:
-        return [self.began_at, self.first_step, self.cost_s, *self.counted]
-
-    @staticmethod
-    def from_json(numbers: Sequence[float]) -> "Tally":
-        began_at, first_step, cost_s, steps, elapsed_s, own_s = numbers
-        return Tally(began_at, first_step, Totals(int(steps), elapsed_s, own_s), cost_s)
+def _joined(windows: Sequence[_Interval]) -> _Interval:
+    return _Interval(windows[0].start, windows[-1].end, sum(each.excess_s for each in windows))
 
 
 class Delay(NamedTuple):
@@ -125,8 +98,8 @@ class Delay(NamedTuple):
         return self.cost_s / self.steps
 
     def applied_to(self, finding: Finding, rank: Rank) -> Finding:
-        """With no optimizer, a rank's steps are only its waits, and their numbers mean nothing."""
-        first, has_steps = self.tally.first_step, bool(rank.parts.get("steps"))
+        """The finding with this delay's period and cost. With no optimizer, it gets no steps."""
+        first, has_steps = self.tally.first_step, bool(rank.steps)
         return replace(
             finding,
             began_at=self.tally.began_at,
@@ -138,7 +111,7 @@ class Delay(NamedTuple):
 
 
 def trace_back(history: History, baseline: Baseline, lag_s: float, gap_s: float) -> Tally | None:
-    """The beginning of a delay of about `lag_s`. What lies before a gap of `gap_s` is another."""
+    """Find where a delay of about `lag_s` a step began. A gap of `gap_s` ends the search."""
     windows = _windows(history.totals, baseline)
     late = [index for index, window in enumerate(windows) if window.is_late(lag_s)]
     if not late:
@@ -168,7 +141,7 @@ def follow(tally: Tally, history: History, baseline: Baseline, lag_s: float = ma
     lag_s = min(lag_s, tally.lag_s)
     newer = [each for each in history.totals if each.steps > tally.counted.steps]
     windows = _windows([tally.counted, *newer], baseline)
-    # One short window can look late by chance, so the one before it has a say.
+    # One short window can look late by chance, so it must also be late when joined to the last.
     last = max(
         (
             index
@@ -180,7 +153,7 @@ def follow(tally: Tally, history: History, baseline: Baseline, lag_s: float = ma
     )
     if settled := windows[:last]:
         cost_s = tally.cost_s + _joined(settled).excess_s
-        tally = tally._replace(counted=settled[-1].end, cost_s=max(cost_s, tally.cost_s))
+        tally = replace(tally, counted=settled[-1].end, cost_s=max(cost_s, tally.cost_s))
     steps = tally.counted.steps - tally.first_step
     if not windows:
         return Delay(tally, steps, tally.cost_s, None)

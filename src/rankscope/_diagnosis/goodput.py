@@ -1,12 +1,15 @@
 """Where a job's wall time went, over all of its attempts."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from statistics import median
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 from rankscope._base.names import TIME_CATEGORIES
-from rankscope._diagnosis.evidence import Rank
-from rankscope._diagnosis.finding import Finding
+from rankscope._model.evidence import Evidence
+from rankscope._model.finding import Finding
+from rankscope._model.nodes import Stall, Training
+from rankscope._model.parts.timing import Timing
 
 
 class RankTime(NamedTuple):
@@ -19,51 +22,44 @@ class RankTime(NamedTuple):
     checkpoint_s: float
 
 
-class Training(NamedTuple):
-    began_at: float | None = None
-    training_s: float = 0.0
-    checkpoint_s: float = 0.0
-
-    @staticmethod
-    def of(ranks: Sequence[RankTime]) -> "Training":
-        """While one rank pauses the others wait, and cannot tell that from training."""
-        if not ranks:
-            return Training()
-        most = max(rank.steps for rank in ranks)
-        least = min(rank.training_s for rank in ranks if rank.steps >= 0.9 * most)
-        one_step = least / max(most, 1)  # The rest of the first step is start-up.
-        began_at = median(rank.first_step_at for rank in ranks) - one_step
-        return Training(began_at, least + one_step, max(rank.checkpoint_s for rank in ranks))
+def training_of(ranks: Sequence[RankTime]) -> Training:
+    """The least of the ranks' times: while one pauses, the rest count their wait as training."""
+    if not ranks:
+        return Training()
+    most = max(rank.steps for rank in ranks)
+    least = min(rank.training_s for rank in ranks if rank.steps >= 0.9 * most)
+    one_step = least / max(most, 1)  # The rest of the first step is start-up.
+    began_at = median(rank.first_step_at for rank in ranks) - one_step
+    return Training(began_at, least + one_step, max(rank.checkpoint_s for rank in ranks))
 
 
-def training_so_far(ranks: Iterable[Rank]) -> Training:
-    timings = ((rank.parts.get("phases"), rank.parts.get("steps", 0)) for rank in ranks)
-    return Training.of(
+def training_so_far(evidence: Evidence) -> Training:
+    return training_of(
         [
-            RankTime(each["first_step_at"], steps - 1, each["training_s"], each["checkpoint_s"])
-            for each, steps in timings
-            if each and each["first_step_at"]
+            RankTime(timing.first_step_at, rank.steps - 1, timing.training_s, timing.checkpoint_s)
+            for rank, timing in evidence.having(Timing)
+            if timing.first_step_at
         ]
     )
 
 
 class AttemptTime(NamedTuple):
     ended_at: float
-    """For one that still runs, the present."""
+    """The present, if the attempt is still running."""
     training: Training
-    stalls: Sequence[tuple[float, float | None]]
-    """When each began, and when the job went on again, if it did."""
+    stalls: Sequence[Stall]
 
 
-class Split(TypedDict):
+@dataclass
+class WallTime:
     wall_s: float
     goodput: float | None
     """None if no step was seen, so that training cannot be told from the rest."""
     spent_s: dict[str, float]
 
 
-def stalls_in(findings: Iterable[Finding]) -> list[tuple[float, float | None]]:
-    return [(f.began_at, f.ended_at) for f in findings if f.is_stall]
+def stalls_in(findings: Iterable[Finding]) -> list[Stall]:
+    return [Stall(each.began_at, each.ended_at) for each in findings if each.is_stall]
 
 
 def _covered(periods: Iterable[tuple[float, float]]) -> float:
@@ -74,7 +70,7 @@ def _covered(periods: Iterable[tuple[float, float]]) -> float:
     return total
 
 
-def split(started_at: float, ended_at: float, attempts: Sequence[AttemptTime]) -> Split:
+def split(started_at: float, ended_at: float, attempts: Sequence[AttemptTime]) -> WallTime:
     spent, reached = dict.fromkeys(TIME_CATEGORIES, 0.0), started_at
     has_steps = any(attempt.training.began_at for attempt in attempts)
     for number, (until, training, stalls) in enumerate(attempts):
@@ -93,4 +89,4 @@ def split(started_at: float, ended_at: float, attempts: Sequence[AttemptTime]) -
         left -= spent[name]
     spent["other"] = left
     goodput = spent["training"] / wall if has_steps and wall else None
-    return {"wall_s": wall, "goodput": goodput, "spent_s": spent}
+    return WallTime(wall, goodput, spent)

@@ -5,10 +5,15 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from rankscope._diagnosis import xids
-from rankscope._diagnosis.finding import FaultCategory
+from rankscope._model.evidence import Ending
+from rankscope._model.finding import FaultCategory
 
-Role = Literal["cause", "either", "lost_peer", "timed_out"]
-"""The last two are victims, and say what another rank did to them."""
+Role = Literal["cause", "either", "clue", "lost_peer", "timed_out"]
+"""Whose fault the text shows: the rank's own, its own or a peer's, or for the last two a peer's.
+
+Jobs survive a `clue`. It counts only where a detector looks for it by name.
+"""
+_VICTIM_ENDINGS: dict[Role, Ending] = {"lost_peer": "lost_peer", "timed_out": "timed_out"}
 
 
 class Signature(NamedTuple):
@@ -20,7 +25,7 @@ class Signature(NamedTuple):
     beside: re.Pattern[str] | None = None
     """What the text must also hold, where the phrases alone are too common."""
     meaning: str = ""
-    """For a text that does not say what happened."""
+    """What happened, where the text itself does not say."""
 
 
 _LIBRARY = re.compile(r"gloo|nccl|c10d|TCPStore|Dist(Network|Store|Backend)Error", re.IGNORECASE)
@@ -253,6 +258,9 @@ SIGNATURES = (
               "Rerun with NCCL_DEBUG=INFO to see what NCCL was doing."),
     Signature("c++_exception", "cause", "unknown", ("  what():  ",),
               "C++ code threw this, and nothing caught it."),
+    Signature("infiniband_port", "clue", "network",
+              ("async event : port error", "async event: port error"),
+              "This host's InfiniBand port went down. Check `ibstat`, its cable and its switch."),
 )  # fmt: skip
 
 BY_NAME = {signature.name: signature for signature in SIGNATURES}
@@ -275,9 +283,11 @@ _UNCLUED = [phrase for phrase in _PHRASES if not any(clue in phrase for clue in 
 _BY_CLUE = {clue: [phrase for phrase in _PHRASES if clue in phrase] for clue in _CLUES}
 
 
-def match(text: str) -> Signature | None:
+def match(text: str, with_clues: bool = False) -> Signature | None:
     for signature in SIGNATURES:
-        found = any(phrase in text for phrase in signature.phrases)
+        found = (with_clues or signature.role != "clue") and any(
+            phrase in text for phrase in signature.phrases
+        )
         if found and (signature.beside is None or signature.beside.search(text)):
             return signature
     return None
@@ -288,13 +298,27 @@ def match_lines(lines: Sequence[str]) -> Iterator[tuple[Signature, str]]:
     likely = [phrase for clue, phrases in _BY_CLUE.items() if clue in text for phrase in phrases]
     if present := [phrase for phrase in (*likely, *_UNCLUED) if phrase in text]:
         for line in text.split("\n"):
-            if any(phrase in line for phrase in present) and (signature := match(line)):
+            if any(phrase in line for phrase in present) and (
+                signature := match(line, with_clues=True)
+            ):
                 yield signature, line
 
 
+def victim_ending(signature: Signature | None) -> Ending | None:
+    """If the text says what another rank did to this one, the ending that goes with it."""
+    return _VICTIM_ENDINGS.get(signature.role) if signature else None
+
+
 def is_victim(signature: Signature | None) -> bool:
-    return signature is not None and signature.role in ("lost_peer", "timed_out")
+    return victim_ending(signature) is not None
 
 
 def strongest(names: Sequence[str]) -> Signature | None:
-    return next((signature for signature in SIGNATURES if signature.name in names), None)
+    return next(
+        (
+            signature
+            for signature in SIGNATURES
+            if signature.name in names and signature.role != "clue"
+        ),
+        None,
+    )

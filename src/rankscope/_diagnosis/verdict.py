@@ -1,66 +1,21 @@
 """Running the detectors, and from their findings an attempt's true status and culprit."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
 
-from rankscope._base import names
 from rankscope._base.errors import Guard
-from rankscope._base.records import Attributes
 from rankscope._diagnosis import detectors
 from rankscope._diagnosis.delays import GAP_S, History
 from rankscope._diagnosis.detectors import gpu_error
 from rankscope._diagnosis.detectors.peer_lost import SHARED_STORE_HINT, has_restart_bug
-from rankscope._diagnosis.evidence import Evidence
-from rankscope._diagnosis.exits import Exit
-from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.onset import dated_cause
+from rankscope._model.codec import replace
+from rankscope._model.evidence import Evidence, Exit
+from rankscope._model.finding import Finding
+from rankscope._model.verdict import Blame, Culprit, Verdict
 
+TOLD_TO_STOP = "the launcher was told to stop"
 _MAX_RANKS_NAMED = 256
 _SEVERITIES = ("error", "warning", "info")
-_CULPRIT_KEYS = (
-    names.CULPRIT_RANK,
-    names.CULPRIT_HOST,
-    names.CULPRIT_CAUSE,
-    names.CULPRIT_DETAIL,
-    names.CULPRIT_CERTAIN,
-)
-
-
-class Culprit(NamedTuple):
-    rank: int | None
-    host: str
-    cause: str
-    detail: str
-    certain: bool = True
-
-    @staticmethod
-    def of(finding: Finding) -> "Culprit | None":
-        if not finding.ranks:
-            return None
-        cause = finding.evidence.get("cause", finding.kind)
-        detail = finding.evidence.get("detail", finding.summary)
-        host = finding.hosts[0] if finding.hosts else ""
-        return Culprit(finding.ranks[0], host, cause, detail, finding.certain)
-
-    def attributes(self) -> Attributes:
-        pairs = zip(_CULPRIT_KEYS, self, strict=True)
-        return {key: value for key, value in pairs if value is not None}
-
-    @staticmethod
-    def from_attributes(found: Attributes) -> "Culprit | None":
-        if names.CULPRIT_CAUSE not in found:
-            return None
-        return Culprit(found.get(names.CULPRIT_RANK), *(found[key] for key in _CULPRIT_KEYS[1:]))
-
-
-class Verdict(NamedTuple):
-    status: str
-    summary: str
-    culprit: Culprit | None = None
-    hint: str | None = None
-    findings: Sequence[Finding] = ()
-    """Those that still stand at the end, the root cause first."""
 
 
 def _name(detector: detectors.Detector) -> str:
@@ -69,6 +24,10 @@ def _name(detector: detectors.Detector) -> str:
 
 def is_cause(finding: Finding) -> bool:
     return finding.detector in map(_name, detectors.CAUSES)
+
+
+def cause_in(findings: Sequence[Finding]) -> Finding | None:
+    return next((each for each in findings if each.severity == "error" and is_cause(each)), None)
 
 
 def precedence(finding: Finding) -> tuple[bool, int, bool]:
@@ -86,15 +45,16 @@ def _run(detector: detectors.Detector, evidence: Evidence) -> list[Finding]:
 
 
 def _completed(finding: Finding, detector: str, evidence: Evidence) -> Finding:
+    """Fill in the fields that detectors leave out."""
     ranks = list(finding.ranks[:_MAX_RANKS_NAMED])
     lost = {rank: node.host for node in evidence.lost for rank in node.ranks}
     hosts = (evidence.by_rank[r].host if r in evidence.by_rank else lost.get(r) for r in ranks)
-    place = {"ranks": ranks, "hosts": list(dict.fromkeys(filter(None, hosts)))}
-    finding = replace(finding, detector=detector, attempt=evidence.attempt, **place)  # type: ignore[arg-type]
+    finding = replace(finding, ranks=ranks, hosts=list(dict.fromkeys(filter(None, hosts))))
+    finding = replace(finding, detector=detector, attempt=evidence.attempt)
     if is_cause(finding):
         dated = finding if finding.began_at else dated_cause(finding, evidence)
         return replace(dated, noticed_at=evidence.at)
-    # Some detectors make their findings anew each time. It was still noticed only once.
+    # Some detectors build their findings anew each time, so keep the first one's times.
     known = next((each for each in evidence.open(detector) if each.key == finding.key), None)
     noticed_at = known.noticed_at if known else evidence.at
     began_at = finding.began_at or (known.began_at if known else noticed_at)
@@ -114,7 +74,7 @@ def diagnose(evidence: Evidence) -> list[Finding]:
 def as_of(
     moment: float, findings: Sequence[Finding], stopped_at: float | None = None
 ) -> list[Finding]:
-    """A stall has cost all the time until `moment`. What slowed the steps ended when they did."""
+    """The findings at `moment`. A stall lasts until then, and slow steps end where it begins."""
     stopped_at = stopped_at or next((each.began_at for each in findings if each.is_stall), None)
     return [
         replace(each, ended_at=max(stopped_at, each.began_at))
@@ -125,7 +85,7 @@ def as_of(
 
 
 def _steps_stopped_at(evidence: Evidence) -> float | None:
-    """If that was well before the attempt's end, as with a last evaluation."""
+    """When the last step ended, if the attempt went on well after it, as to evaluate."""
     histories = filter(None, map(History.of, evidence.ranks))
     last = max((history.last_step_at for history in histories), default=evidence.at)
     return last if evidence.at - last >= GAP_S else None
@@ -136,11 +96,11 @@ def decide(evidence: Evidence) -> Verdict:
     findings = diagnose(evidence)
     was_slowed = any(each.cost_s for each in findings)
     findings = as_of(evidence.at, findings, _steps_stopped_at(evidence) if was_slowed else None)
-    cause = next((f for f in findings if f.severity == "error" and is_cause(f)), None)
+    cause = cause_in(findings)
     status, summary = _status(evidence, cause)
     culprit = Culprit.of(cause) if cause and status != "succeeded" else None
     hint = SHARED_STORE_HINT if has_restart_bug(evidence) else None
-    return Verdict(status, summary, culprit, hint, findings)
+    return Verdict(status, summary, culprit, hint, findings, cause)
 
 
 def _status(evidence: Evidence, cause: Finding | None) -> tuple[str, str]:
@@ -148,7 +108,7 @@ def _status(evidence: Evidence, cause: Finding | None) -> tuple[str, str]:
     failed = evidence.ended("failed")
     if "cancelled" in reasons and not failed:
         while_hung = f" while hung: {cause.summary}" if cause else ""
-        return "cancelled", f"the launcher was told to stop{while_hung}"
+        return "cancelled", TOLD_TO_STOP + while_hung
     if cause:
         is_unseen = cause.kind == "node_lost" and not (victims or reasons)
         return "lost" if is_unseen else "failed", cause.summary
@@ -163,8 +123,7 @@ def _status(evidence: Evidence, cause: Finding | None) -> tuple[str, str]:
     return "succeeded", "every worker finished"
 
 
-def part_played(ending: Exit, verdict: Verdict) -> str:
-    """`culprit`, `victim`, `suspect` if the evidence leaves it open, or `none`."""
+def blame_of(ending: Exit, verdict: Verdict) -> Blame:
     culprit = verdict.culprit
     if culprit and culprit.rank == ending.rank:
         return "culprit" if culprit.certain else "suspect"

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from rankscope._diagnosis.finding import FaultCategory
+from rankscope._model.finding import FaultCategory
 
 
 class Xid(NamedTuple):
     category: FaultCategory
-    """Those of no known category are recorded, and accuse nothing."""
+    """An Xid whose category is `unknown` is recorded, but leads to no finding."""
     meaning: str
     advice: str = ""
 
@@ -58,7 +58,7 @@ _BY_GRAVITY = (_REBOOT, _RESET, _NVLINK, _ASK_DRIVER)
 
 
 def advice_for(numbers: list[int], host: str, is_broken: bool) -> str:
-    """The gravest that any of them calls for. `is_broken` if there is other evidence of that."""
+    """The most drastic action for these Xids. `is_broken` if other evidence calls for a reset."""
     given = [XIDS[number].advice for number in numbers] + [_RESET] * is_broken
     return next((each for each in _BY_GRAVITY if each in given), given[0]).format(host=host)
 

@@ -38,11 +38,13 @@ class Custom(ABC):
 
 
 def to_plain(value: object) -> Plain:
-    return msgspec.to_builtins(value, enc_hook=lambda custom: custom.to_plain())
+    return msgspec.to_builtins(value, str_keys=True, enc_hook=lambda custom: custom.to_plain())
 
 
 def from_plain(kind: type[T], plain: Plain) -> T:
-    return msgspec.convert(plain, kind, dec_hook=lambda custom, data: custom.from_plain(data))
+    return msgspec.convert(
+        plain, kind, str_keys=True, dec_hook=lambda own, data: own.from_plain(data)
+    )
 
 
 def to_json(value: object) -> str:

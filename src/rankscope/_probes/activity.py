@@ -2,9 +2,10 @@
 
 import sys
 
-from rankscope._base import status
 from rankscope._base.interpreter import frames, stacks
 from rankscope._instruments.sites import Profiler
+from rankscope._model import messages
+from rankscope._model.parts.progress import LongTask
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import marks
 from rankscope._telemetry import runtime
@@ -76,11 +77,12 @@ class Work(Probe):
             before, self._place = self._place, _place_in_model(stacks.training_stack())
             self._places_seen += self._place not in (None, before)
 
-    def read(self, moment: Moment) -> status.LongTask | None:
-        self._is_still = moment.idle_s >= status.INTERVAL_S
+    def read(self, moment: Moment) -> LongTask | None:
+        self._is_still = moment.idle_s >= messages.INTERVAL_S
         if not moment.idle_s:
             return None
         if marks.current.state == marks.CHECKPOINT:
-            return "saving"
+            return LongTask("saving")
         files = {frame.f_code.co_filename for frame in stacks.training_stack()}
-        return "compiling" if any(part in file for file in files for part in _COMPILER) else None
+        is_compiling = any(part in file for file in files for part in _COMPILER)
+        return LongTask("compiling") if is_compiling else None

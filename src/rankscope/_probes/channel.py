@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from rankscope._base import status
 from rankscope._base.system.descriptors import inode, move_aside
 from rankscope._base.system.helpers import connect
 from rankscope._base.system.spool import SpoolWriter
+from rankscope._model import codec, messages
+from rankscope._model.codec import replace
+from rankscope._model.messages import Hello, Secrets, StackReply, StackRequest, Status, ToWorker
 from rankscope._probes.stack import current_frames
 
 _FLAGS = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
@@ -55,7 +57,12 @@ class Channel:
             connect(line, self._address)
             readers = [self._stack_reader, self.records.descriptor]
             are_ours = inode(self._stack_reader) == self._stack_inode and self.records.is_ours()
-            socket.send_fds(line, [b"{}"], readers[: are_ours * (2 - self._passed_records)], _FLAGS)
+            socket.send_fds(
+                line,
+                [codec.to_json(Hello()).encode()],
+                readers[: are_ours * (2 - self._passed_records)],
+                _FLAGS,
+            )
             self._passed_records = True
         except OSError:
             line.close()
@@ -63,12 +70,9 @@ class Channel:
         self._line = line
         return line
 
-    def send(self, message: status.Status) -> None:
-        data = json.dumps(message, separators=(",", ":")).encode()
-        while len(data) > status.MAX_BYTES:
-            parts = message["parts"]
-            del parts[max(parts, key=lambda name: len(json.dumps(parts[name])))]
-            data = json.dumps(message).encode()
+    def send(self, status: Status) -> None:
+        while len(data := codec.to_json(status).encode()) > messages.MAX_BYTES:
+            status = replace(status, parts=status.parts.without_largest())
         try:
             (self._line or self._connect()).send(data, _FLAGS)
         except BlockingIOError:
@@ -76,16 +80,16 @@ class Channel:
         except OSError:
             self.close()  # It is gone, or the job has closed our descriptor. Connect again.
 
-    def receive(self) -> list[dict[str, Any]]:
-        """What the supervisor has said since the last call. A call for the stack is answered."""
-        messages = []
+    def receive(self) -> list[ToWorker]:
+        """What the supervisor has said since the last call. Stack requests are answered here."""
+        received: list[ToWorker] = []
         with suppress(OSError):
             while self._line and (data := self._line.recv(2**16, socket.MSG_DONTWAIT)):
-                if "frames" in (message := json.loads(data)):
-                    self._line.send(json.dumps({"frames": current_frames()}).encode(), _FLAGS)
+                if isinstance(message := messages.for_worker(data), StackRequest):
+                    self._line.send(codec.to_json(StackReply(current_frames())).encode(), _FLAGS)
                 else:
-                    messages.append(message)
-        return messages
+                    received.append(message)
+        return received
 
     def release(self) -> None:
         self.close()
@@ -118,9 +122,9 @@ def notify(
 
 
 def send_secrets(address: str, values: Sequence[str], patterns: Sequence[re.Pattern[str]]) -> bool:
-    """On a connection of their own, which no backlog of statuses can fill."""
+    """They go on a connection of their own, so that a backlog of statuses cannot block them."""
     sources = [(each.pattern, each.flags) for each in patterns]
-    # A long one goes in pieces, each of which is then masked.
+    # A long secret is sent in pieces, and the supervisor masks each piece.
     pieces = [
         v[at : at + _SECRET_LENGTH] for v in values for at in range(0, len(v), _SECRET_LENGTH)
     ]
@@ -129,8 +133,7 @@ def send_secrets(address: str, values: Sequence[str], patterns: Sequence[re.Patt
             connect(line, address)
             for start in range(0, max(len(pieces), 1), _SECRETS_AT_ONCE):
                 some = pieces[start : start + _SECRETS_AT_ONCE]
-                message: status.Secrets = {"secrets": some, "patterns": [] if start else sources}
-                line.send(json.dumps(message).encode(), _FLAGS)
+                line.send(codec.to_json(Secrets(some, [] if start else sources)).encode(), _FLAGS)
     except OSError:
         return False
     return True

@@ -15,9 +15,10 @@ from typing import Any
 
 from rankscope._base.errors import Guard
 from rankscope._base.interpreter import patching, stacks
-from rankscope._base.status import Collectives
 from rankscope._instruments import cuda
-from rankscope._probes.flight_recorder import Counters, Entry, read_counters, read_entries
+from rankscope._model.codec import replace
+from rankscope._model.parts.collectives import Collectives
+from rankscope._probes.flight_recorder import Entry, RecorderCounters, read_counters, read_entries
 from rankscope._probes.nccl_dump import NcclDump
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.stack import may_wait
@@ -35,7 +36,7 @@ def turn_recorder_on(torch: ModuleType) -> None:
 
 
 def _c10d() -> Any:
-    """torch's module, once there is a process group. Before, the recorder must not be woken."""
+    """torch's module, once there is a process group. An earlier read would set the recorder up."""
     module = sys.modules.get("torch.distributed.distributed_c10d")
     return module if getattr(module, "is_initialized", bool)() else None
 
@@ -50,7 +51,7 @@ def _backends(c10d: Any, group: Any) -> set[str]:
     return found
 
 
-class Groups:
+class KnownGroups:
     """The process groups that there have been. One may be destroyed before it is asked about."""
 
     def __init__(self) -> None:
@@ -82,15 +83,16 @@ class Groups:
         return [entry for entry in entries if entry["pg_id"] not in gone]
 
 
-class FlightRecorder(Probe):
+class CollectivesProbe(Probe):
     name, counts = "collectives", "training"
 
     def __init__(self) -> None:
         self._native: Any = None
-        self._groups = Groups()
+        self._groups = KnownGroups()
         self._moves = self._enqueued = 0
-        self._counters: dict[str, tuple[bytes, Counters]] = {}
-        self._detail: tuple[int, Collectives] | None = None
+        self._counters: dict[str, tuple[bytes, RecorderCounters]] = {}
+        self._detail: tuple[int, Collectives | None] | None = None
+        """The latest dump, and the count of moves at which it was taken."""
         self._nccl_dump: tuple[int, NcclDump] | None = None
 
     def turn_on(self) -> None:
@@ -150,19 +152,19 @@ class FlightRecorder(Probe):
             self._detail = None
         if self._native and not self._detail and (moment.requested or moment.failing):
             self._read_detail(moment)
-        part: Collectives = {"on_device": True} if self.on_device else {}
-        if unrecorded := self._groups.backends - _RECORDED_BACKENDS:
-            part["unrecorded"] = min(unrecorded)
-        if self._detail and self._detail[1]:
-            return part | self._detail[1]
-        return part | {"pending": self.is_waiting()} if self._counters or part else None
+        unrecorded = min(self._groups.backends - _RECORDED_BACKENDS, default="")
+        if not (part := self._detail and self._detail[1]):
+            if not (self._counters or self.on_device or unrecorded):
+                return None
+            part = Collectives(pending=self.is_waiting())
+        return replace(part, on_device=self.on_device, unrecorded=unrecorded)
 
     def _read_detail(self, moment: Moment) -> None:
         dumps: dict[str, bytes] = {}
-        # To name the frames, torch imports its compiler. That takes seconds, and is not ours to do.
+        # To add stack frames, torch imports its compiler. That takes seconds, unless the job has.
         with_frames = "_inductor" in vars(sys.modules["torch"])
         if self.on_device and hasattr(self._native, "_dump_nccl_trace"):
-            # The server prints as it starts, which an ordinary error should not bring about.
+            # torch's server prints warnings as it starts, so an ordinary error does not start it.
             is_wanted = moment.requested or (moment.ending and self.is_waiting())
             if not is_wanted or (raw := self._read_nccl(with_frames)) is None:
                 return
@@ -170,11 +172,9 @@ class FlightRecorder(Probe):
         if dump := getattr(self._native, "_dump_fr_trace", None):
             dumps["gloo"] = dump(True, with_frames, False)
         parts = [self._interpret(backend, raw) for backend, raw in dumps.items() if raw]
-        parts = sorted(
-            (p for p in parts if p["groups"] or p["pending"]), key=lambda p: p["pending"]
-        )
-        groups = {key: group for part in parts for key, group in part["groups"].items()}
-        self._detail = (self._moves, parts[-1] | {"groups": groups} if parts else {})
+        parts = sorted((p for p in parts if p.groups or p.pending), key=lambda p: p.pending)
+        groups = {key: group for part in parts for key, group in part.groups.items()}
+        self._detail = (self._moves, replace(parts[-1], groups=groups) if parts else None)
 
     def _interpret(self, backend: str, raw: bytes) -> Collectives:
         dump = pickle.loads(raw)

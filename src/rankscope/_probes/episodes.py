@@ -5,21 +5,18 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
 
-from rankscope._base import status
+from rankscope._model.parts.loss import Episode, Weight, metric_bit
 
-Weight = Literal["serious", "unsettled", "routine"]
-
-# No skipped step explains this many in a row. A scaler may overflow 16 times as it starts.
+# This many bad values in a row are no skipped step. A scaler may overflow 16 times as it starts.
 _LOSS_STREAK, _METRIC_STREAK = 8, 32
-# A step that was tried twice shows this many steps later, at the most.
+# If a bad step was skipped and run again, that shows within this many steps.
 _HINDSIGHT = 2
 _MAX_KEPT = 64
 
 
 @dataclass(eq=False)
-class _Episode:
+class _Tracked:
     metric: str | None
     value: float
     step: int
@@ -35,24 +32,24 @@ class _Episode:
 
 
 class Episodes:
-    """The job's threads note values, and the monitor's reads."""
+    """The job's threads call the `note_` methods, and the monitor thread calls `read`."""
 
     def __init__(self) -> None:
         self.has_scaler = False
         self.uneven_steps: deque[int] = deque(maxlen=_MAX_KEPT)
         """Those with more or fewer backward passes than the step before: one may be a skip."""
-        self.loss: _Episode | None = None
+        self.loss: _Tracked | None = None
         self.metrics = 0
-        self._open: dict[object, _Episode] = {}
+        self._open: dict[object, _Tracked] = {}
         self._finite: set[object] = set()
-        self._closed: deque[_Episode] = deque()
-        self._first_passed: dict[bool, _Episode] = {}
+        self._closed: deque[_Tracked] = deque()
+        self._first_passed: dict[bool, _Tracked] = {}
 
     def note_loss(self, value: float, step: int) -> None:
-        """Each that is not finite, and each while `loss` is set."""
+        """Called for each loss that is not finite, and for every loss during an episode."""
         episode, is_finite = self.loss, math.isfinite(value)
         if episode is None:
-            episode = self.loss = _Episode(None, value, step, True, step)
+            episode = self.loss = _Tracked(None, value, step, True, step)
         episode.applied |= episode.streak > 0 and step > episode.last_step and not self.has_scaler
         if not is_finite:
             episode.streak, episode.last_step = episode.streak + 1, step
@@ -64,8 +61,8 @@ class Episodes:
             episode.streak = 0
 
     def note_metric(self, series: object, name: str, value: float, step: int) -> None:
-        """A series' first value, each that is not finite, and the next that is."""
-        self.metrics |= status.metric_bit(name)
+        """Called for a series' first value, each that is not finite, and the next that is."""
+        self.metrics |= metric_bit(name)
         episode = self._open.get(series)
         if math.isfinite(value):
             self._finite.add(series)
@@ -75,17 +72,17 @@ class Episodes:
         was_finite = series in self._finite
         # An infinity from the start is a bound, such as the best loss so far.
         if episode is None and (was_finite or math.isnan(value)) and len(self._open) < _MAX_KEPT:
-            episode = self._open[series] = _Episode(name, value, step, was_finite, step)
+            episode = self._open[series] = _Tracked(name, value, step, was_finite, step)
         if episode:
             episode.streak, episode.last_step = episode.streak + 1, step
 
-    def _close(self, episode: _Episode, step: int) -> None:
+    def _close(self, episode: _Tracked, step: int) -> None:
         episode.ended_at, episode.finite_at = time.time(), step
-        if episode.was_finite and len(self._closed) < _MAX_KEPT:  # Or it was only a placeholder.
+        if episode.was_finite and len(self._closed) < _MAX_KEPT:  # A leading NaN is a placeholder.
             self._closed.append(episode)
 
-    def read(self, steps_done: int, has_trained: bool) -> list[status.Episode]:
-        def weigh(episode: _Episode) -> Weight:
+    def read(self, steps_done: int, has_trained: bool) -> list[Episode]:
+        def weigh(episode: _Tracked) -> Weight:
             if episode.metric is None and episode.finite_at is None:
                 return self._weigh_open_loss(episode, steps_done)
             return self._weigh(episode, steps_done, has_trained)
@@ -94,37 +91,37 @@ class Episodes:
             if (weight := weigh(episode)) == "serious":
                 self._first_passed.setdefault(episode.metric is None, episode)
             if weight != "unsettled":
-                with suppress(ValueError):  # The last status is read on another thread.
+                with suppress(ValueError):  # At exit, two threads may get here.
                     self._closed.remove(episode)
-        weighed: list[tuple[_Episode, Weight]] = [
+        weighed: list[tuple[_Tracked, Weight]] = [
             (each, "serious") for each in list(self._first_passed.values())
         ]
         current = [self.loss, *list(self._closed), *list(self._open.values())]
         weighed += [(each, weigh(each)) for each in current if each]
-        chosen: dict[tuple[bool, bool], status.Episode] = {}
+        chosen: dict[tuple[bool, bool], Episode] = {}
         for each, weight in sorted(weighed, key=lambda pair: (pair[1] == "routine", pair[0].step)):
             is_last_word = each.finite_at is None and each.was_finite
             if weight != "routine" or is_last_word:
-                shown: status.Episode = {
-                    "metric": each.metric,
-                    "value": str(each.value),
-                    "step": each.step if steps_done else None,
-                    "age_s": round(time.monotonic() - each.monotonic_start, 1),
-                    "began_at": each.began_at,
-                    "finite_at": each.finite_at,
-                    "ended_at": each.ended_at,
-                    "weight": weight,
-                }
+                shown = Episode(
+                    metric=each.metric,
+                    value=str(each.value),
+                    step=each.step if steps_done else None,
+                    age_s=round(time.monotonic() - each.monotonic_start, 1),
+                    began_at=each.began_at,
+                    finite_at=each.finite_at,
+                    ended_at=each.ended_at,
+                    weight=weight,
+                )
                 chosen.setdefault((each.metric is None, each.finite_at is None), shown)
         return list(chosen.values())
 
-    def _weigh_open_loss(self, episode: _Episode, steps_done: int) -> Weight:
+    def _weigh_open_loss(self, episode: _Tracked, steps_done: int) -> Weight:
         if episode.streak >= _LOSS_STREAK or (episode.applied and episode.last_step > episode.step):
             return "serious"
         is_applied = episode.streak and steps_done > episode.last_step and not self.has_scaler
         return "unsettled" if is_applied else "routine"
 
-    def _weigh(self, episode: _Episode, steps_done: int, has_trained: bool) -> Weight:
+    def _weigh(self, episode: _Tracked, steps_done: int, has_trained: bool) -> Weight:
         is_long = episode.streak >= (_METRIC_STREAK if episode.metric else _LOSS_STREAK)
         is_long |= episode.last_step - episode.step >= _METRIC_STREAK  # It is seldom recorded.
         if not (is_long or episode.applied):
@@ -134,6 +131,6 @@ class Episodes:
                 return "routine"
             if has_trained and steps_done <= episode.step + _HINDSIGHT:
                 return "unsettled"
-        # A placeholder shows itself by giving way to a number, but not if no step is ever taken.
+        # A series that starts as NaN may be a placeholder, unless the scaler skips every step.
         is_stuck = self.has_scaler and steps_done <= episode.step + 1
         return "serious" if episode.was_finite or is_stuck else "unsettled"

@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from types import CodeType, FrameType
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 from rankscope._base import names
 from rankscope._base.errors import Guard, describe, on_own_thread
@@ -17,9 +17,10 @@ from rankscope._base.interpreter import exceptions, frames, patching, stacks
 from rankscope._base.job import launch
 from rankscope._base.records import ERROR
 from rankscope._base.state import process
-from rankscope._base.status import Error
 from rankscope._base.system import shortages
 from rankscope._instruments import eventlog
+from rankscope._model.codec import replace
+from rankscope._model.parts.errors import EarlierError, Error, Errors, How
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing.steps import Steps, error_id
 
@@ -40,7 +41,7 @@ def _is_failure(error: BaseException | None) -> TypeGuard[Exception]:
 
 def _context(
     error: BaseException, is_survived: Callable[[BaseException], bool]
-) -> list[tuple[str, str, str]]:
+) -> list[EarlierError]:
     chain: list[BaseException] = [error]
     while len(chain) < 32:
         last = chain[-1]
@@ -50,7 +51,7 @@ def _context(
         chain.append(earlier)
     oldest_first = [each for each in chain[:0:-1] if _is_failure(each)][:_MAX_CONTEXT]
     return [
-        (type(each).__name__, exceptions.message(each, 1024), exceptions.location(each))
+        EarlierError(type(each).__name__, exceptions.message(each, 1024), exceptions.location(each))
         for each in oldest_first
     ]
 
@@ -88,7 +89,7 @@ def _is_caught_by_name(error: BaseException) -> bool:
 
 
 def _has_left_the_job(error: BaseException) -> bool:
-    """Whether what caught it is only what called the rank's function, and now reports its end."""
+    """Whether it was caught by the framework that called the rank's function, and so is fatal."""
     if not error.__traceback__ or threading.get_ident() != stacks.training_thread():
         return False
     catcher = error.__traceback__.tb_frame
@@ -101,7 +102,7 @@ def _has_left_the_job(error: BaseException) -> bool:
 
 
 def _folder_being_written(error: BaseException) -> str | None:
-    """If it was raised in `torch.save`, whose errors name neither the file nor the cause."""
+    """The folder, if this was raised in `torch.save`, whose errors name no file and no cause."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
         if code.co_name == "save" and code.co_filename.endswith("/torch/serialization.py"):
@@ -115,7 +116,15 @@ def _is_users(frame: FrameType) -> bool:
     return stacks.is_users(frame.f_code.co_filename)
 
 
-class Errors(Probe):
+class _Noted(NamedTuple):
+    """An error, and how far the worker had got when it was raised."""
+
+    error: Error
+    steps: int
+    moves: int
+
+
+class ErrorsProbe(Probe):
     """Keeps the latest error of each kind as text. Holding the error would hold its tensors."""
 
     name = "errors"
@@ -126,7 +135,7 @@ class Errors(Probe):
         self._steps, self._moves, self._on_fatal = steps, moves, on_fatal
         self.forget()
         patching.wrap_builtin(threading, "excepthook", self._around_thread_hook)
-        # Not a later call of the logger's: handlers such as loguru's walk the stack for the caller.
+        # A wrapper around a later call would be on the stack, where loguru looks for the caller.
         patching.observe(logging.Logger, "makeRecord", after=self._on_log)
         for name in ("print_exception", "format_exception"):
             patching.observe(traceback, name, before=self._on_report)
@@ -134,7 +143,7 @@ class Errors(Probe):
 
     def forget(self) -> None:
         self.exit_status: int | None = None
-        self._latest: dict[str, tuple[Error, int, int]] = {}
+        self._latest: dict[How, _Noted] = {}
         self._last_noted = (0, 0)
         self._in_flight: tuple[int, int] = (0, 0)
         """The `id` of what the training thread is handling, and the moves before that."""
@@ -156,7 +165,7 @@ class Errors(Probe):
         if (record.levelno or 0) >= logging.ERROR:
             self._on_report()
         elif not self._steps.count and (handled := self._latest.get("handled")):
-            handled[0]["went_on"] = handled[0].get("went_on") or not sys.exc_info()[0]
+            handled.error.went_on |= not sys.exc_info()[0]
 
     def _on_report(self, *args: Any, **kwargs: Any) -> None:
         self.note(sys.exc_info()[1], "handled")
@@ -173,7 +182,7 @@ class Errors(Probe):
         return any(steps == self._steps.progress() for _, steps, _ in list(self._latest.values()))
 
     def note(
-        self, error: BaseException | None, how: str, thread: str = "", leaves_quietly: bool = False
+        self, error: BaseException | None, how: How, thread: str = "", leaves_quietly: bool = False
     ) -> None:
         if error is None or (how == "handled" and not _is_failure(error)):
             return
@@ -191,40 +200,40 @@ class Errors(Probe):
                 return
             found = self._describe(error, how)
             if thread:
-                found["thread"] = thread
+                found.thread = thread
             if leaves_quietly and _is_caught_by_name(error):
-                found["expected"] = True
+                found.expected = True
             self._latest.pop(how, None)
-            self._latest[how] = (found, self._steps.progress(), self._moves())
+            self._latest[how] = _Noted(found, self._steps.progress(), self._moves())
 
-    def _describe(self, error: BaseException, how: Any) -> Error:
-        return {
-            "how": how,
-            "type": type(error).__name__,
-            "message": exceptions.message(error),
-            "location": exceptions.location(error),
-            "time": time.time(),
-            "context": _context(error, self._is_survived),
-            "interrupted": _interrupted(error, self._steps.callers),
-        }
+    def _describe(self, error: BaseException, how: How) -> Error:
+        return Error(
+            how=how,
+            type=type(error).__name__,
+            message=exceptions.message(error),
+            location=exceptions.location(error),
+            time=time.time(),
+            context=_context(error, self._is_survived),
+            interrupted=_interrupted(error, self._steps.callers),
+        )
 
     def note_uncaught(self, error: BaseException) -> None:
         if self._has_uncaught or isinstance(error, SystemExit):
             return
         self._has_uncaught, self.exit_status = True, 1
         self.note(error, "uncaught")
-        found = self._latest["uncaught"][0]
-        found["shortages"] = shortages.own_descriptors() + shortages.full_disks(["/dev/shm"])
+        found = self._latest["uncaught"].error
+        found.shortages = shortages.own_descriptors() + shortages.full_disks(["/dev/shm"])
         if (folder := _folder_being_written(error)) is not None:
-            found["shortages"] += shortages.file_size_limit() + shortages.full_disks([folder])
+            found.shortages += shortages.file_size_limit() + shortages.full_disks([folder])
         fields = exceptions.attributes(error)
-        found["traceback"] = fields[names.STACKTRACE]
+        found.traceback = fields[names.STACKTRACE]
         eventlog.emit(names.WORKER_EXCEPTION, fields, body=describe(error), severity=ERROR)
 
     def _lasting_error(self, moment: Moment, moves: int) -> BaseException | None:
         """What the training thread is handling, unless it has only just caught it.
 
-        To hold an exception is to hold its frames, which a thread that runs on is about to free.
+        Holding a short-lived exception would keep its frames alive after the job has left them.
         """
         thread, before = stacks.training_thread(), self._in_flight[0]
         if (address := frames.handled_error(thread, id)) != before:
@@ -234,7 +243,7 @@ class Errors(Probe):
         error: BaseException | None = frames.handled_error(thread, lambda found: found)
         return error
 
-    def read(self, moment: Moment) -> list[Error] | None:
+    def read(self, moment: Moment) -> Errors | None:
         steps, moves = self._steps.progress(), self._moves()
         is_wanted = moment.idle_s or moment.in_detail or moment.ending
         if steps and not is_wanted:
@@ -242,10 +251,10 @@ class Errors(Probe):
         current = self._lasting_error(moment, moves)
         if not is_wanted:
             return None
-        found: list[Error] = [
-            error | {"steps_since": steps - steps_then, "moves_since": moves - moves_then}
+        found = [
+            replace(error, steps_since=steps - steps_then, moves_since=moves - moves_then)
             for error, steps_then, moves_then in list(self._latest.values())
         ]
         if _is_failure(current) and not (self._has_uncaught or self._is_survived(current)):
             found.append(self._describe(current, "in_flight"))
-        return found or None
+        return Errors(found) if found else None

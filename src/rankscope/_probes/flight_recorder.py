@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 from rankscope._base.interpreter import stacks
 from rankscope._base.state import process
-from rankscope._base.status import Collective, Collectives, Group, PendingTransfer
+from rankscope._model.parts.collectives import (
+    Collective,
+    CollectiveId,
+    Collectives,
+    Group,
+    PendingTransfer,
+    RankRange,
+)
 
 _RECENT = 12
 _MAX_GROUPS = 12
@@ -17,9 +24,10 @@ _MAX_TRANSFERS = 32
 _TRANSFER = re.compile(r":(send|recv) \d+(?:->|<-)(\d+)")
 
 Entry = dict[str, Any]
+"""One operation, as torch dumps it."""
 
 
-class Counters(NamedTuple):
+class RecorderCounters(NamedTuple):
     pending: bool | None = None
     """None if the recorder has nothing to say."""
     total: int = 0
@@ -36,22 +44,22 @@ def _is_busy(backend: str, status: Mapping[str, Any]) -> bool:
     return (started if started >= 0 else enqueued) != completed
 
 
-def read_counters(backend: str, statuses: Mapping[str, Any]) -> Counters:
+def read_counters(backend: str, statuses: Mapping[str, Any]) -> RecorderCounters:
     # With TORCH_NCCL_BLOCKING_WAIT there is no watchdog, and the counters never move.
     live = {key: s for key, s in statuses.items() if int(s["last_enqueued_collective"]) >= 0}
     if not live:
-        return Counters()
+        return RecorderCounters()
     pending = any(_is_busy(backend, status) for status in live.values())
     numbers = [int(number) for status in live.values() for number in status.values()]
-    return Counters(pending, hash(tuple(numbers)))
+    return RecorderCounters(pending, hash(tuple(numbers)))
 
 
-def _compact(ranks: Sequence[int]) -> list[int] | dict[str, int]:
+def _compact(ranks: Sequence[int]) -> list[int] | RankRange:
     ranks = sorted(ranks)
     if len(ranks) > 2:
         spread = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])
         if list(spread) == ranks:
-            return {"start": spread.start, "stop": spread.stop, "step": spread.step}
+            return RankRange(spread.start, spread.stop, spread.step)
     return ranks if len(ranks) <= _MAX_LISTED_RANKS else []
 
 
@@ -60,9 +68,9 @@ def _frames(entry: Entry) -> list[stacks.StackFrame]:
 
 
 def _batch_ends(entries: Sequence[Entry]) -> dict[int, int]:
-    """By position, the entry that speaks for each send or receive.
+    """For the position of each send or receive, the position of the entry that has its state.
 
-    That is its own, or for a batch the `coalesced` entry that follows: only that one has a state.
+    That is its own entry, or for a batch the `coalesced` entry that follows it.
     """
     ends: dict[int, int] = {}
     open_batches: dict[str, list[int]] = {}
@@ -124,7 +132,7 @@ def _pending_transfers(
         named = _TRANSFER.search(entries[at]["profiling_name"])
         ranks = ranks_by_name.get(entries[at]["process_group"][0], ())
         if named and int(named[2]) < len(ranks):
-            found.append((named[1], ranks[int(named[2])], end == first))
+            found.append(PendingTransfer(named[1], ranks[int(named[2])], end == first))
     return found[:_MAX_TRANSFERS]
 
 
@@ -142,7 +150,7 @@ def read_entries(
     else:
         pending = _pending_on_device(dump, transfers, has_captured)
     timed = any(e["state"] == "started" or "duration_ms" in e for e in entries)
-    found: Collectives = {"groups": {}, "oldest": None, "last": None}
+    groups: dict[str, Group] = {}
     leading: dict[int, int] = {}
     by_group: dict[str, list[tuple[int, bool | None]]] = {}
     seen: set[tuple[int, int]] = set()
@@ -180,42 +188,47 @@ def read_entries(
         # A host that runs ahead of its device may have queued hundreds. The last shows how far.
         shown = dict([*history[max(first - _RECENT + 1, 0) : first + 4], history[-1]])
         description = entries[history[-1][0]]["process_group"][1]
-        group: Group = {
-            "label": name if description in ("", "undefined") else description,
-            "backend": backend,
-            "ranks": _compact(ranks_by_name.get(name, ())),
-            "recent": [
+        groups[key_of(name)] = Group(
+            label=name if description in ("", "undefined") else description,
+            backend=backend,
+            ranks=_compact(ranks_by_name.get(name, ())),
+            recent=[
                 _summary(entries[at], usual, at in firsts, at in pending, timed)
                 for at, usual in shown.items()
             ],
-        }
-        found["groups"][key_of(name)] = group
+        )
 
-    def reference(at: int | None) -> tuple[str, int] | None:
+    def reference(at: int | None) -> CollectiveId | None:
         if at is None:
             return None
-        return key_of(entries[at]["process_group"][0]), entries[at]["collective_seq_id"]
+        return CollectiveId(
+            key_of(entries[at]["process_group"][0]), entries[at]["collective_seq_id"]
+        )
 
-    found["oldest"], found["last"] = reference(oldest), reference(last)
-    found["pending"], found["transfer_pending"] = bool(pending), bool(leading)
-    if leading:
-        found["transfers"] = _pending_transfers(entries, leading, ranks_by_name)
-    return found
+    return Collectives(
+        pending=bool(pending),
+        is_dumped=True,
+        groups=groups,
+        oldest=reference(oldest),
+        last=reference(last),
+        transfer_pending=bool(leading),
+        transfers=_pending_transfers(entries, leading, ranks_by_name),
+    )
 
 
 def _summary(
     entry: Entry, usual: bool | None, first_time: bool, pending: bool, timed: bool
 ) -> Collective:
-    return {
-        "seq": entry["collective_seq_id"],
-        "op": entry["profiling_name"].partition(":")[2] or entry["profiling_name"],
-        "sizes": entry["input_sizes"][:_MAX_TENSORS],
-        "dtypes": entry.get("input_dtypes", [])[:_MAX_TENSORS],
-        "place": stacks.describe_place(_frames(entry)),
-        "usual": usual,
-        "first_time": first_time,
-        "in_thread": process.training_thread is None
+    return Collective(
+        seq=entry["collective_seq_id"],
+        op=entry["profiling_name"].partition(":")[2] or entry["profiling_name"],
+        sizes=entry["input_sizes"][:_MAX_TENSORS],
+        dtypes=entry.get("input_dtypes", [])[:_MAX_TENSORS],
+        place=stacks.describe_place(_frames(entry)),
+        usual=usual,
+        first_time=first_time,
+        in_thread=process.training_thread is None
         and any(file.endswith("/threading.py") for file, _, _ in _frames(entry)[:1]),
-        "pending": pending,
-        "started": entry["state"] != "scheduled" if timed else None,
-    }
+        pending=pending,
+        started=entry["state"] != "scheduled" if timed else None,
+    )

@@ -3,13 +3,13 @@
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import status
 from rankscope._base.interpreter import patching
 from rankscope._instruments import cuda
+from rankscope._model.parts.gpu import Gpu
 from rankscope._probes.probe import Moment, Probe
 
 
-class Gpu(Probe):
+class GpuProbe(Probe):
     name = "gpu"
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Gpu(Probe):
         if module := cuda.in_use():
             self._selected = module.current_device()
 
-    def read(self, moment: Moment) -> status.Gpu | None:
+    def read(self, moment: Moment) -> Gpu | None:
         if not (module := cuda.in_use()):
             return None
         device = self._selected if cuda.usage.device is None else cuda.usage.device
@@ -39,4 +39,4 @@ class Gpu(Probe):
         if device not in self._uuids:
             # torch read the properties as it started CUDA, so this does not reach the driver.
             self._uuids[device] = str(getattr(module.get_device_properties(device), "uuid", ""))
-        return {"uuid": self._uuids[device]} if self._uuids[device] else None
+        return Gpu(self._uuids[device]) if self._uuids[device] else None

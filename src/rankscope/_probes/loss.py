@@ -9,13 +9,14 @@ from math import inf, isfinite
 from types import ModuleType
 from typing import Any
 
-from rankscope._base import names, status
+from rankscope._base import names
 from rankscope._base.interpreter import dynamo, patching
 from rankscope._base.state import process
 from rankscope._base.system.threads import Deadline
 from rankscope._instruments import cuda, meter, prof
 from rankscope._instruments.meter import Meter
 from rankscope._instruments.readback import local_value, readback
+from rankscope._model.parts.loss import Loss
 from rankscope._probes.episodes import Episodes
 from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import runtime
@@ -43,7 +44,7 @@ def _readable(root: Any) -> Any:
     return tensor if is_plain or type(tensor).__name__ == "AsyncCollectiveTensor" else None
 
 
-class Loss(Probe):
+class LossProbe(Probe):
     name = "loss"
 
     def __init__(
@@ -175,11 +176,11 @@ class Loss(Probe):
     def note_metric(self, series: object, name: str, value: float, step: int) -> None:
         self._episodes.note_metric(series, name, value, step)
 
-    def read(self, moment: Moment) -> status.Values | None:
+    def read(self, moment: Moment) -> Loss | None:
         if moment.ending:  # The worker's last status is made on the job's own thread.
             Deadline(_LAST_WAIT_S).wait(readback.collect)
         episodes, done = self._episodes, self._steps_done()
         if self._step_read is None and not episodes.metrics:
             return None
         found = episodes.read(done, has_trained=bool(done or self._passes))
-        return {"step": self._step_read, "metrics": episodes.metrics, "episodes": found}
+        return Loss(self._step_read, episodes.metrics, found)

@@ -5,21 +5,25 @@ import os
 import random
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
-from rankscope._base import status
 from rankscope._base.errors import Guard, contain
 from rankscope._base.interpreter import exceptions
 from rankscope._base.system.threads import start_thread
+from rankscope._model import messages
+from rankscope._model.messages import SigtermPipe, Status
+from rankscope._model.parts import Parts
 from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import termination
+
+T = TypeVar("T")
 
 
 class Monitor:
     def __init__(
         self,
         probes: Sequence[Probe],
-        send: Callable[[status.Status], None],
+        send: Callable[[Status], None],
         is_waiting: Callable[[], bool] = bool,
         sample_interval: Callable[[], float] = lambda: math.inf,
         clock: Callable[[], float] = time.monotonic,
@@ -42,14 +46,14 @@ class Monitor:
     def stop(self) -> None:
         self._stopped = True
 
-    def request_detail(self) -> None:
-        """A request that has crossed with news of progress is out of date."""
-        self._requested = self._clock() - self._moved_at >= status.INTERVAL_S
+    def request_dump(self) -> None:
+        """The request is ignored if the worker has moved since the supervisor sent it."""
+        self._requested = self._clock() - self._moved_at >= messages.INTERVAL_S
 
     def _run(self) -> None:
         jitter = random.Random()  # A fixed interval could fall into step with the training loop.
         samplers = [probe for probe in self._probes if type(probe).sample is not Probe.sample]
-        next_report = self._clock() + status.INTERVAL_S / 5
+        next_report = self._clock() + messages.INTERVAL_S / 5
         while not self._stopped:
             nap = self._interval() * jitter.uniform(0.5, 1.5)
             time.sleep(min(nap, max(next_report - self._clock(), 0)))
@@ -57,10 +61,10 @@ class Monitor:
                 for probe in samplers:
                     self._ask(probe, probe.sample)
                 if (now := self._clock()) >= next_report:
-                    next_report = now + status.INTERVAL_S * jitter.uniform(0.9, 1.1)
+                    next_report = now + messages.INTERVAL_S * jitter.uniform(0.9, 1.1)
                     self.report()
 
-    def _ask(self, probe: Probe, method: Callable[..., Any], *arguments: Any) -> Any:
+    def _ask(self, probe: Probe, method: Callable[..., T], *arguments: Moment) -> T | None:
         try:
             return method(*arguments)
         except Exception as error:
@@ -93,20 +97,18 @@ class Monitor:
         self._failing |= failing
         is_ending = self._ended_at is not None
         moment = Moment(now - self._moved_at, self._requested, self._failing, is_ending)
-        parts = {probe.name: self._ask(probe, probe.read, moment) for probe in self._probes}
+        parts = [self._ask(probe, probe.read, moment) for probe in self._probes]
         failed, self._failed = self._failed, {}
         self._send(
-            {
-                "version": status.VERSION,
-                "pid": os.getpid(),
-                "progress": self._progress,
-                "moves": self.moves,
-                "has_begun": self._has_begun,
-                "blind": blind,
-                "failed_probes": failed,
-                "sigterm_pipe": termination.sigterm_pipe(),
-                "ended_at": self._ended_at,
-                "exit_status": None,
-                "parts": {name: part for name, part in parts.items() if part is not None},
-            }
+            Status(
+                pid=os.getpid(),
+                progress=self._progress,
+                moves=self.moves,
+                has_begun=self._has_begun,
+                blind=blind,
+                failed_probes=failed,
+                sigterm_pipe=SigtermPipe(*pipe) if (pipe := termination.sigterm_pipe()) else None,
+                ended_at=self._ended_at,
+                parts=Parts(parts),
+            )
         )

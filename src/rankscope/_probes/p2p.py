@@ -7,8 +7,8 @@ from typing import Any
 from weakref import WeakSet
 
 from rankscope._base.interpreter import dynamo, patching
-from rankscope._base.status import Transfers
 from rankscope._instruments import prof
+from rankscope._model.parts.collectives import Transfer, TransferCount, Transfers
 from rankscope._probes.probe import Moment, Probe
 
 _FEATURE = "verdicts on sends and receives"
@@ -18,7 +18,7 @@ _Operation = tuple[str, str, int]
 """`send` or `recv`, the group's name, and the peer's rank in the group."""
 
 
-class PointToPoint(Probe):
+class TransfersProbe(Probe):
     name, counts = "p2p", "training"
 
     def __init__(self, steps_done: Callable[[], int]) -> None:
@@ -59,7 +59,7 @@ class PointToPoint(Probe):
         if name is None:
             return
         if group not in self._known:
-            self._meet(group, name)
+            self._add_group(group, name)
         if (step := self._steps_done()) != self._step:
             self._step = step
             self.upstream = self._global(name, peer) if kind == "recv" else None
@@ -72,7 +72,7 @@ class PointToPoint(Probe):
         self._last.append((operation, tensors[0].shape))
         self._total += 1
 
-    def _meet(self, group: Any, name: str) -> None:
+    def _add_group(self, group: Any, name: str) -> None:
         """It may have the name of a group that was destroyed, whose counts then mean nothing."""
         self._known.add(group)
         self._counts = Counter({key: n for key, n in self._counts.items() if key[1] != name})
@@ -88,19 +88,14 @@ class PointToPoint(Probe):
     def read(self, moment: Moment) -> Transfers | None:
         if not (self._last and (moment.idle_s or moment.in_detail)):
             return None
-        counts, last = dict(self._counts), list(self._last)
+        counts, last = Counter(dict(self._counts)), list(self._last)
         latest_first = [operation for operation, _ in reversed(last)] + list(counts)
         peers = list(dict.fromkeys(operation[1:] for operation in latest_first))[:_MAX_PEERS]
-        return {
-            "counts": [
-                (
-                    n,
-                    self._global(n, p),
-                    counts.get(("send", n, p), 0),
-                    counts.get(("recv", n, p), 0),
-                )
+        return Transfers(
+            [
+                TransferCount(n, self._global(n, p), counts["send", n, p], counts["recv", n, p])
                 for n, p in peers
             ],
-            "last": [(kind, self._global(n, p), list(shape)) for (kind, n, p), shape in last],
-            "usual": self._usual,
-        }
+            [Transfer(kind, self._global(n, p), list(shape)) for (kind, n, p), shape in last],
+            self._usual,
+        )

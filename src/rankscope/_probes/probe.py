@@ -1,15 +1,21 @@
-"""What a probe is."""
+"""The base class of the probes, each of which measures one thing inside a worker."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+from rankscope._model.parts import Part
 
 
 class Moment(NamedTuple):
+    """How the worker stands when a probe is read."""
+
     idle_s: float
     """How long the worker has made no progress."""
     requested: bool = False
-    """The supervisor has found its stall abnormal."""
+    """The supervisor has found this stall abnormal, and asked for a dump."""
     failing: bool = False
+    """An error or a signal is ending the worker."""
     ending: bool = False
+    """The worker's code has returned or raised."""
 
     @property
     def in_detail(self) -> bool:
@@ -21,12 +27,12 @@ class Probe:
     """Its methods run on the monitor's thread. One that raises is reported, and called again."""
 
     name = ""
-    """The key of its part in the worker's status."""
+    """As RANKSCOPE_DISABLE and messages call it."""
     counts: Literal["training", "activity", "work", ""] = ""
     """What `progress` counts.
 
-    Only training shows that a rank which waits for others has moved. Work alone does not show
-    that this is a job whose silence means a hang.
+    `training` always counts as progress. The other two do not while the rank waits for a peer,
+    since a background thread may cause them. `work` alone does not turn hang detection on.
     """
 
     def progress(self) -> int:
@@ -36,6 +42,6 @@ class Probe:
     def sample(self) -> None:
         """Called at random moments, 2 to 100 times a second."""
 
-    def read(self, moment: Moment) -> Any:
-        """Its part, as plain JSON data, or None. Called twice a second."""
+    def read(self, moment: Moment) -> Part | None:
+        """Called twice a second. Detectors get the result from `rank.part`."""
         return None

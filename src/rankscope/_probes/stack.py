@@ -4,12 +4,11 @@ import linecache
 import os
 import threading
 import time
-from typing import Literal
 
 from rankscope._base.interpreter import stacks
 from rankscope._base.interpreter.frames import Frame
 from rankscope._base.state import process
-from rankscope._base.status import Stack
+from rankscope._model.parts.stack import Stack, WaitsIn
 from rankscope._probes.probe import Moment, Probe
 
 _CALLS = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
@@ -25,7 +24,7 @@ def may_wait(frame: Frame | None) -> bool:
     return any(part in file for part in _LIBRARY) or "wait" in frame.f_code.co_names
 
 
-def _waits_in(frames: list[stacks.StackFrame]) -> Literal["call", "library", ""]:
+def _waits_in(frames: list[stacks.StackFrame]) -> WaitsIn:
     file, line, _ = frames[-1]
     if file.endswith(_CALLS):
         return "call"
@@ -36,7 +35,7 @@ def _waits_in(frames: list[stacks.StackFrame]) -> Literal["call", "library", ""]
 
 
 def _cpu_time() -> float:
-    """By the kernel's id for the thread. `pthread_getcpuclockid` crashes on one that has ended."""
+    """The training thread's CPU time. `pthread_getcpuclockid` would crash if it had ended."""
     wanted = stacks.training_thread()
     native = os.getpid()
     if process.training_thread:
@@ -65,7 +64,7 @@ def current_frames() -> list[str]:
     return _render(_main_frames())
 
 
-class MainStack(Probe):
+class StackProbe(Probe):
     name = "stack"
 
     def __init__(self) -> None:
@@ -80,9 +79,9 @@ class MainStack(Probe):
             return None
         cpu, now = _cpu_time(), time.monotonic()
         first_cpu, since = self._cpu_at_stall = self._cpu_at_stall or (cpu, now)
-        return {
-            "frames": _render(frames),
-            "place": stacks.describe_place(frames),
-            "waits_in": _waits_in(frames),
-            "cpu_share": round((cpu - first_cpu) / max(now - since, 0.001), 6),
-        }
+        return Stack(
+            frames=_render(frames),
+            place=stacks.describe_place(frames),
+            waits_in=_waits_in(frames),
+            cpu_share=round((cpu - first_cpu) / max(now - since, 0.001), 6),
+        )

@@ -8,25 +8,27 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from rankscope._base import status
 from rankscope._base.errors import Guard
 from rankscope._base.interpreter import patching
 from rankscope._base.job import identity
 from rankscope._base.settings import is_enabled
 from rankscope._base.state import process
+from rankscope._model import messages
+from rankscope._model.codec import replace
+from rankscope._model.messages import DumpRequest, Status, ToWorker
 from rankscope._probes import frameworks
 from rankscope._probes.activity import Calls, Imports, Work
 from rankscope._probes.channel import Channel, RankTaken, send_secrets
-from rankscope._probes.collectives import FlightRecorder
+from rankscope._probes.collectives import CollectivesProbe
 from rankscope._probes.cuda_graphs import CudaGraphs
-from rankscope._probes.errors import Errors
-from rankscope._probes.gpu import Gpu
+from rankscope._probes.errors import ErrorsProbe
+from rankscope._probes.gpu import GpuProbe
 from rankscope._probes.log_records import LogSender
-from rankscope._probes.loss import Loss
+from rankscope._probes.loss import LossProbe
 from rankscope._probes.monitor import Monitor
-from rankscope._probes.p2p import PointToPoint
+from rankscope._probes.p2p import TransfersProbe
 from rankscope._probes.probe import Probe
-from rankscope._probes.stack import MainStack
+from rankscope._probes.stack import StackProbe
 from rankscope._probes.timing import marks
 from rankscope._probes.timing.backward import Backward, Observer
 from rankscope._probes.timing.probe import Phases
@@ -62,7 +64,7 @@ class Worker:
     def __init__(self) -> None:
         self._pid, self._has_ended = 0, False
         self._channel: Channel | None = None
-        self._on_message: Callable[[dict[str, Any]], None] = lambda message: None
+        self._on_message: Callable[[ToWorker], None] = lambda message: None
         self._probes = self._make_probes()
         self._monitor = Monitor((), self._send)
         self._records = LogSender() if is_enabled("logging") else None
@@ -73,9 +75,9 @@ class Worker:
 
     def _make_probes(self) -> list[Probe]:
         graphs, calls = CudaGraphs(), Calls()
-        self._recorder = recorder = FlightRecorder()
+        self._recorder = recorder = CollectivesProbe()
         steps = Steps(graphs)
-        self._errors = Errors(steps, lambda: self._monitor.moves, self.end)
+        self._errors = ErrorsProbe(steps, lambda: self._monitor.moves, self.end)
         self._phases = Phases(
             steps, calls.seconds, lambda: recorder.on_device, is_enabled(Phases.name)
         )
@@ -85,21 +87,21 @@ class Worker:
         if is_enabled(Steps.name):
             steps.hook()
             probes.append(steps)
-        if is_enabled(FlightRecorder.name):
+        if is_enabled(CollectivesProbe.name):
             recorder.turn_on()
             probes.append(recorder)
-        if is_enabled(Loss.name):
-            probes.append(loss := Loss(steps.progress, self._phases.note_tensors))
+        if is_enabled(LossProbe.name):
+            probes.append(loss := LossProbe(steps.progress, self._phases.note_tensors))
             on_backward = loss.on_backward
         has_transfers: Callable[[], int] = int
-        if is_enabled(PointToPoint.name):
-            probes.append(transfers := PointToPoint(steps.progress))
+        if is_enabled(TransfersProbe.name):
+            probes.append(transfers := TransfersProbe(steps.progress))
             self._phases.upstream, has_transfers = lambda: transfers.upstream, transfers.progress
-        if is_enabled(Loss.name) or is_enabled(Phases.name):
+        if is_enabled(LossProbe.name) or is_enabled(Phases.name):
             Backward(steps, on_backward, is_enabled(Phases.name), has_transfers)
-        return probes + [kind() for kind in (MainStack, Usage, Gpu) if is_enabled(kind.name)]
+        return probes + [kind() for kind in (StackProbe, Usage, GpuProbe) if is_enabled(kind.name)]
 
-    def attach(self, channel: Channel, on_message: Callable[[dict[str, Any]], None] | None) -> None:
+    def attach(self, channel: Channel, on_message: Callable[[ToWorker], None] | None) -> None:
         earlier, self._channel, self._pid = self._channel, channel, os.getpid()
         self._on_message, self._has_ended = on_message or self._on_message, False
         self._errors.forget()
@@ -110,8 +112,8 @@ class Worker:
         self._monitor = Monitor(self._probes, self._send, is_waiting, interval)
         self._monitor.start()
         process.on_exit.append(self._on_exit)
-        if status.STACK_SIGNAL and process.training_thread is None:  # It dumps the main thread.
-            faulthandler.register(status.STACK_SIGNAL, channel.stack_writer, all_threads=False)
+        if messages.STACK_SIGNAL and process.training_thread is None:  # It dumps the main thread.
+            faulthandler.register(messages.STACK_SIGNAL, channel.stack_writer, all_threads=False)
         if earlier:
             earlier.release()
 
@@ -135,13 +137,15 @@ class Worker:
         """Whether it has called `sys.exit`, or raised an error that nothing caught."""
         return self._errors.exit_status is not None
 
-    def _send(self, message: status.Status) -> None:
+    def _send(self, message: Status) -> None:
         if not self._channel or self._pid != os.getpid():
             return
         process.secret_sender.send()  # In case an earlier try failed.
-        self._channel.send(message | {"exit_status": self.exit_status()})
+        self._channel.send(replace(message, exit_status=self.exit_status()))
         for each in self._channel.receive():
-            self._monitor.request_detail() if "detail" in each else self._on_message(each)
+            self._monitor.request_dump() if isinstance(each, DumpRequest) else self._on_message(
+                each
+            )
 
     def _on_uncaught(
         self, show: Callable[..., None], kind: type, error: BaseException, trace: object
@@ -187,9 +191,7 @@ def prepare(address: str) -> None:
     frameworks.observe()
 
 
-def attach(
-    address: str, key: int, on_message: Callable[[dict[str, Any]], None] | None = None
-) -> Worker:
+def attach(address: str, key: int, on_message: Callable[[ToWorker], None] | None = None) -> Worker:
     channel = Channel(address, key)
     worker: Worker = process.worker or Worker()
     process.worker = worker

@@ -1,30 +1,25 @@
 """Each attempt's verdict and findings, worked out again from what all of its nodes recorded."""
 
-import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from rankscope._base import names
-from rankscope._base.records import Attributes
-from rankscope._diagnosis.evidence import Evidence, LostNode, Rank
-from rankscope._diagnosis.exits import Exit
-from rankscope._diagnosis.finding import Finding, lifted
-from rankscope._diagnosis.verdict import (
-    Culprit,
-    Verdict,
-    as_of,
-    decide,
-    is_cause,
-    part_played,
-    precedence,
-)
+from rankscope._diagnosis import exits
+from rankscope._diagnosis.verdict import as_of, blame_of, cause_in, decide, is_cause, precedence
 from rankscope._diagnosis.wait_graph import WaitGraph
+from rankscope._model import codec, events
+from rankscope._model.evidence import Evidence, Exit, LostNode, Rank
+from rankscope._model.finding import Finding, Waits
+from rankscope._model.parts.collectives import Collective
+from rankscope._model.parts.stack import Stack
+from rankscope._model.verdict import Culprit, Verdict
+from rankscope._report import older
 from rankscope._report.sources import Process, Record
 
-# A node that was still there after the attempt had failed was cleared away, and not lost.
-_CLEARED_AFTER_S = 0.2
+# A node that still wrote this long after the attempt failed was killed by the scheduler, not lost.
+_OUTLIVED_S = 0.2
 
 
 @dataclass
@@ -49,7 +44,7 @@ class WorkerSummary:
 class AttemptSummary:
     attempt: int
     status: str
-    culprit: Attributes | None
+    culprit: Culprit | None
     summary: str
     hint: str | None
     started_at: float
@@ -58,8 +53,41 @@ class AttemptSummary:
     nodes: int
     nodes_seen: int
     workers: list[WorkerSummary]
+    verdict: Verdict
+    """It is left out of the JSON, which has its fields above."""
     training_at: float | None = None
     """When its first step began."""
+
+    @property
+    def has_news(self) -> bool:
+        """Whether `summary` says more than that the attempt runs, or went well."""
+        is_plain = self.status == "running" and self.verdict.cause is None
+        return self.status != "succeeded" and not is_plain
+
+
+class _Recorded(NamedTuple):
+    """The findings that one node recorded: while the attempt ran, and with its verdict."""
+
+    during: list[Finding]
+    at_end: list[Finding]
+
+
+class _Shared:
+    """Neighbouring ranks mostly have equal collectives and stacks. Sharing them saves memory."""
+
+    def __init__(self) -> None:
+        self._frames: list[str] = []
+        self._recent: dict[str, list[Collective]] = {}
+
+    def share(self, rank: Rank) -> None:
+        if stack := rank.part(Stack):
+            stack.frames = self._frames = (
+                self._frames if stack.frames == self._frames else stack.frames
+            )
+        for group in rank.collectives.groups.values():
+            if self._recent.get(group.label) != group.recent:
+                self._recent[group.label] = group.recent
+            group.recent = self._recent[group.label]
 
 
 class NodeRecords:
@@ -68,7 +96,7 @@ class NodeRecords:
     def __init__(self, process: Process) -> None:
         self.alive, self.incomplete = process.alive, process.incomplete
         self.host: str = process.resource.get(names.HOST, "")
-        self.records = process.lifecycle()
+        self.records = older.lift(process.lifecycle())
         self.by_attempt: dict[int | None, list[Record]] = {}
         for record in self.records:
             self.by_attempt.setdefault(record.attributes.get(names.ATTEMPT), []).append(record)
@@ -79,33 +107,30 @@ class NodeRecords:
     def named(self, name: str, attempt: int | None = None) -> list[Record]:
         return [record for record in self.by_attempt.get(attempt, ()) if record.name == name]
 
-    def was_cleared_away(self, end: Record) -> bool:
+    def was_stopped_after_failure(self, end: Record) -> bool:
         """Whether it was told to stop only after all of its workers had died for want of a peer."""
-        exits = self.named(names.WORKER_EXIT, end.attributes[names.ATTEMPT])
-        endings = {record.attributes[names.ENDING] for record in exits}
+        records = self.named(names.WORKER_EXIT, end.attributes[names.ATTEMPT])
+        endings = {record.attributes[names.ENDING] for record in records}
         cancelled = "cancelled" in map(end.attributes.get, (names.STATUS, names.STOP_REASON))
         return cancelled and bool(endings) and endings <= {"lost_peer", "timed_out"}
 
-    def ranks(self, attempt: int, seen: dict[str, Any]) -> list[Rank]:
-        """Each rank's last evidence. An older journal has only how it ended."""
-        exits = [Exit.from_attributes(r.attributes) for r in self.named(names.WORKER_EXIT, attempt)]
-        found = {each.rank: Rank(each.rank, each.host, "exited", exit=each) for each in exits}
+    def ranks(self, attempt: int, seen: _Shared) -> list[Rank]:
+        """Each rank's last evidence, or failing that how it ended."""
+        ended = [events.to_exit(r.attributes) for r in self.named(names.WORKER_EXIT, attempt)]
+        found = {each.rank: Rank(each.rank, each.host, "exited", exit=each) for each in ended}
         for record in self.named(names.EVIDENCE, attempt):
-            rank = Rank.from_json(json.loads(record.attributes[names.EVIDENCE_JSON]))
-            _share(rank.parts, seen)
+            rank = codec.from_json(Rank, record.attributes[names.EVIDENCE_JSON])
+            seen.share(rank)
             found[rank.rank] = rank
         return list(found.values())
 
-    def findings(self, attempt: int) -> tuple[list[Finding], list[Finding]]:
-        """What it found while the attempt ran, and what it found at the end."""
-        records = self.by_attempt.get(attempt, ())
-        is_older = not any(record.name == names.FINDING for record in records)
+    def findings(self, attempt: int) -> _Recorded:
         during: list[Finding] = []
         at_end: list[Finding] = []
-        for record in records:
-            finding, has_ended = _older_finding(record) if is_older else _finding(record)
-            if finding is None:
+        for record in self.by_attempt.get(attempt, ()):
+            if record.name not in (names.FINDING, names.FINDING_END):
                 continue
+            finding, has_ended = events.to_finding(record.attributes), record.name != names.FINDING
             if record.attributes.get(names.FINDING_FINAL):
                 at_end += [] if has_ended else [finding]
                 continue
@@ -115,54 +140,12 @@ class NodeRecords:
             if not has_ended:
                 during.append(finding)
             elif known:
-                during.append(known.passed(finding.ended_at or record.time))
-        return during, at_end
-
-
-def _share(parts: dict[str, Any], seen: dict[str, Any]) -> None:
-    """Neighbouring ranks mostly record the same collectives and stacks. One copy will do."""
-    groups = (parts.get("collectives") or {}).get("groups") or {}
-    places = [(group["label"], group, "recent") for group in groups.values()]
-    for name, holder, key in [*places, ("", parts.get("stack") or {}, "frames")]:
-        if key in holder:
-            seen[name] = holder[key] = seen[name] if seen.get(name) == holder[key] else holder[key]
-
-
-def _finding(record: Record) -> tuple[Finding | None, bool]:
-    if record.name not in (names.FINDING, names.FINDING_END):
-        return None, False
-    return Finding.from_attributes(record.attributes), record.name == names.FINDING_END
-
-
-def _older_finding(record: Record) -> tuple[Finding | None, bool]:
-    """From the events that hangs and stragglers had before there were findings."""
-    facts, has_ended = record.attributes, record.name in (names.HANG_END, names.STRAGGLER_END)
-    if record.name in (names.HANG, names.HANG_END):
-        culprit = Culprit.from_attributes(facts)
-        shown = {"idle_s": facts[names.HANG_IDLE], "stacks": facts.get(names.HANG_GROUPS, [])}
-        shown |= {"cause": culprit.cause, "detail": culprit.detail} if culprit else {}
-        ranks, certain = facts.get(names.HANG_SUSPECTS, []), bool(culprit and culprit.certain)
-        advice = "Read the stack of the rank that the others wait for."
-        found = Finding("hang", "error", record.body, advice, "unknown", ranks, certain, shown)
-    elif record.name in (names.STRAGGLER, names.STRAGGLER_END):
-        rank, advice = facts[names.RANK], "Compare its data and its host's load with the others'."
-        shown = {"lag_s": facts.get(names.LAG), "function": facts.get(names.FUNCTION)}
-        found = Finding(
-            "straggler", "warning", record.body, advice, "unknown", [rank], False, shown, str(rank)
-        )
-    else:
-        return None, False
-    return replace(
-        found,
-        detector=found.kind,
-        attempt=facts[names.ATTEMPT],
-        hosts=[facts[names.CULPRIT_HOST]] if names.CULPRIT_HOST in facts else [],
-        **lifted(record.time, shown),
-    ), has_ended
+                during.append(known.passed(finding.ended_at or record.time, finding.was_replaced))
+        return _Recorded(during, at_end)
 
 
 def _still_open(findings: Sequence[Finding]) -> list[Finding]:
-    """A node that was cut off reports the same stall, and knows less. The best account stays."""
+    """Several nodes may report one stall, if some were cut off. Keep the best informed."""
     found = sorted(
         (f for f in findings if not f.has_passed),
         key=lambda f: (bool(f.ranks), f.certain, f.noticed_at),
@@ -176,8 +159,8 @@ def _worker(record: Record, ended: Exit, verdict: Verdict, waited_s: float | Non
         ended.rank,
         ended.host,
         ended.ending,
-        part_played(ended, verdict),
-        ended.act,
+        blame_of(ended, verdict),
+        exits.describe(ended),
         ended.code,
         record.time,
         facts.get(names.MEMORY),
@@ -193,9 +176,11 @@ def _waited(evidence: Evidence) -> dict[int, float]:
     return {r.rank: r.idle_s if r.rank in waits else 0.0 for r in evidence.ranks if r.parts}
 
 
-def _verdict_of(end: Record, findings: Sequence[Finding]) -> Verdict:
-    status, summary = end.attributes[names.STATUS], end.body.partition(": ")[2]
-    return Verdict(status, summary, Culprit.from_attributes(end.attributes), None, findings)
+def _verdict_of(end: Record, findings: list[Finding]) -> Verdict:
+    facts, culprit = end.attributes, events.to_culprit(end.attributes)
+    return Verdict(
+        facts[names.STATUS], facts[names.SUMMARY], culprit, None, findings, cause_in(findings)
+    )
 
 
 def _informativeness(verdict: Verdict) -> tuple[bool, bool, bool]:
@@ -207,10 +192,10 @@ def _informativeness(verdict: Verdict) -> tuple[bool, bool, bool]:
 def summarize(
     number: int, nodes: Sequence[NodeRecords], now: float
 ) -> tuple[AttemptSummary, list[Finding]]:
-    """Each node gave its verdict on what it could see then. Here we see what all of them saw."""
+    """Judge an attempt again, from all nodes' records. Each node may have seen only a part."""
     starts = {n: found[0] for n in nodes if (found := n.named(names.ATTEMPT_START, number))}
     ends = {n: found[0] for n in starts if (found := n.named(names.ATTEMPT_END, number))}
-    seen: dict[str, Any] = {}
+    seen = _Shared()
     ranks = {node: node.ranks(number, seen) for node in starts}
     recorded = {node: node.findings(number) for node in starts}
     during = [finding for found, _ in recorded.values() for finding in found]
@@ -225,10 +210,10 @@ def summarize(
             starts[node].attributes[names.RANKS],
         )
         for node in vanished
-        if not node.incomplete and node.last_heard < first_failure + _CLEARED_AFTER_S
+        if not node.incomplete and node.last_heard < first_failure + _OUTLIVED_S
     ]
     if any(end.attributes[names.STATUS] == "failed" for end in ends.values()):
-        ends = {node: end for node, end in ends.items() if not node.was_cleared_away(end)}
+        ends = {node: end for node, end in ends.items() if not node.was_stopped_after_failure(end)}
     said = frozenset(end.attributes[names.STATUS] for end in ends.values()) - {"succeeded"}
     reasons = said | {end.attributes.get(names.STOP_REASON, "") for end in ends.values()} - {""}
     size = next(iter(starts.values())).attributes
@@ -240,15 +225,25 @@ def summarize(
     at_end = [finding for _, found in recorded.values() for finding in found]
     last_words = {f.identity: f for f in at_end if f.cost_s and not f.is_stall}
     open_findings = [last_words.get(each.identity, each) for each in _still_open(during)]
-    evidence = Evidence(heard + silent, size[names.WORLD_SIZE], number, ended_at, final=True)
-    evidence = replace(evidence, stop_reasons=reasons, lost=lost, open_findings=open_findings)
+    evidence = Evidence(
+        heard + silent,
+        size[names.WORLD_SIZE],
+        number,
+        ended_at,
+        final=True,
+        stop_reasons=reasons,
+        lost=lost,
+        open_findings=open_findings,
+    )
     verdict = decide(evidence)
     if running:
         stall = next((finding for finding in open_findings if finding.is_stall), None)
-        verdict = Verdict("running", stall.summary if stall else "running", findings=open_findings)
+        verdict = Verdict(
+            "running", stall.summary if stall else "running", findings=open_findings, cause=stall
+        )
     elif len(heard) < size[names.WORLD_SIZE] and not lost:
         told = [
-            _verdict_of(end, _still_open([*open_findings, *recorded[node][1]]))
+            _verdict_of(end, _still_open([*open_findings, *recorded[node].at_end]))
             for node, end in ends.items()
         ]
         verdict = max([verdict, *told], key=_informativeness)
@@ -257,19 +252,24 @@ def summarize(
     standing = as_of(now if running else ended_at, verdict.findings)
     current = {finding.identity for finding in standing}
     passed = [f for f in during if f.has_passed]
-    passed += [f.passed(ended_at) for f in open_findings if f.identity not in current]
-    exits = {rank.rank: rank.exit for rank in heard}
-    waited = _waited(evidence) if any("waits" in f.evidence for f in verdict.findings) else {}
+    is_over = verdict.status == "succeeded"
+    passed += [
+        f.passed(ended_at, was_replaced=not is_over)
+        for f in open_findings
+        if f.identity not in current
+    ]
+    ends_by_rank = {rank.rank: rank.exit for rank in heard}
+    waited = _waited(evidence) if any(f.details_as(Waits) for f in verdict.findings) else {}
     workers = [
         _worker(record, ended, verdict, waited.get(ended.rank))
         for node in starts
         for record in node.named(names.WORKER_EXIT, number)
-        if (ended := exits.get(record.attributes[names.RANK]))
+        if (ended := ends_by_rank.get(record.attributes[names.RANK]))
     ]
     summary = AttemptSummary(
         number,
         verdict.status,
-        verdict.culprit._asdict() if verdict.culprit else None,
+        verdict.culprit,
         verdict.summary,
         verdict.hint,
         min(start.time for start in starts.values()),
@@ -278,5 +278,6 @@ def summarize(
         size[names.NODES],
         len(starts),
         sorted(workers, key=lambda worker: worker.rank),
+        verdict,
     )
     return summary, sorted([*standing, *passed], key=precedence)

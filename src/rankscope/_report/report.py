@@ -4,16 +4,20 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 from rankscope._base import names
 from rankscope._base.text import plural, seconds
 from rankscope._diagnosis import goodput
-from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.verdict import TOLD_TO_STOP
+from rankscope._model import codec
+from rankscope._model.codec import replace
+from rankscope._model.finding import Finding, StackRow, Waits
+from rankscope._model.parts.timing import Straggling
 from rankscope._report import unwatched
 from rankscope._report.attempts import AttemptSummary, NodeRecords, summarize
 from rankscope._report.measurements import Measurements, Timing, Value, sample
-from rankscope._report.sources import Process, Record, without_gc
+from rankscope._report.sources import Process, without_gc
 from rankscope._report.steps import Phases
 
 _MAX_HEADLINES = 12
@@ -33,7 +37,7 @@ class Hang:
     rank: int | None
     summary: str
     resumed: bool
-    groups: list[dict[str, Any]]
+    groups: list[StackRow]
 
 
 @dataclass
@@ -46,24 +50,34 @@ class Straggler:
     recovered: bool
 
 
+class Headline(NamedTuple):
+    text: str
+    finding: Finding | None = None
+    """The finding that it tells of, if any."""
+    rest: str = ""
+    """What it says beyond that finding."""
+    is_hint: bool = False
+
+
 @dataclass
 class Report:
     """Its fields are the keys of `report --json`. Times are seconds since 1970."""
 
     job_id: str | None
     status: str | None
-    headlines: list[str] = field(default_factory=list)
+    headlines: list[Headline] = field(default_factory=list)
     command: str = ""
     trace_id: str = ""
     started_at: float = 0.0
     duration_s: float = 0.0
     restart_loss_s: float = 0.0
     attempts: list[AttemptSummary] = field(default_factory=list)
-    findings: list[dict[str, Any]] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    """Here, one that has passed has the severity `info`."""
     hangs: list[Hang] = field(default_factory=list)
     stragglers: list[Straggler] = field(default_factory=list)
     phases: list[Phases] = field(default_factory=list)
-    time: goodput.Split | None = None
+    time: goodput.WallTime | None = None
     functions: list[Timing] = field(default_factory=list)
     metrics: list[Value] = field(default_factory=list)
     dropped: dict[str, int] = field(default_factory=dict)
@@ -72,32 +86,40 @@ class Report:
     sampled_ranks: list[int] | None = None
     """Set if only these ranks' functions, GPUs and own metrics were read, as there are so many."""
 
+    def to_plain(self) -> codec.Plain:
+        attempts = [
+            {name: value for name, value in vars(each).items() if name != "verdict"}
+            for each in self.attempts
+        ]
+        findings = [finding.public_fields() for finding in self.findings]
+        own = {"headlines": [each.text for each in self.headlines], "attempts": attempts}
+        return codec.to_plain(vars(self) | own | {"findings": findings})
 
-def _hangs(records: Sequence[Record]) -> list[Hang]:
-    found: list[Hang] = []
-    for record in records:
-        facts = record.attributes
-        if record.name == names.HANG:
-            rank, groups = facts.get(names.CULPRIT_RANK), facts[names.HANG_GROUPS]
-            idle = facts[names.HANG_IDLE]
-            found.append(
-                Hang(facts[names.ATTEMPT], record.time, idle, rank, record.body, False, groups)
-            )
-        elif record.name == names.HANG_END:
-            for hang in found:
-                hang.resumed |= hang.attempt == facts[names.ATTEMPT]
-    return found
+
+def _hangs(findings: Sequence[Finding]) -> list[Hang]:
+    return [
+        Hang(
+            each.attempt,
+            each.noticed_at,
+            waits.idle_s or 0.0,
+            next(iter(each.ranks), None),
+            each.summary,
+            each.has_passed and not each.was_replaced,
+            waits.stacks,
+        )
+        for each in sorted(findings, key=lambda finding: (finding.attempt, finding.noticed_at))
+        if each.is_stall and (waits := each.details_as(Waits))
+    ]
 
 
 def _stragglers(findings: Sequence[Finding]) -> list[Straggler]:
     """Each rank's latest."""
     found = {}
     for each in sorted(findings, key=lambda finding: finding.noticed_at):
-        if each.kind == "straggler":
-            rank, facts = each.ranks[0], each.evidence
-            recovered = each.has_passed or each.last_step is not None
+        if late := each.details_as(Straggling):
+            rank, recovered = each.ranks[0], each.has_passed or each.last_step is not None
             found[rank] = Straggler(
-                rank, facts["lag_s"], each.attempt, facts["function"], each.summary, recovered
+                rank, late.lag_s, each.attempt, late.function, each.summary, recovered
             )
     return sorted(found.values(), key=lambda straggler: (straggler.recovered, -straggler.lag_s))
 
@@ -118,20 +140,27 @@ def _status(nodes: Sequence[NodeRecords], attempts: Sequence[AttemptSummary]) ->
     return next(status for status in ("failed", "lost", "unknown", "succeeded") if status in said)
 
 
-def _headlines(
-    report: Report, findings: Sequence[Finding], nodes: Sequence[NodeRecords]
-) -> list[str]:
-    lines = [
-        f"attempt {attempt.attempt}: {attempt.summary}"
-        for attempt in report.attempts
-        if attempt.status not in ("succeeded", "rescaled") and attempt.summary != "running"
-    ][-5:]
-    lines += {attempt.hint for attempt in report.attempts if attempt.hint}
-    current = [f for f in findings if not f.has_passed and f.severity != "info"]
-    told = {attempt.attempt: attempt.summary for attempt in report.attempts}
-    # Of what many attempts found alike, the last attempt's account is enough.
-    others = {(f.kind, *f.ranks): f for f in current if f.summary not in told[f.attempt]}
-    lines += [finding.headline for finding in list(others.values())[-_MAX_HEADLINES:]]
+def _verdict_line(attempt: AttemptSummary) -> Headline:
+    text = f"attempt {attempt.attempt}: {attempt.summary}"
+    if attempt.verdict.cause is None:
+        return Headline(text)
+    rest = f"attempt {attempt.attempt}: {TOLD_TO_STOP}" if attempt.status == "cancelled" else ""
+    return Headline(text, attempt.verdict.cause, rest)
+
+
+def _headlines(report: Report, nodes: Sequence[NodeRecords]) -> list[Headline]:
+    told = [each for each in report.attempts if each.has_news and each.status != "rescaled"]
+    found = [_verdict_line(attempt) for attempt in told[-5:]]
+    found += [Headline(hint, is_hint=True) for hint in {a.hint for a in report.attempts} if hint]
+    verdicts = {attempt.attempt: attempt.verdict for attempt in report.attempts}
+    # If many attempts had the same finding, the last one's is enough.
+    others = {
+        (each.kind, *each.ranks): each
+        for each in report.findings
+        if each.severity != "info" and not verdicts[each.attempt].tells_of(each)
+    }
+    found += [Headline(each.headline, each) for each in list(others.values())[-_MAX_HEADLINES:]]
+    lines = []
     waiting = [
         node
         for node in nodes
@@ -146,7 +175,7 @@ def _headlines(
     }
     lines += [f"launcher on host {host}: {error}" for error, host in errors.items() if error][:3]
     lines += [_INCOMPLETE] if report.incomplete else []
-    return list(dict.fromkeys(lines))
+    return list({each.text: each for each in (*found, *map(Headline, lines))}.values())
 
 
 def _restart_loss(attempts: Sequence[AttemptSummary], first_step: dict[int, float]) -> float:
@@ -192,19 +221,20 @@ def build_report(
     if not records:
         report.status = "running" if any(process.alive for process in processes) else None
         found = unwatched.findings(processes)
-        report.findings = [finding.shown() for finding in found]
+        report.findings = found
         failing = {timing.rank for timing in report.functions if timing.failures}
-        errors = [each.headline for each in found] or unwatched.failed_calls(processes, failing)
-        report.headlines = [*errors, _UNWATCHED if errors else f"{_UNWATCHED}: no verdict"]
-        report.headlines += [_INCOMPLETE] if report.incomplete else []
+        raised = [Headline(each.headline, each) for each in found]
+        raised = raised or [Headline(text) for text in unwatched.failed_calls(processes, failing)]
+        report.headlines = [*raised, Headline(_UNWATCHED + ("" if raised else ": no verdict"))]
+        report.headlines += [Headline(_INCOMPLETE)] if report.incomplete else []
         report.started_at = min(process.first_write for process in processes)
         return report
     report.attempts = [summary for summary, _ in summaries]
-    report.findings = [finding.shown() for finding in findings]
-    report.hangs = _hangs(records)
+    report.findings = [replace(f, severity="info") if f.has_passed else f for f in findings]
+    report.hangs = _hangs(findings)
     report.stragglers = _stragglers(findings)
     report.status = _status(nodes, report.attempts)
-    report.headlines = _headlines(report, findings, nodes)
+    report.headlines = _headlines(report, nodes)
     report.restart_loss_s = _restart_loss(report.attempts, measured.first_step)
     report.started_at = records[0].time
     ended = now if report.status == "running" else max(node.last_heard for node in nodes)

@@ -51,10 +51,10 @@ def memory(value: float) -> str:
 def headline(report: Report) -> str:
     """The last attempt's own trouble comes before that of earlier ones."""
     last = report.attempts[-1] if report.attempts else None
-    if last and last.status != "succeeded" and last.summary != "running":
+    if last and last.has_news:
         return last.summary
     has_verdict = report.attempts or report.findings or report.command
-    return next(iter(report.headlines), "") if has_verdict else ""
+    return report.headlines[0].text if has_verdict and report.headlines else ""
 
 
 def grid(

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from rankscope._base import names
 from rankscope._base.records import Attributes, Distribution
-from rankscope._diagnosis.goodput import RankTime, Training
+from rankscope._diagnosis.goodput import RankTime, training_of
+from rankscope._model.nodes import Training
 
 _HOST = (names.PHASE_DURATION, names.WAITING_DURATION)
 _DEVICE = (names.PHASE_DEVICE_DURATION, names.WAITING_DEVICE_DURATION)
@@ -61,7 +62,7 @@ class StepTimes:
 
     def training(self, attempt: int) -> Training:
         """An older journal has only the steps' durations, pauses and all."""
-        return Training.of(
+        return training_of(
             [
                 RankTime(
                     totals["first_step_at"],

@@ -1,7 +1,6 @@
 """The report's tables as text, for the terminal and the page alike. None grows with the ranks."""
 
 import math
-import re
 import time
 from collections.abc import Callable, Container, Sequence
 from itertools import groupby
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rankscope._base import names
 from rankscope._base.text import plural, rank_list, seconds, size
+from rankscope._model.finding import Finding, RankRow, Waits
 from rankscope._report import periods
 from rankscope._report.attempts import AttemptSummary, WorkerSummary
 from rankscope._report.measurements import Timing, Value
@@ -67,29 +67,23 @@ def blamed(report: Report) -> list[int]:
     """The ranks that no summary may leave out: of the gravest and latest findings first."""
     ordered = sorted(report.findings, key=gravity)
     # Each finding's likeliest rank comes before any finding's second.
-    ranks = (rank for place in range(3) for f in ordered for rank in f["ranks"][place : place + 1])
+    ranks = (rank for place in range(3) for f in ordered for rank in f.ranks[place : place + 1])
     return list(dict.fromkeys(ranks))[:MAX_RANKS_LISTED]
 
 
-def gravity(finding: dict[str, Any]) -> tuple[int, int]:
-    return ("error", "warning", "info").index(finding["severity"]), -finding["attempt"]
+def gravity(finding: Finding) -> tuple[int, int]:
+    return ("error", "warning", "info").index(finding.severity), -finding.attempt
 
 
-def ranks_in(listed: str) -> set[int]:
-    """Of a text such as `ranks 0-2, 5`."""
-    runs = re.findall(r"(\d+)(?:-(\d+))?", listed.partition("...")[0])
-    return {rank for first, last in runs for rank in range(int(first), int(last or first) + 1)}
-
-
-def is_about(listed: str, finding: dict[str, Any]) -> bool:
-    return not ranks_in(listed).isdisjoint(finding["ranks"][:1])
+def is_about(row: RankRow, finding: Finding) -> bool:
+    return not row.numbers.isdisjoint(finding.ranks[:1])
 
 
 def time_spent(report: Report) -> str:
     """Goodput, and what took the rest of the time. Empty if nothing is known of either."""
     if not report.time:
         return ""
-    spent, goodput = report.time["spent_s"], report.time["goodput"]
+    spent, goodput = report.time.spent_s, report.time.goodput
     parts = ", ".join(
         f"{name} {seconds(spent[name])}"
         for name in sorted(spent, key=lambda name: -spent[name])
@@ -102,7 +96,7 @@ def courses(report: Report) -> list[str]:
     """When the last few findings began, and how long they lasted."""
     found = [(each, periods.period_of(each, report)) for each in actionable(report)[-3:]]
     return [
-        f"{each['kind'].replace('_', ' ')}: {periods.verb_of(each, period)} at "
+        f"{each.kind.replace('_', ' ')}: {periods.verb_of(each, period)} at "
         f"{clock(period.since)}, {periods.course_of(each, period, report)}"
         for each, period in found
     ]
@@ -112,7 +106,7 @@ def phases(report: Report) -> Table:
     """Of many ranks: those that a finding names, and those that the others wait for."""
     shown = report.phases
     if len(shown) > MAX_RANKS_LISTED:
-        named = {rank for each in actionable(report) for rank in each["ranks"][:3]}
+        named = {rank for each in actionable(report) for rank in each.ranks[:3]}
         ordered = sorted(shown, key=lambda each: (each.rank not in named, each.waiting_s))
         shown = [*ordered[: MAX_RANKS_LISTED - 2], ordered[len(ordered) // 2], ordered[-1]]
     kinds = ("step", *names.PHASES, "waiting")
@@ -122,7 +116,7 @@ def phases(report: Report) -> Table:
     return Table(f"A mean step{on_device}", columns, rows, len(report.phases) - len(rows))
 
 
-def to_look_at(attempt: AttemptSummary, ranks: Sequence[int]) -> WorkerSummary | None:
+def to_look_at(attempt: AttemptSummary, ranks: Sequence[int | None]) -> WorkerSummary | None:
     """The first of these. Where there is none, as when all fail alike, one with a traceback."""
     if ranks:
         return next((w for w in attempt.workers if w.rank == ranks[0]), None)
@@ -134,37 +128,34 @@ def culprits(report: Report, most: int) -> list[tuple[int, WorkerSummary]]:
     found = [
         (attempt.attempt, worker)
         for attempt in report.attempts
-        if (worker := to_look_at(attempt, [attempt.culprit["rank"]] if attempt.culprit else ()))
+        if (worker := to_look_at(attempt, [attempt.culprit.rank] if attempt.culprit else ()))
     ]
     return found[-most:]
 
 
-def actionable(report: Report) -> list[dict[str, Any]]:
+def actionable(report: Report) -> list[Finding]:
     """The last findings that call for action, each attempt's root cause first."""
-    return [finding for finding in report.findings if finding["severity"] != "info"][
-        -_MAX_FINDINGS:
-    ]
+    return [finding for finding in report.findings if finding.severity != "info"][-_MAX_FINDINGS:]
 
 
 def findings(report: Report) -> Table:
     rows = [
         [
-            str(each["attempt"]),
-            each["kind"].replace("_", " "),
-            each["category"],
-            rank_list(each["ranks"]) + "?" * (not each["certain"]) if each["ranks"] else "",
-            each["advice"],
+            str(each.attempt),
+            each.kind.replace("_", " "),
+            each.category,
+            rank_list(each.ranks) + "?" * (not each.certain) if each.ranks else "",
+            each.advice,
         ]
         for each in actionable(report)
     ]
     return Table("What to do", (">attempt", "finding", "category", "to blame", "advice"), rows)
 
 
-def waits_in(finding: dict[str, Any]) -> Table:
-    found = finding["evidence"].get("waits") or ()
-    keys = ("ranks", "waits_for", "operation", "tensors", "place")
-    rows = [[str(row.get(key, "")) for key in keys] for row in found]
-    marked = [place for place, row in enumerate(rows) if is_about(row[0], finding)]
+def waits_in(finding: Finding) -> Table:
+    found = details.waits if (details := finding.details_as(Waits)) else []
+    rows = [[row.ranks, row.waits_for, row.operation, row.tensors, row.place] for row in found]
+    marked = [place for place, row in enumerate(found) if is_about(row, finding)]
     return Table("Who waited for whom", ("waiting", "for", "in", "tensors", "at"), rows, 0, marked)
 
 
@@ -181,8 +172,8 @@ def attempts(report: Report, clock: Callable[[float], object] = clock) -> Table:
         culprit = attempt.culprit
         blame = ""
         if culprit:
-            doubt = "" if culprit["certain"] else "?"
-            blame = f"rank {culprit['rank']}{doubt} on {culprit['host']} ({culprit['cause']})"
+            doubt = "" if culprit.certain else "?"
+            blame = f"rank {culprit.rank}{doubt} on {culprit.host} ({culprit.cause})"
         length = seconds(max(until - attempt.started_at, 0))
         started = clock(attempt.started_at)
         rows.append(
@@ -277,9 +268,9 @@ def omissions(report: Report) -> list[str]:
 
 def notes(report: Report) -> list[str]:
     found = [
-        f"attempt {each['attempt']}, for a while: {each['summary']}"
+        f"attempt {each.attempt}, for a while: {each.summary}"
         for each in report.findings
-        if each["severity"] == "info" and not (each["kind"] == "hang" and report.hangs)
+        if each.severity == "info" and not each.is_stall
     ]
     found += [
         f"attempt {h.attempt} paused, then resumed: {h.summary}" for h in report.hangs if h.resumed

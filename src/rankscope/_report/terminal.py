@@ -32,7 +32,7 @@ def show(report: Report) -> None:
                 line(f"  {each.expandtabs()[:500]}")
 
     for headline in report.headlines:
-        line(headline, "bold")
+        line(headline.text, "bold")
     job = " ".join(filter(None, ("job", report.job_id, report.status)))
     line(job, _STYLES.get(report.status or "running", "bold red"))
     line(tables.overview(report), "dim")
@@ -65,11 +65,9 @@ def show(report: Report) -> None:
             excerpt(f"{title} of {where}{memory}", worker.traceback or worker.output)
     for hang in [hang for hang in report.hangs if not hang.resumed][-1:]:
         for group in hang.groups[:4]:
-            last = (
-                f", last collective {group['last_collective']}" if group["last_collective"] else ""
-            )
-            stack = group["stack"] or f"no stack: {group['condition']}"
-            excerpt(f"Stack of {group['ranks']}{last}", stack)
+            last = f", last collective {group.last_collective}" if group.last_collective else ""
+            stack = group.stack or f"no stack: {group.condition}"
+            excerpt(f"Stack of {group.ranks}{last}", stack)
     grid(tables.attempts(report))
     grid(tables.phases(report))
     grid(tables.functions(report, _MAX_FUNCTIONS))

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 
 from rankscope._base import names
-from rankscope._base.status import Error
 from rankscope._diagnosis.errors import gist
-from rankscope._diagnosis.evidence import Evidence, Rank
-from rankscope._diagnosis.exits import Departure, classify
-from rankscope._diagnosis.finding import Finding
+from rankscope._diagnosis.exits import ObservedEnd, classify
 from rankscope._diagnosis.verdict import diagnose
 from rankscope._export.journal import reader
 from rankscope._export.journal.layout import Category
 from rankscope._export.otlp.messages import item_lists
+from rankscope._model.codec import replace
+from rankscope._model.evidence import Evidence, Rank
+from rankscope._model.finding import Finding
+from rankscope._model.parts import Parts
+from rankscope._model.parts.errors import Error, Errors
 from rankscope._report.sources import Process
 
 _MAX_LISTED = 5
@@ -22,13 +24,8 @@ def _fatal_error(process: Process) -> Error | None:
     for record in process.lifecycle():
         if record.name == names.WORKER_EXCEPTION:
             facts = record.attributes
-            return {
-                "how": "uncaught",
-                "type": facts[names.EXCEPTION_TYPE],
-                "message": facts[names.EXCEPTION_MESSAGE],
-                "location": facts[names.LOCATION],
-                "time": record.time,
-            }
+            kind, message = facts[names.EXCEPTION_TYPE], facts[names.EXCEPTION_MESSAGE]
+            return Error("uncaught", kind, message, record.time, facts[names.LOCATION])
     return None
 
 
@@ -37,11 +34,11 @@ def findings(processes: Sequence[Process]) -> list[Finding]:
     attempts: dict[int, dict[int, Rank]] = {}
     for process in processes:
         if process.rank is not None and (error := _fatal_error(process)):
-            host, parts = process.resource.get(names.HOST, ""), {"errors": [error]}
-            seen = Departure(1, error["time"], cancelled=error["type"] == "KeyboardInterrupt")
-            ended = classify(process.rank, host, seen, parts)
+            host, parts = process.resource.get(names.HOST, ""), Parts([Errors([error])])
+            rank = Rank(process.rank, host, "unobserved", parts=parts)
+            seen = ObservedEnd(1, error.time, cancelled=error.type == "KeyboardInterrupt")
             ranks = attempts.setdefault(process.resource.get(names.ATTEMPT, 0), {})
-            ranks[ended.rank] = Rank(ended.rank, host, "unobserved", parts=parts, exit=ended)
+            ranks[rank.rank] = replace(rank, exit=classify(rank, seen))
     size = max(process.resource.get(names.WORLD_SIZE, 1) for process in processes)
     found = []
     for attempt, ranks in sorted(attempts.items()):

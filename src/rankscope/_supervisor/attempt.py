@@ -14,12 +14,12 @@ from rankscope._base.job.identity import ASSIGNMENT_VARIABLE, Assignment
 from rankscope._base.settings import collector_id
 from rankscope._base.system import shortages
 from rankscope._base.system.threads import Condition, Deadline, Wakeup, start_thread
-from rankscope._diagnosis.evidence import Rank
-from rankscope._diagnosis.verdict import Verdict
+from rankscope._model.verdict import Verdict
 from rankscope._supervisor.nodes.exchange import Exchange
 from rankscope._supervisor.output.pipes import CONSOLES, Pipe
 from rankscope._supervisor.output.streams import Exporter, Streams
 from rankscope._supervisor.reporting.reporter import AttemptReporter
+from rankscope._supervisor.reporting.timeline import span_quota
 from rankscope._supervisor.supervisor import Policy, Supervisor
 from rankscope._supervisor.workers import memory
 from rankscope._supervisor.workers.processes import Processes
@@ -31,19 +31,19 @@ Stream = tuple[int, str]
 """A local rank, and `stdout` or `stderr`."""
 
 
-class Node(NamedTuple):
+class NodeSetup(NamedTuple):
     """What all of a job's attempts on this node share."""
 
     exporter: Exporter
     policy: Policy
     journal: str
-    """Where the workers write theirs. Empty if it cannot be made."""
+    """The folder for the workers' journals. Empty if it cannot be made."""
 
 
 class Attempt:
     def __init__(
         self,
-        node: Node,
+        node: NodeSetup,
         reporter: AttemptReporter,
         exchange: Exchange,
         shared: tuple[StatusServer, Streams] | None,
@@ -70,7 +70,7 @@ class Attempt:
         self.workers[key] = WatchedWorker(rank, local_rank, host, span, inbox)
 
     def remove_worker(self, key: int) -> None:
-        """It only stood in for a rank's process."""
+        """For a process that turned out not to be the rank itself."""
         worker = self.workers.pop(key)
         if self.supervisor:
             self.supervisor.remove(worker)
@@ -86,7 +86,7 @@ class Attempt:
             resource[names.SERVICE_NAME],
             node.journal,
             collector_id(node.exporter.settings),
-            place.span_quota,
+            span_quota(place),
             self._server.address,
             None if self._is_shared else key,
             numbers if self._is_shared else (),
@@ -161,7 +161,7 @@ class Attempt:
         self._exchange.close()
         supervisor.gpus.close()
         if supervisor.done and not self._is_shared:
-            Deadline(float("inf")).wait(self.output_shown)  # It may still need to learn a secret.
+            Deadline(float("inf")).wait(self.output_shown)  # Until then, a secret may still arrive.
             self._server.close()
 
     def begin_teardown(
@@ -198,9 +198,7 @@ class Attempt:
                     codes.get(key), teardown, supervisor.idle_clock.monotonic()
                 )
                 rank = supervisor.gpus.complete(rank)
-                ended.append(
-                    (Rank.from_json(self.reporter.mask(rank.to_json())), worker.span, texts)
-                )
+                ended.append((self.reporter.mask(rank), worker.span, texts))
         self.endings = {rank.rank: rank.ending or "" for rank, _, _ in ended}
         self.reporter.workers_ended(ended, reason)
         supervisor.end([rank for rank, _, _ in ended], reason)
@@ -229,7 +227,7 @@ class Attempt:
 
 
 def _full_disks() -> tuple[str, ...]:
-    """Asked on a thread, since a network file system may never answer."""
+    """It looks on a thread, since a network file system may never answer."""
     found: list[list[str]] = []
     folders = ["/dev/shm", os.environ.get("TMPDIR") or tempfile.tempdir or "/tmp", "."]
     start_thread("disks", lambda: found.append(shortages.full_disks(folders)))

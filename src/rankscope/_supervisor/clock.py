@@ -3,7 +3,7 @@
 import threading
 from typing import Protocol
 
-from rankscope._base import status
+from rankscope._model import messages
 
 # How much longer than planned a busy host may take to run the supervisor again.
 _SLACK_S = 2.0
@@ -30,7 +30,7 @@ class RunningClock:
         with self._lock:
             now = self._real.monotonic()
             if (gap := now - self._last) > self._longest_gap:
-                self._left_out += gap - status.INTERVAL_S
+                self._left_out += gap - messages.INTERVAL_S
             self._last = now
             return now - self._left_out
 

@@ -12,19 +12,20 @@ from rankscope._base.records import ERROR, INFO, WARN, SpanRef
 from rankscope._base.state import process
 from rankscope._base.system.threads import Deadline
 from rankscope._diagnosis.signatures import SIGNATURES
-from rankscope._diagnosis.verdict import Verdict
-from rankscope._supervisor.attempt import Attempt, Node
+from rankscope._model.nodes import Placement
+from rankscope._model.verdict import Verdict
+from rankscope._supervisor.attempt import Attempt, NodeSetup
 from rankscope._supervisor.nodes.exchange import Exchange
 from rankscope._supervisor.output.streams import Exporter, Streams
 from rankscope._supervisor.reporting.reporter import AttemptReporter
 from rankscope._supervisor.reporting.time_spent import TimeSpent
-from rankscope._supervisor.reporting.timeline import JobKey, Placement, Timeline
+from rankscope._supervisor.reporting.timeline import JobKey, Timeline, traces_node
 from rankscope._supervisor.reporting.webhook import Webhook
 from rankscope._supervisor.supervisor import Policy
 from rankscope._supervisor.workers.status_server import StatusServer
 from rankscope._telemetry.pipeline import Pipeline
 
-# How long the job's end waits for the other nodes' accounts, and for the webhook.
+# How long the job's end waits for the other nodes' last statuses, and for the webhook.
 _LAST_SETTLE_S, _LAST_POST_S = 2.0, 1.0
 _SUMMARY_LINES = 5
 
@@ -32,20 +33,20 @@ _SUMMARY_LINES = 5
 class Job:
     @staticmethod
     def on(pipeline: Pipeline, command: Sequence[str], journal: str, report_on: str) -> "Job":
-        """A job that is recorded through this pipeline. `report_on` is the folder to tell of."""
+        """A job that is recorded through this pipeline. The last line points to `report_on`."""
         pipeline.masker.spared = [phrase for each in SIGNATURES for phrase in each.phrases]
         parts = (pipeline.cleaner, pipeline.tracer, pipeline.registry)
         timeline = Timeline(*parts, pipeline.send_event, pipeline.send_spans)
         chosen = pipeline.settings
         policy = Policy(settings.hang_timeout(), settings.fails_on_hang())
         exporter = Exporter(pipeline.identity, chosen, pipeline.masker, pipeline.congested)
-        node = Node(exporter, policy, journal)
+        node = NodeSetup(exporter, policy, journal)
         url = settings.webhook_url()
         return Job(node, timeline, Webhook(url) if url else None, command, report_on)
 
     def __init__(
         self,
-        node: Node,
+        node: NodeSetup,
         timeline: Timeline,
         webhook: Webhook | None,
         command: Sequence[str],
@@ -73,7 +74,7 @@ class Job:
         return self._unsettled[-1] if self._unsettled else None
 
     def start(self, key: JobKey, is_first: bool) -> None:
-        """Once the nodes have agreed on the job's id. One of them sends the trace's root."""
+        """Called once the nodes have agreed on the job's id. The first sends the root span."""
         timeline = self.timeline
         if timeline.key is not None:
             return
@@ -89,12 +90,12 @@ class Job:
             )
 
     def rename(self, job_id: str) -> None:
-        """Before the start, so that early lines are under the id that the job will have."""
+        """Set the id before `start`, so that early lines already carry it."""
         if self.timeline.key is None and self.exporter.identity.attributes[names.JOB_ID] != job_id:
             self.exporter.identity.update({names.JOB_ID: job_id})
 
     def abandon(self) -> None:
-        """Another supervisor has taken the job over, and tells of it."""
+        """Another supervisor has taken over the job, and reports it."""
         process.on_exit.remove(self._on_exit)
 
     def set_state(self, state: str) -> None:
@@ -133,7 +134,7 @@ class Job:
         Deadline(patience).wait(*(attempt.output_shown for attempt in self._unsettled))
         last = self._latest[-1] if self._latest else None
         if last and last.verdict and status == "succeeded" and last.verdict.status == "failed":
-            self.status = status = "failed"  # On another node.
+            self.status = status = "failed"  # A worker failed on another node.
         self.start(JobKey.new(), is_first=True)
         self.set_state(status)
         facts = {names.STATUS: status} | ({names.EXCEPTION_MESSAGE: error} if error else {})
@@ -154,7 +155,7 @@ class Job:
         self.end("cancelled")
         last = self._latest[-1] if self._latest else None
         events = self.timeline.take_loose_events()
-        if events and (last is None or last.place.traces_node):
+        if events and (last is None or traces_node(last.place)):
             parent = last.node_ref if last else self.ref
             self.timeline.span("agent", parent, {}, since_ns=events[0].time_ns, events=events)
         for line in [] if self.is_quiet else self._summary():
@@ -169,7 +170,7 @@ class Job:
             if verdict := reporter.verdict:
                 lines.append(f"attempt {reporter.place.attempt}: {verdict.summary}")
                 findings = [each for each in verdict.findings if each.severity != "info"]
-                others = [each for each in findings if each.summary not in verdict.summary]
+                others = [each for each in findings if not verdict.tells_of(each)]
                 lines += [each.headline for each in others[:_SUMMARY_LINES]]
                 advice = verdict.hint or (findings[0].advice if findings else advice)
         lines += [advice] if advice else []

@@ -2,20 +2,22 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from rankscope._base import names, status
+from rankscope._base import names
 from rankscope._base.errors import Guard, warn, warn_once
 from rankscope._base.records import Attributes
-from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.paces import latest_own_s
-from rankscope._diagnosis.verdict import Verdict
+from rankscope._model import messages
+from rankscope._model.codec import replace
+from rankscope._model.evidence import Rank
+from rankscope._model.finding import Details
+from rankscope._model.nodes import JobStatus, NodeStatus, Placement, T, from_post, to_post
+from rankscope._model.verdict import Verdict
 from rankscope._supervisor.clock import Clock, RunningClock
-from rankscope._supervisor.gpus.monitor import Gpus
-from rankscope._supervisor.nodes import exchange as protocol
-from rankscope._supervisor.nodes.exchange import Exchange, JobStatus, NodeStatus
+from rankscope._supervisor.gpus.monitor import GpuMonitor
+from rankscope._supervisor.nodes.exchange import Exchange
 from rankscope._supervisor.nodes.leader import Leader, Listener
-from rankscope._supervisor.reporting.timeline import Placement
 from rankscope._supervisor.workers.worker import WatchedWorker
 
 # The exchange sees at most about this many statuses a second, whatever the job's size.
@@ -37,7 +39,7 @@ class Reporter(Listener, Protocol):
 
     def show(self, job: JobStatus) -> None: ...
 
-    def mask(self, value: Any) -> Any: ...
+    def mask(self, value: Rank) -> Rank: ...
 
     def attempt_ended(self, verdict: Verdict) -> None: ...
 
@@ -57,18 +59,19 @@ class Supervisor:
         self._place, self._workers, self._exchange = place, workers, exchange
         self._reporter, self._policy, self._clock = reporter, policy, clock
         self._hear_workers, self._memory_limit = hear_workers, memory_limit
-        self._period = max(status.INTERVAL_S, place.nodes / _POSTS_PER_SECOND)
+        self._period = max(messages.INTERVAL_S, place.nodes / _POSTS_PER_SECOND)
         self.idle_clock = RunningClock(clock, self._period)
         """The workers' methods take their `now` from it."""
         self._leader = Leader(place, policy.hang_timeout, self._period, reporter, self.idle_clock)
-        self._status = NodeStatus(0, ())
+        self._status = NodeStatus(0)
         self._job, self._job_heard_at = JobStatus(), self.idle_clock.monotonic()
+        self._last_read: dict[str, str] = {}
         self._next_round = 0.0
         self._is_tearing_down = False
         self._stop_reason: str | None = None
         self._ending: NodeStatus | None = None
         self._settling_since = self._concluded_at = self._give_up_at = float("inf")
-        self.gpus = Gpus(place.attempt, clock)
+        self.gpus = GpuMonitor(place.attempt, clock)
         self.looking = threading.RLock()
         """Held by whichever thread is looking at the workers."""
         self.ended_a_hang = self.posted_end = self.judged_here = self.done = False
@@ -90,7 +93,7 @@ class Supervisor:
 
     def end(self, ranks: Sequence[Rank], reason: str | None) -> None:
         """The workers are gone. The verdict follows in later steps, so no restart waits for it."""
-        self._ending = NodeStatus(-1, ranks, reason, ended=True)
+        self._ending = NodeStatus(-1, list(ranks), reason, ended=True)
 
     def hurry(self, patience: float) -> None:
         self._give_up_at = min(self._give_up_at, self._clock.monotonic() + patience)
@@ -108,8 +111,8 @@ class Supervisor:
                     self._confer(post=True)
                 self._act()
                 self._show()
-            return status.INTERVAL_S
-        done = True  # Unless settling goes well, and has more to do.
+            return messages.INTERVAL_S
+        done = True  # If settling raises, it is not tried again.
         with Guard("settling the attempt's verdict"):
             done = self._settle(self._ending)
         self.done = done
@@ -126,7 +129,7 @@ class Supervisor:
                 worker.fetch_stack_if_frozen(now)
         if self._is_tearing_down or self.ended_a_hang:
             reason = "failed" if self.ended_a_hang else self._stop_reason
-            self._status = self._status._replace(serial=self._status.serial + 1, stop_reason=reason)
+            self._status = replace(self._status, serial=self._status.serial + 1, stop_reason=reason)
             return
         workers = self._workers
         ranks = [self._evidence(worker, now) for worker in workers]
@@ -136,58 +139,65 @@ class Supervisor:
         self._status = NodeStatus(self._status.serial + 1, ranks)
 
     def _evidence(self, worker: WatchedWorker, now: float) -> Rank:
-        rank = self.gpus.complete(worker.evidence(now))
-        parts = self._reporter.mask(rank.parts)
-        if windows := worker.memory.growing():
-            limit, free = shared = self._memory_limit()
-            own = worker.processes.address_space() if worker.processes else None
-            if own and own[1] < free:
-                limit, free = own
-            parts["memory"] = {
-                "total": worker.memory.total,
-                "children": worker.memory.children,
-                "windows": windows,
-                "limit": limit,
-                "free": free,
-                "shared": (limit, free) == shared,
-            }
-        return rank._replace(parts=parts)
+        rank = self._reporter.mask(self.gpus.complete(worker.evidence(now)))
+        if not (memory := worker.memory.growing()):
+            return rank
+        limit, free = shared = self._memory_limit()
+        own = worker.processes.address_space() if worker.processes else None
+        if own and own[1] < free:
+            limit, free = own
+        memory = replace(memory, limit=limit, free=free, shared=(limit, free) == shared)
+        return replace(rank, parts=rank.parts.updated(memory))
 
     def _confer(self, post: bool) -> None:
+        """Node 0 reads every node's status, and posts the job's. The others do the reverse."""
         me, exchange, leader = self._place.node_rank, self._exchange, self._leader
         if post and me:
-            exchange.post(str(me), self._status.to_json())
+            exchange.post(str(me), to_post(self._status))
         leader.hear({me: self._status})
         if me == 0:
-            others = [str(node) for node in range(1, self._place.nodes)]
-            for node, fields in self._read(others).items():
-                if fields["serial"] != leader.serial_of(int(node)):
-                    leader.hear({int(node): NodeStatus.from_json(fields)})
+            others = self._read_new(NodeStatus, [str(n) for n in range(1, self._place.nodes)])
+            leader.hear({int(node): status for node, status in others.items()})
             self._job = leader.assess(hears_others=exchange.connected)
             if not leader.heard_all_ends:
-                exchange.post(_LEADERS_KEY, self._job.to_json())
+                self._post_job()
             return
-        fields, now = self._read([_LEADERS_KEY]).get(_LEADERS_KEY), self.idle_clock.monotonic()
-        if fields and fields["serial"] != self._job.serial:
-            self._job, self._job_heard_at = JobStatus.from_json(fields), now
-            leader.hand_back(self._job)
+        job = self._read_new(JobStatus, [_LEADERS_KEY]).get(_LEADERS_KEY)
+        now = self.idle_clock.monotonic()
+        if job:
+            self._job, self._job_heard_at = job, now
+            leader.hand_back(job)
         elif not self._job.verdict and (
             not exchange.connected or now - self._job_heard_at > 2 * leader.silent_after
         ):
-            self._job = leader.assess(hears_others=False)._replace(serial=self._job.serial)
+            self._job = leader.assess(hears_others=False)
 
-    def _read(self, keys: Sequence[str]) -> dict[str, Any]:
-        found = self._exchange.read(keys) if keys else {}
-        usable = {
-            key: each for key, each in found.items() if each.get("version") == protocol.VERSION
-        }
-        if len(usable) < len(found):
-            warn_once("another node runs a different version of rankscope, and is not heard")
-        return usable
+    def _read_new(self, kind: type[T], keys: Sequence[str]) -> dict[str, T]:
+        """The posts that have changed since they were last read."""
+        found = {}
+        for key, text in (self._exchange.read(keys) if keys else {}).items():
+            if text != self._last_read.get(key):
+                self._last_read[key] = text
+                if status := from_post(kind, text):
+                    found[key] = status
+                else:
+                    warn_once(
+                        "another node runs a different version of rankscope, and is not heard"
+                    )
+        return found
+
+    def _post_job(self) -> None:
+        """Without the findings' details, which are large and which only the leader records."""
+        job = self._job
+        if verdict := job.verdict:
+            findings = [replace(each, details=Details()) for each in verdict.findings]
+            cause = verdict.cause and replace(verdict.cause, details=Details())
+            job = replace(job, verdict=replace(verdict, findings=findings, cause=cause))
+        self._exchange.post(_LEADERS_KEY, to_post(job))
 
     def _act(self) -> None:
-        for worker in self._workers if self._job.wants_detail else ():
-            worker.request_detail_if_waiting()
+        for worker in self._workers if self._job.wants_dumps else ():
+            worker.request_dump_if_waiting()
         is_due = self._policy.fails_on_hang and self._job.hung is not None
         if is_due and not (self.ended_a_hang or self._is_tearing_down):
             self.ended_a_hang = True
@@ -213,18 +223,20 @@ class Supervisor:
                 gauge(names.COLLECTIVE_LAG, max(own_s - job.usual_own_s, 0.0), rank, "s")
 
     def _settle(self, ending: NodeStatus) -> bool:
+        """One step toward the verdict on an attempt that has ended. True once it is reported."""
         now, leads, exchange = self._clock.monotonic(), self._place.node_rank == 0, self._exchange
         if now >= self._concluded_at:
             return now >= self._concluded_at + _LINGER_S
         if not self.posted_end:
-            self._job = JobStatus(self._job.serial, verdict=self._job.verdict)._replace(
-                training=self._job.training, stalls=self._job.stalls
+            job = self._job  # Its gauges of hangs and stragglers go back to zero.
+            self._job = JobStatus(
+                job.serial, verdict=job.verdict, training=job.training, stalls=job.stalls
             )
             self._show()
             self._status, self._settling_since = ending, now
             self._leader.hear({self._place.node_rank: ending})
             if not leads:
-                exchange.post(str(self._place.node_rank), ending.to_json())
+                exchange.post(str(self._place.node_rank), to_post(ending))
             self.posted_end = True
             if ending.stop_reason:
                 self.hurry(max(_SETTLE_S, 3 * self._period) * (1 if leads else 1.25))
@@ -239,7 +251,7 @@ class Supervisor:
             # Nodes that still run may yet fail, and must then judge for themselves.
             is_early = not (ending.stop_reason or self._job.failing or self._leader.heard_all_ends)
             if leads and not is_early:
-                exchange.post(_LEADERS_KEY, self._job.to_json())
+                self._post_job()
         assert self._job.verdict
         self._reporter.attempt_ended(self._job.verdict)
         self._concluded_at = self._clock.monotonic()
@@ -247,4 +259,4 @@ class Supervisor:
 
 
 def _has_begun(rank: Rank) -> bool:
-    return rank.has_begun or bool(rank.stack.get("waits_in"))
+    return rank.has_begun or bool(rank.stack.waits_in)

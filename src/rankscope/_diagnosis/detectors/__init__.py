@@ -20,12 +20,12 @@ from rankscope._diagnosis.detectors import (
     straggler,
     swallowed_error,
 )
-from rankscope._diagnosis.evidence import Evidence
-from rankscope._diagnosis.finding import Finding
+from rankscope._model.evidence import Evidence
+from rankscope._model.finding import Finding
 
 Detector = Callable[[Evidence], Iterable[Finding]]
 
-# These each offer the reason why the attempt stalled or failed. The first that has one is heard.
+# Each of these may say why the attempt stalled or failed. Only the first that does so is used.
 CAUSES: list[Detector] = [
     mismatch.detect,
     deadlock.detect,
@@ -37,7 +37,7 @@ CAUSES: list[Detector] = [
     swallowed_error.detect,
     long_pause.detect,
 ]
-# All of these are heard.
+# The findings of all of these are used.
 OTHERS: list[Detector] = [
     gpu_error.detect,
     nonfinite.detect,

@@ -1,8 +1,8 @@
 """A probe is down, so what it would have shown is not known."""
 
 from rankscope._base.text import rank_list
-from rankscope._diagnosis.evidence import Evidence
-from rankscope._diagnosis.finding import Finding
+from rankscope._model.evidence import Evidence
+from rankscope._model.finding import Finding
 
 
 def detect(evidence: Evidence) -> list[Finding]:
@@ -10,7 +10,7 @@ def detect(evidence: Evidence) -> list[Finding]:
         return evidence.open("blind_spot")
     down: dict[str, tuple[str, list[int]]] = {}
     for rank in evidence.ranks:
-        for probe, error in rank.parts.get("failed_probes", {}).items():
+        for probe, error in rank.failed_probes.items():
             down.setdefault(probe, (error, []))[1].append(rank.rank)
     known = {finding.key: finding for finding in evidence.open("blind_spot")}
     return [

@@ -4,11 +4,13 @@ import re
 import signal
 
 from rankscope._base.text import rank_list, size
-from rankscope._diagnosis import errors, signatures
+from rankscope._diagnosis import errors, exits, signatures
 from rankscope._diagnosis.detectors import memory_growth
-from rankscope._diagnosis.evidence import Evidence, Rank
-from rankscope._diagnosis.exits import Exit
-from rankscope._diagnosis.finding import FaultCategory, Finding
+from rankscope._model.codec import replace
+from rankscope._model.evidence import Evidence, Exit, Rank
+from rankscope._model.finding import Failure, FaultCategory, Finding
+from rankscope._model.parts.memory import Memory
+from rankscope._model.parts.progress import StepCount
 
 # Failures closer together than this may have happened in either order.
 _SAME_HOST_MARGIN_S = 0.02
@@ -23,36 +25,33 @@ def _slack(each: Exit) -> float:
     return _POLL_MARGIN_S if each.cause == "signal" else 0.0
 
 
-def _signature(each: Exit) -> signatures.Signature | None:
-    return signatures.match(f"{each.error_type}: {each.message}")
-
-
 def _is_out_of_memory(each: Exit) -> bool:
-    return each.out_of_memory or _signature(each) is signatures.BY_NAME["host_memory"]
+    return each.out_of_memory or exits.signature_of(each) is signatures.BY_NAME["host_memory"]
 
 
 def _is_vague(each: Exit) -> bool:
     """Whether another rank's failure could just as well have brought it about."""
-    return (found := _signature(each)) is not None and found.role == "either"
+    return (found := exits.signature_of(each)) is not None and found.role == "either"
 
 
 def _order(each: Exit) -> tuple[bool, float, int]:
-    """A kill tends to be a cause, and an abort an effect."""
+    """Likeliest cause first. An abort counts as late as it can be, since it is often an effect."""
     delay = _slack(each) if each.code == -signal.SIGABRT else 0.0
     return _is_vague(each), each.time + delay, each.rank
 
 
 def _hidden_failure(rank: Rank) -> Exit | None:
-    """An error of its own, after which it was stopped, or its clean-up lost a peer."""
-    error = errors.own_error(rank.parts)
-    if not (rank.exit and error and error["how"] in ("uncaught", "in_flight")):
+    """The rank's own error, where its exit shows only that it was stopped or lost a peer."""
+    error = errors.own_error(rank)
+    if not (rank.exit and error and error.how in ("uncaught", "in_flight")):
         return None
-    return rank.exit._replace(
+    return replace(
+        rank.exit,
         ending="failed",
-        time=error["time"],
-        error_type=error["type"],
-        message=error["message"],
-        location=error.get("location", ""),
+        time=error.time,
+        error_type=error.type,
+        message=error.message,
+        location=error.location,
         handled=False,
     )
 
@@ -83,9 +82,9 @@ def detect(evidence: Evidence) -> list[Finding]:
 
 def _meaning(evidence: Evidence, rank: Rank, ended: Exit) -> tuple[str, FaultCategory, str]:
     """What to add to the summary, the category, and the advice."""
-    uncaught = errors.fatal_error(rank.parts) or {}
-    short = list(dict.fromkeys([*uncaught.get("shortages", ()), *rank.parts.get("shortages", ())]))
-    signature = _signature(ended) or (
+    uncaught = errors.fatal_error(rank)
+    short = list(dict.fromkeys([*(uncaught.shortages if uncaught else ()), *rank.shortages]))
+    signature = exits.signature_of(ended) or (
         errors.signature_of(uncaught) if ended.error_type and uncaught else None
     )
     signature = None if signatures.is_victim(signature) else signature
@@ -106,7 +105,7 @@ def _meaning(evidence: Evidence, rank: Rank, ended: Exit) -> tuple[str, FaultCat
             f"Start with its traceback{f', at {ended.location}' * bool(ended.location)}.",
         )
     if ended.code in (-signal.SIGKILL, None):
-        peak = (rank.parts.get("memory") or {}).get("peak")
+        peak = (rank.part(Memory) or Memory()).peak
         used = f", while using {size(peak)}" if peak else ""
         return used, "unknown", "The usual senders are the kernel, for memory, and the scheduler."
     if ended.cause == "signal":
@@ -115,12 +114,12 @@ def _meaning(evidence: Evidence, rank: Rank, ended: Exit) -> tuple[str, FaultCat
 
 
 def _lack_of_memory(evidence: Evidence, rank: Rank) -> tuple[str, FaultCategory, str]:
-    memory = rank.parts.get("memory") or {}
-    used = f", while using {size(memory['peak'])}" if memory.get("peak") else ""
+    memory = rank.part(Memory) or Memory()
+    used = f", while using {size(memory.peak)}" if memory.peak else ""
     if memory_growth.leak_on_host(evidence, rank):
         return used, "resource", memory_growth.FIND_THE_LEAK
-    if memory.get("children", 0) > memory.get("peak", 0) / 4:
-        share = f"{used}, {size(memory['children'])} of it in its child processes"
+    if memory.children > memory.peak / 4:
+        share = f"{used}, {size(memory.children)} of it in its child processes"
         return share, "resource", "Use fewer loader workers, or ask for more memory."
     return used, "resource", "The host ran out of memory. Use less, or ask for more."
 
@@ -137,8 +136,10 @@ def _first_failure(
 ) -> Finding:
     rank = evidence.by_rank[first.rank]
     addition, category, advice = _meaning(evidence, rank, first)
-    summary = f"{_after_leak(evidence, first)}{rank.name} {first.act}{addition}"
-    if _signature(first) is signatures.BY_NAME["gloo_sizes"]:  # No records say whose size is odd.
+    summary = f"{_after_leak(evidence, first)}{rank.name} {exits.describe(first)}{addition}"
+    if (
+        exits.signature_of(first) is signatures.BY_NAME["gloo_sizes"]
+    ):  # Only a dump could name the odd rank.
         summary = f"ranks gave one collective unequal tensors, and on the smaller one {summary}"
         return Finding("collective_mismatch", "error", summary, advice, category)
     rivals = [
@@ -152,7 +153,7 @@ def _first_failure(
     starting = [
         each.rank
         for each in evidence.ended("stopped")
-        if "steps" in each.parts and not each.has_begun
+        if each.part(StepCount) and not each.has_begun
     ]
     if alike:
         summary += f" (so did {rank_list(alike)}, so the evidence does not single out one rank)"
@@ -164,9 +165,9 @@ def _first_failure(
         starting = []
     early = evidence.unheard and not rank.has_begun and first.error_type
     certain = not (alike or rivals or starting or early or _is_vague(first))
-    facts = {"cause": first.cause, "detail": first.detail, "location": first.location}
+    details = Failure(first.cause, exits.detail(first), first.location)
     ranks = list(dict.fromkeys([first.rank, *alike, *rivals]))
-    return Finding(first.cause, "error", summary, advice, category, ranks, certain, facts)
+    return Finding(first.cause, "error", summary, advice, category, ranks, certain, details)
 
 
 def _named_by_all(evidence: Evidence, first: Exit, alike: list[int]) -> Finding | None:
@@ -175,10 +176,10 @@ def _named_by_all(evidence: Evidence, first: Exit, alike: list[int]) -> Finding 
     mentioned = re.findall(r"(?:rank|process) (\d+)", first.message, re.IGNORECASE)
     if len(alike) + 1 < evidence.world_size or len(rest) != 1 or str(rest[0].rank) not in mentioned:
         return None
-    summary = f"{rest[0].name} differs from all the others, each of which {first.act}"
+    summary = f"{rest[0].name} differs from all the others, each of which {exits.describe(first)}"
     advice = "Find what makes that rank different: its data, its files or its arguments."
-    facts = {"cause": first.cause, "detail": first.detail, "location": first.location}
-    return Finding(first.cause, "error", summary, advice, "code", [rest[0].rank], False, facts)
+    details = Failure(first.cause, exits.detail(first), first.location)
+    return Finding(first.cause, "error", summary, advice, "code", [rest[0].rank], False, details)
 
 
 def _common_failure(evidence: Evidence, first: Exit, alike: list[int]) -> Finding:
@@ -188,13 +189,9 @@ def _common_failure(evidence: Evidence, first: Exit, alike: list[int]) -> Findin
     return Finding(
         "common_failure",
         "error",
-        f"{_after_leak(evidence, first)}{who} {first.act}{addition}",
+        f"{_after_leak(evidence, first)}{who} {exits.describe(first)}{addition}",
         f"No one rank or host is to blame. {advice}",
         category,
         certain=everyone,
-        evidence={
-            "detail": first.detail,
-            "location": first.location,
-            "failed": rank_list(alike, 64),
-        },
+        details=Failure("", exits.detail(first), first.location, rank_list(alike, 64)),
     )

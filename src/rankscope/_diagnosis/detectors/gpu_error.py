@@ -1,12 +1,14 @@
 """The driver has reported an error on a rank's GPU. That never fails a job, but can explain why."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from rankscope._base.text import plural
-from rankscope._diagnosis.evidence import Evidence, Rank
-from rankscope._diagnosis.finding import FaultCategory, Finding
+from rankscope._diagnosis import errors
 from rankscope._diagnosis.xids import advice_for, category_of, describe_xid
+from rankscope._model.codec import replace
+from rankscope._model.evidence import Evidence, Rank
+from rankscope._model.finding import Failure, FaultCategory, Finding, GpuFault
+from rankscope._model.parts.gpu import Gpu
 
 _MAX_FINDINGS = 8
 _STALLED_S = 10.0
@@ -15,38 +17,36 @@ _RECENT_S = 60.0
 
 
 def detect(evidence: Evidence) -> list[Finding]:
-    ranks = [rank for rank in evidence.by_rank.values() if rank.parts.get("gpu")]
-    found = [each for rank in ranks if (each := _finding(evidence, rank, "hardware"))]
-    # A kernel's fault may be another program's, or come of the teardown.
-    stricken = [
-        rank
-        for rank in ranks
+    gpus = evidence.having(Gpu)
+    found = [each for rank, gpu in gpus if (each := _finding(evidence, rank, gpu, "hardware"))]
+    # A kernel's fault may be another program's, or come from the teardown. So it counts only on a
+    # rank that has failed or stalled.
+    troubled = [
+        (rank, gpu)
+        for rank, gpu in gpus
         if rank.ending == "failed" or (rank.idle_s >= _STALLED_S and rank.ending != "finished")
     ]
-    faults = filter(None, (_finding(evidence, rank, "code") for rank in stricken))
+    faults = filter(None, (_finding(evidence, rank, gpu, "code") for rank, gpu in troubled))
     found += [each for each in faults if _is_recent(each, evidence)]
-    hosts = {rank.host for rank in stricken if rank.parts["gpu"].get("unresponsive")}
+    hosts = {rank.host for rank, gpu in troubled if gpu.unresponsive}
     return [*found, *map(_silent_driver, sorted(hosts))][:_MAX_FINDINGS]
 
 
-def _finding(evidence: Evidence, rank: Rank, category: FaultCategory) -> Finding | None:
-    gpu = rank.parts["gpu"]
-    xids = {xid: at for xid, at in gpu.get("xids", ()) if category_of(xid) == category}
+def _finding(evidence: Evidence, rank: Rank, gpu: Gpu, category: FaultCategory) -> Finding | None:
+    xids = {xid: at for xid, at in gpu.xids if category_of(xid) == category}
     if category == "code" and rank.ending not in (None, "failed"):  # Only from before it stalled.
         xids = {xid: at for xid, at in xids.items() if evidence.at - at >= _STALLED_S}
     troubles = {f"reported {describe_xid(xid)}": at for xid, at in xids.items()}
-    facts = {"uuid": gpu["uuid"], "xids": list(xids)}
-    if category == "hardware":
-        if count := gpu.get("ecc_errors"):
-            troubles[f"had {plural(count, 'uncorrectable ECC error')}"] = gpu["ecc_error_at"]
-        if gpu.get("lost"):
-            troubles["can no longer be reached"] = evidence.at
-        facts |= {"ecc_errors": count or 0, "lost": bool(gpu.get("lost"))}
+    ecc_errors, lost = (gpu.ecc_errors, gpu.lost) if category == "hardware" else (0, False)
+    if ecc_errors:
+        troubles[f"had {plural(ecc_errors, 'uncorrectable ECC error')}"] = gpu.ecc_error_at
+    if lost:
+        troubles["can no longer be reached"] = evidence.at
     if not troubles:
         return None
     # A contained memory error is counted as an ECC error too, and needs no reset.
-    is_broken = bool(facts.get("lost") or (facts.get("ecc_errors") and not xids))
-    which = f"GPU {gpu['index']}" if "index" in gpu else "the GPU"
+    is_broken = lost or bool(ecc_errors and not xids)
+    which = "the GPU" if gpu.index is None else f"GPU {gpu.index}"
     return Finding(
         "gpu_error",
         "warning",
@@ -54,9 +54,9 @@ def _finding(evidence: Evidence, rank: Rank, category: FaultCategory) -> Finding
         advice_for(list(xids), rank.host, is_broken),
         category,
         [rank.rank],
-        True,
-        facts | {"last_at": max(troubles.values())},
-        f"{rank.rank} {category}",
+        certain=True,
+        details=GpuFault(gpu.uuid, list(xids), max(troubles.values()), ecc_errors, lost),
+        key=f"{rank.rank} {category}",
     )
 
 
@@ -69,27 +69,39 @@ def _silent_driver(host: str) -> Finding:
 
 def _is_recent(error: Finding, evidence: Evidence) -> bool:
     stopped_at = evidence.at - max(rank.idle_s for rank in evidence.ranks)
-    return bool(error.evidence["last_at"] >= stopped_at - _RECENT_S)
+    fault = error.details_as(GpuFault)
+    return fault is not None and fault.last_at >= stopped_at - _RECENT_S
+
+
+def _met_cuda_error(rank: Rank) -> bool:
+    """CUDA reports a fault of the hardware in the same way as one of the program's."""
+    error = errors.own_error(rank)
+    texts = (rank.exit.message if rank.exit else "", error.message if error else "")
+    return any("CUDA error" in text for text in (*texts, *rank.printed.values()))
 
 
 def explain(cause: Finding, others: Sequence[Finding], evidence: Evidence) -> Finding:
-    """The cause of a crash or a hang, with the GPU's error that came just before it."""
-    is_explained = cause.category in ("code", "resource") and "CUDA error" not in cause.summary
+    """Add to the cause of a crash or a hang the GPU error that came just before it, if any."""
+    blamed = evidence.pick(cause.ranks[:1]) or evidence.ranks
+    is_explained = cause.category in ("code", "resource") and not any(map(_met_cuda_error, blamed))
     if is_explained or cause.severity != "error" or cause.kind == "node_lost":
         return cause
-    errors = [f for f in others if f.kind == "gpu_error" and f.ranks and _is_recent(f, evidence)]
+    faults = [each for each in others if _is_recent(each, evidence)]
     # A rank that is named on good evidence stays named. Otherwise the GPU's error decides.
     suspects = cause.ranks[:1] if cause.certain and cause.ranks else cause.ranks
-    errors = [error for error in errors if not suspects or error.ranks[0] in suspects]
-    if not errors or "gpu" in cause.evidence:
+    faults = [error for error in faults if not suspects or error.ranks[0] in suspects]
+    failure = cause.details_as(Failure) or Failure()
+    if not faults or failure.gpu:
         return cause
-    error, *rivals = [each for each in errors if each.category == errors[0].category]
+    error, *rivals = [each for each in faults if each.category == faults[0].category]
     if not cause.ranks and rivals:
         return cause
+    failure = replace(failure, gpu=error.details_as(GpuFault))
     explained = replace(
         cause,
         summary=f"{cause.summary}; {error.summary}",
-        evidence=cause.evidence | {"gpu": error.evidence},
+        details=failure,
+        includes=error.identity,
     )
     if error.category == "hardware" or cause.category == "unknown":
         explained = replace(explained, category=error.category, advice=error.advice)
@@ -100,5 +112,5 @@ def explain(cause: Finding, others: Sequence[Finding], evidence: Evidence) -> Fi
         ranks=list(dict.fromkeys([*error.ranks, *cause.ranks])),
         hosts=list(dict.fromkeys([*error.hosts, *cause.hosts])),
         certain=False,
-        evidence=explained.evidence | {"cause": "gpu_error", "detail": error.summary},
+        details=replace(failure, cause="gpu_error", detail=error.summary),
     )

@@ -5,13 +5,15 @@ from rankscope._diagnosis import departures, stalls
 from rankscope._diagnosis.absence import (
     Absence,
     awaits_answers,
+    describe,
     find_absence,
     is_creating_group,
     unrecorded_backend,
 )
-from rankscope._diagnosis.evidence import Evidence
-from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.wait_graph import WaitGraph
+from rankscope._model.codec import replace
+from rankscope._model.evidence import Evidence
+from rankscope._model.finding import Finding, Waits
 
 
 def detect(evidence: Evidence) -> list[Finding]:
@@ -40,7 +42,7 @@ def _at_the_end(evidence: Evidence, known: Finding | None) -> list[Finding]:
         found = found if found.ranks or not known else known
     if found is None:
         return []
-    # Whatever a rank does after waiting in vain, the one that it waited for is the cause.
+    # A rank that failed after waiting in a proven hang is a victim. Any other failure wins.
     failed = stalls.numbers(evidence.ended("failed"))
     if failed and not (known and found.certain and set(failed).isdisjoint(found.ranks)):
         return []
@@ -51,15 +53,15 @@ def _at_the_end(evidence: Evidence, known: Finding | None) -> list[Finding]:
 def _finding(evidence: Evidence, absence: Absence) -> Finding:
     suspects, ranks = absence.suspects, stalls.numbers(absence.suspects)
     stalled = stalls.no_progress(evidence, absence.idle_s)
-    facts = stalls.facts(evidence, ranks, absence.idle_s)
+    details = stalls.waits(evidence, ranks, absence.idle_s)
     waiting = stalls.who_waits(evidence, absence.waiters, ranks)
     if not suspects:
-        return _without_suspect(evidence, absence, stalled, waiting, facts)
+        return _without_suspect(evidence, absence, stalled, waiting, details)
     if all(rank.condition == "exited" for rank in suspects) and absence.waiters:
         return departures.blame(evidence, suspects, evidence.pick(absence.waiters), absence.idle_s)
     first, error = suspects[0], stalls.blocking_error(suspects[0])
     rivals = ranks[1:] if not error else [r.rank for r in suspects[1:] if stalls.blocking_error(r)]
-    parts = [f"{first.name} {f'{error[1]}, and ' if error else ''}{absence.act}"]
+    parts = [f"{first.name} {f'{error.words}, and ' if error else ''}{describe(absence, evidence)}"]
     parts += [*stalls.whereabouts(first), *waiting]
     parts += [f"{rank_list(rivals)} may equally be the cause"] if rivals else []
     if not absence.proven:
@@ -75,7 +77,8 @@ def _finding(evidence: Evidence, absence: Absence) -> Finding:
         category,
         [first.rank, *rivals],
         absence.proven and not rivals,
-        facts | {"cause": kind, "detail": detail},
+        replace(details, cause=kind, detail=detail),
+        is_stall=True,
     )
 
 
@@ -90,19 +93,19 @@ def _advice(absence: Absence) -> str:
         return "Send it SIGCONT, and find out who stopped it."
     if first.condition == "silent":
         return f"Check that host {first.host} is up, and can be reached."
-    if "GPU" in absence.act:
+    if absence.reason in ("gpu_behind", "gpu_not_there"):
         return "Its GPU is stuck, or has faulted. Look for Xid errors in that host's `dmesg`."
     return f"Read the stack of rank {first.rank}. The other ranks are only waiting for it."
 
 
 def _without_suspect(
-    evidence: Evidence, absence: Absence, stalled: str, waiting: list[str], facts: dict[str, object]
+    evidence: Evidence, absence: Absence, stalled: str, waiting: list[str], details: Waits
 ) -> Finding:
     waits = evidence.derive(WaitGraph).waits
     all_came = any(waits[each].awaited == [] for each in absence.waiters) and not evidence.unheard
-    placed = next((rank for rank in evidence.by_rank.values() if rank.stack.get("place")), None)
+    placed = next((rank for rank in evidence.by_rank.values() if rank.stack.place), None)
     parts = [f"{stalled}, and the evidence does not single out a rank", *waiting]
-    parts += [f"rank {placed.rank} is at {placed.stack['place']}"] if placed else []
+    parts += [f"rank {placed.rank} is at {placed.stack.place}"] if placed else []
     parts += filter(None, [_lack_of_recorder(evidence)])
     advice = "Compare the ranks' stacks, and look at what they all depend on."
     if any(map(is_creating_group, evidence.ranks)):
@@ -112,4 +115,4 @@ def _without_suspect(
         advice = (
             "Suspect the network or a GPU. TORCH_NCCL_ENABLE_TIMING=1 lets a stuck GPU be named."
         )
-    return Finding("hang", "error", "; ".join(parts), advice, evidence=facts)
+    return Finding("hang", "error", "; ".join(parts), advice, details=details, is_stall=True)

@@ -1,4 +1,4 @@
-"""An early warning: a pause far beyond this job's own rhythm, long before the hang timeout."""
+"""An early warning: a pause far longer than this job's usual ones, long before the hang timeout."""
 
 import re
 
@@ -10,11 +10,11 @@ from rankscope._diagnosis.absence import (
     longest_pause_s,
     unusual_pause_s,
 )
-from rankscope._diagnosis.evidence import Evidence, Rank
-from rankscope._diagnosis.finding import Finding
+from rankscope._model.evidence import Evidence, Rank
+from rankscope._model.finding import Finding
 
 _MIN_STEPS = 10
-# A thread that even wakes ten times a second uses more.
+# Below this share of a core, a thread is blocked: waking ten times a second takes more.
 _BLOCKED_CPU_SHARE = 0.0002
 # Work that is known to be long, by the files and functions on the stack.
 _EXPECTED = re.compile(
@@ -28,20 +28,18 @@ _EXPECTED = re.compile(
 
 def _is_at_work(rank: Rank) -> bool:
     """It computes, reads or writes, or is in code that is known to take long."""
-    frames = [f for f in rank.stack.get("frames", ()) if "torch/utils/checkpoint.py" not in f]
+    frames = [f for f in rank.stack.frames if "torch/utils/checkpoint.py" not in f]
     if any(map(_EXPECTED.search, frames)):
         return True
-    return rank.condition == "running" and rank.stack.get("cpu_share", 1) > _BLOCKED_CPU_SHARE
+    share = rank.stack.cpu_share
+    return rank.condition == "running" and (share is None or share > _BLOCKED_CPU_SHARE)
 
 
 def detect(evidence: Evidence) -> list[Finding]:
     if evidence.final or not evidence.hang_timeout:
         return []
     patience = unusual_pause_s(evidence)
-    trained = (
-        rank.parts.get("moves", 0) >= 4 or rank.parts.get("steps", 0) >= _MIN_STEPS
-        for rank in evidence.ranks
-    )
+    trained = (rank.moves >= 4 or rank.steps >= _MIN_STEPS for rank in evidence.ranks)
     if not any(rank.idle_s >= patience for rank in evidence.ranks) or not any(trained):
         return []
     absence = find_absence(evidence, patience)
@@ -56,7 +54,7 @@ def detect(evidence: Evidence) -> list[Finding]:
     if awaits_answers(evidence, absence, patience):
         return []
     ranks = stalls.numbers(absence.suspects)
-    parts = [f"{first.name} {f'{error[1]}, and ' if error else ''}has not moved"]
+    parts = [f"{first.name} {f'{error.words}, and ' if error else ''}has not moved"]
     parts += [*stalls.whereabouts(first), *stalls.who_waits(evidence, absence.waiters, ranks)]
     usual = f"no earlier pause was over {seconds(max(longest_pause_s(evidence), 1))}"
     return [
@@ -66,6 +64,6 @@ def detect(evidence: Evidence) -> list[Finding]:
             f"a pause of {seconds(absence.idle_s)}, where {usual}: {'; '.join(parts)}",
             f"Look at that line now. It counts as a hang after {seconds(evidence.hang_timeout)}.",
             ranks=ranks,
-            evidence=stalls.facts(evidence, ranks, None) | {"pause_s": absence.idle_s},
+            details=stalls.waits(evidence, ranks, absence.idle_s),
         )
     ]

@@ -1,8 +1,8 @@
 """A node's launcher vanished."""
 
 from rankscope._base.text import rank_list
-from rankscope._diagnosis.evidence import Evidence
-from rankscope._diagnosis.finding import Finding
+from rankscope._model.evidence import Evidence
+from rankscope._model.finding import Failure, Finding
 
 
 def detect(evidence: Evidence) -> list[Finding]:
@@ -21,6 +21,6 @@ def detect(evidence: Evidence) -> list[Finding]:
             "Ask the scheduler what became of that host: a reboot, preemption, a kill for memory.",
             ranks=sorted(node.ranks),
             certain=not others,
-            evidence={"cause": "node_lost", "detail": summary},
+            details=Failure("node_lost", summary),
         )
     ]

@@ -2,26 +2,26 @@
 
 from typing import NamedTuple
 
-from rankscope._base.status import Episode, metric_bit
 from rankscope._base.text import rank_list
-from rankscope._diagnosis.evidence import Evidence, Rank
-from rankscope._diagnosis.finding import Finding
+from rankscope._model.evidence import Evidence, Rank
+from rankscope._model.finding import Finding
+from rankscope._model.parts.loss import Episode, Loss, NonFinite, metric_bit
 
-# For a rank that does not reach the step: it may have stopped, or keep a pace of its own.
+# How long to wait for every rank to reach the step. One may have stopped, or run at its own pace.
 _PATIENCE_S = 30.0
 
 
-class Seen(NamedTuple):
+class RankEpisode(NamedTuple):
     rank: Rank
     episode: Episode
 
     @property
     def step(self) -> int:
-        return self.episode["step"] or 0
+        return self.episode.step or 0
 
 
 class Origin(NamedTuple):
-    first: Seen
+    first: RankEpisode
     ranks: list[int]
     """Those on which it began at that step."""
     later: list[int]
@@ -31,73 +31,71 @@ class Origin(NamedTuple):
 
 def detect(evidence: Evidence) -> list[Finding]:
     seen = [
-        Seen(rank, episode)
-        for rank in evidence.by_rank.values()
-        for episode in (rank.parts.get("loss") or {}).get("episodes", ())
+        RankEpisode(rank, episode)
+        for rank, loss in evidence.having(Loss)
+        for episode in loss.episodes
     ]
     # One that passed must not hide a later one that lasts.
-    lasting = [each for each in seen if each.episode["finite_at"] is None]
-    passed = [each for each in seen if each.episode["finite_at"] is not None]
+    lasting = [each for each in seen if each.episode.finite_at is None]
+    passed = [each for each in seen if each.episode.finite_at is not None]
     found: dict[int | None, Finding] = {}
     known = {finding.key for finding in evidence.open("nonfinite")}
     for group in (lasting, passed):
         if origin := _choose(evidence, group):
             finding = _finding(evidence, origin)
             if evidence.final or finding.key in known or _is_settled(evidence, origin):
-                found.setdefault(origin.first.episode["step"], finding)
+                found.setdefault(origin.first.episode.step, finding)
     return list(found.values())
 
 
-def _matters(evidence: Evidence, each: Seen) -> bool:
-    weight = each.episode["weight"]
+def _matters(evidence: Evidence, each: RankEpisode) -> bool:
+    weight = each.episode.weight
     if weight == "serious" or not evidence.final:
         return weight == "serious"
     return weight == "unsettled" or each.rank.ending == "failed"
 
 
-def _choose(evidence: Evidence, seen: list[Seen]) -> Origin | None:
-    """A loss is the rank's own, while a metric may have been reduced across ranks."""
-    losses = [each for each in seen if each.episode["metric"] is None]
-    metrics = [each for each in seen if each.episode["metric"] and _matters(evidence, each)]
+def _choose(evidence: Evidence, seen: list[RankEpisode]) -> Origin | None:
+    """Prefer the loss, which is the rank's own. A metric may have been reduced across ranks."""
+    losses = [each for each in seen if each.episode.metric is None]
+    metrics = [each for each in seen if each.episode.metric and _matters(evidence, each)]
     if metrics:
-        name = min(metrics, key=lambda each: each.step).episode["metric"]
-        metric = _origin(evidence, [each for each in seen if each.episode["metric"] == name])
+        name = min(metrics, key=lambda each: each.step).episode.metric
+        metric = _origin(evidence, [each for each in seen if each.episode.metric == name])
     if not any(_matters(evidence, each) for each in losses):
         # A metric can be judged before the loss that it came from.
-        awaits_loss = not evidence.final and any(s.episode["weight"] != "routine" for s in losses)
+        awaits_loss = not evidence.final and any(s.episode.weight != "routine" for s in losses)
         return metric if metrics and not awaits_loss else None
     loss = _origin(evidence, losses)
-    # What spoiled the weights shows in all the losses at once, and in a metric a step before.
+    # Bad weights spoil every rank's loss at once. A metric may show their source a step before.
     if metrics and not loss.peers and metric.peers and metric.first.step == loss.first.step - 1:
         return metric
     return loss
 
 
-def _origin(evidence: Evidence, seen: list[Seen]) -> Origin:
+def _origin(evidence: Evidence, seen: list[RankEpisode]) -> Origin:
     first = min(seen, key=lambda each: each.step)
     ranks = [each.rank.rank for each in seen if each.step == first.step]
     later = [each.rank.rank for each in seen if each.step > first.step]
-    metric, began = first.episode["metric"], set(ranks)
+    metric, began = first.episode.metric, set(ranks)
 
-    def has_value(rank: Rank) -> bool:
-        part = rank.parts.get("loss") or {}
-        if metric is None:
-            return part.get("step") is not None
-        return bool(part.get("metrics", 0) & metric_bit(metric))
+    def has_value(part: Loss) -> bool:
+        return part.step is not None if metric is None else bool(part.metrics & metric_bit(metric))
 
-    peers = [r for r in evidence.by_rank.values() if r.rank not in began and has_value(r)]
+    peers = [r for r, part in evidence.having(Loss) if r.rank not in began and has_value(part)]
     return Origin(first, ranks, later, peers)
 
 
 def _has_reached(rank: Rank, origin: Origin, step: int) -> bool:
-    if origin.first.episode["metric"] is None:
-        return bool(rank.parts["loss"]["step"] >= step)
-    return bool(rank.parts.get("steps", 0) >= step)
+    if origin.first.episode.metric is None:
+        loss = rank.part(Loss)
+        return loss is not None and loss.step is not None and loss.step >= step
+    return rank.steps >= step
 
 
 def _is_settled(evidence: Evidence, origin: Origin) -> bool:
     """Whether every other rank has been heard on that step."""
-    age, step = origin.first.episode["age_s"], origin.first.step
+    age, step = origin.first.episode.age_s, origin.first.step
     if age < 4 * evidence.delay_s:
         return False
     all_reached = all(_has_reached(rank, origin, step) for rank in origin.peers)
@@ -106,9 +104,9 @@ def _is_settled(evidence: Evidence, origin: Origin) -> bool:
 
 def _finding(evidence: Evidence, origin: Origin) -> Finding:
     episode, ranks, peers = origin.first.episode, origin.ranks, origin.peers
-    metric, step, finite_at = episode["metric"], episode["step"], episode["finite_at"]
+    metric, step, finite_at = episode.metric, episode.step, episode.finite_at
     what = f"metric {metric!r}" if metric else "the loss"
-    summary = f"{what} became {episode['value']}{'' if step is None else f' at step {step}'}"
+    summary = f"{what} became {episode.value}{'' if step is None else f' at step {step}'}"
     who = origin.first.rank.name if len(ranks) == 1 else rank_list(ranks)
     is_named = bool(peers) or evidence.world_size == 1
     if is_named:
@@ -136,10 +134,10 @@ def _finding(evidence: Evidence, origin: Origin) -> Finding:
         "unknown",
         ranks if is_named else [],
         is_named and heard and len(ranks) == 1,
-        {"step": step, "value": episode["value"], "metric": metric, "finite_at": finite_at},
+        NonFinite(step, episode.value, metric, finite_at),
         str(step),
-        began_at=episode.get("began_at", 0.0),
-        ended_at=episode.get("ended_at"),
+        began_at=episode.began_at,
+        ended_at=episode.ended_at,
         step=step,
         last_step=None if step is None or finite_at is None else max(finite_at - 1, step),
     )

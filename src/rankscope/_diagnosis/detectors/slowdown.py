@@ -1,20 +1,18 @@
 """Whether the job has become slower than it was, since when, and in which phase."""
 
-from dataclasses import replace
 from statistics import median
-from typing import Literal
 
 from rankscope._base import names
-from rankscope._base.status import Slowdown
 from rankscope._base.text import seconds
-from rankscope._diagnosis.evidence import Evidence
-from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.paces import late_ranks
+from rankscope._model.codec import replace
+from rankscope._model.evidence import Evidence
+from rankscope._model.finding import Finding
+from rankscope._model.parts.timing import Slowdown, Straggling, Timing
 
 _SLOWER, _MIN_LOSS_S = 1.3, 0.005
 # It must last for a tenth of the training so far, within these limits.
 _SHORTEST_S, _LONGEST_S = 10.0, 60.0
-_KEYS: tuple[Literal["best_s", "now_s"], ...] = ("best_s", "now_s")
 _PARTS = (*names.PHASES, "waiting")
 _WHERE = {
     "data": ("in loading data", "Look at the storage, and at what the samples hold by now."),
@@ -31,50 +29,51 @@ _IN_MODEL = (
 
 def detect(evidence: Evidence) -> list[Finding]:
     known = evidence.open("slowdown")
-    timings = [
-        timing
-        for rank in evidence.ranks
-        if (timing := rank.parts.get("phases")) and rank.condition != "exited"
-    ]
+    timings = [timing for rank, timing in evidence.having(Timing) if rank.condition != "exited"]
     if evidence.final or not timings:
         return known
-    slowed: list[Slowdown] = [timing["slowdown"] for timing in timings if timing["slowdown"]]
+    slowed = [timing.slowdown for timing in timings if timing.slowdown]
     if len(slowed) <= len(timings) / 2:
         return []
-    lasted = median(each["for_s"] for each in slowed)
-    best, now = (list(map(median, zip(*(s[k] for s in slowed), strict=True))) for k in _KEYS)
-    loss, trained = now[0] - best[0], median(timing["training_s"] for timing in timings)
-    cost_s = lasted * max(loss, 0.0) / now[0]
+    lasted = median(each.for_s for each in slowed)
+    best = median(each.best_s.step for each in slowed)
+    now = median(each.now_s.step for each in slowed)
+    loss, trained = now - best, median(timing.training_s for timing in timings)
+    cost_s = lasted * max(loss, 0.0) / now
     if known:
         return [replace(each, cost_s=max(cost_s, each.cost_s or 0.0)) for each in known]
     if lasted < min(max(trained / 10, _SHORTEST_S), _LONGEST_S):
         return []
-    if now[0] < _SLOWER * best[0] or loss < _MIN_LOSS_S:
+    if now < _SLOWER * best or loss < _MIN_LOSS_S:
         return []
     lags = [late.gain_s for late in evidence.derive(late_ranks)]
-    lags += [each.evidence["lag_s"] for each in evidence.open("straggler") if not each.ended_at]
+    lags += [
+        late.lag_s
+        for each in evidence.open("straggler")
+        if (late := each.details_as(Straggling)) and not each.ended_at
+    ]
     # A rank that has exited can no longer be seen to be late.
     if any(lag >= loss / 2 for lag in lags) or any(r.condition == "exited" for r in evidence.ranks):
         return []
-    # Ranks whose loaders have kept up a little better wait for the others instead.
-    busiest = max(slowed, key=lambda each: sum(each["now_s"][1:-1]))
-    grown = {p: busiest["now_s"][at] - busiest["best_s"][at] for at, p in enumerate(_PARTS, 1)}
+    # Take the phase from the busiest rank. On the others, the lost time shows as waiting.
+    busiest = max(slowed, key=lambda each: sum(getattr(each.now_s, p) for p in names.PHASES))
+    grown = {p: getattr(busiest.now_s, p) - getattr(busiest.best_s, p) for p in _PARTS}
     phase = max(grown, key=grown.__getitem__)
     where, advice = _WHERE.get(phase, (f"in the {phase} phase", _IN_MODEL))
-    since = median(each["since"] for each in slowed)
-    began = min((t["first_step_at"] for t in timings if t["first_step_at"]), default=since)
-    steps = median(rank.parts.get("steps", 0) for rank in evidence.ranks)
+    since = median(each.since for each in slowed)
+    began = min((t.first_step_at for t in timings if t.first_step_at), default=since)
+    steps = median(rank.steps for rank in evidence.ranks)
     return [
         Finding(
             "slowdown",
             "warning",
-            f"since {seconds(since - began)} into training, a step takes {seconds(now[0])} where "
-            f"it took {seconds(best[0])}, and most of the difference is {where}",
+            f"since {seconds(since - began)} into training, a step takes {seconds(now)} where "
+            f"it took {seconds(best)}, and most of the difference is {where}",
             advice,
             "network" if phase == "waiting" else "unknown",
-            evidence={"since": since, "step_s": now[0], "best_step_s": best[0], "phase": phase},
+            details=Slowdown(since, now, best, phase),
             began_at=since,
-            step=max(round(steps - lasted / now[0]), 0) if steps else None,
+            step=max(round(steps - lasted / now), 0) if steps else None,
             cost_s=cost_s,
         )
     ]

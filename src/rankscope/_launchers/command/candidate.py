@@ -19,6 +19,7 @@ from rankscope._launchers import remove_boot_variables
 from rankscope._launchers.command import exit_status
 from rankscope._launchers.command.hooks import observe_torch
 from rankscope._launchers.command.plan import CLAIMED_VARIABLE, COMMAND_VARIABLE, ROOT_VARIABLE
+from rankscope._model import codec
 from rankscope._probes import worker
 from rankscope._probes.channel import notify
 from rankscope._telemetry import runtime
@@ -112,7 +113,7 @@ class Candidate:
         if is_new and (self._is_watch or not is_command):
             message["status_file"] = exit_status.leave_at_exit()
         if is_new:
-            worker.attach(self._address, self._pid, self._take)
+            worker.attach(self._address, self._pid, lambda told: self._take(codec.to_plain(told)))
         # The command starts ahead of the supervisor, and must not wait for it.
         self._ask(message, 0 if is_command and kind in ("first", "given") else _PATIENCE_S)
         if kind in ("trains", "joined"):

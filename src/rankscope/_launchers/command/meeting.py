@@ -19,8 +19,8 @@ from rankscope._base.job.identity import outer_span
 from rankscope._base.system.threads import start_thread
 from rankscope._export.journal.directories import is_our_gitignore
 from rankscope._export.journal.layout import TASKS
-from rankscope._supervisor.nodes.exchange import Exchange, Table, TableExchange
-from rankscope._supervisor.nodes.stores import Folder, Remote, Served
+from rankscope._supervisor.nodes.exchange import Exchange, Store, StoreExchange
+from rankscope._supervisor.nodes.stores import FolderStore, RemoteStore, ServedStore
 from rankscope._supervisor.reporting.timeline import JobKey
 
 _LEADER, _BEGUN = "leader", "begun"
@@ -62,7 +62,7 @@ def remove_meetings(root: Path, removed: Collection[str], kept: Collection[str])
 class _Both:
     """The leader does not know which way each task has come."""
 
-    def __init__(self, folder: Folder | None, served: Served) -> None:
+    def __init__(self, folder: FolderStore | None, served: ServedStore) -> None:
         self._folder, self._served = folder, served
 
     def set(self, key: str, text: str) -> None:
@@ -84,12 +84,12 @@ class Meeting:
         """`named` is the scheduler's id for the job, and `own` the key to fall back on."""
         self.leads, self._own = leads, own
         self.key: JobKey | None = None
-        self.table: Table | None = None
+        self.table: Store | None = None
         self.ranks_are_tasks = False
         """Some task has found that each task is one rank."""
         self._prefix = ""
         self._announce_ranks = False
-        self._served = Served()
+        self._served = ServedStore()
         restarts = launch.number("SLURM_RESTART_COUNT")
         self._named = None
         if named:
@@ -100,7 +100,7 @@ class Meeting:
             self._named = JobKey(job_id, *(outer[:2] if outer else (trace_id, 0)))
         host = socket.gethostname() if launch.is_loopback(master.rpartition(":")[0]) else ""
         name = _digest(self._named[0] if self._named else (master, host)).hex()
-        self._folder = Folder(os.path.join(root, TASKS, name)) if named or master else None
+        self._folder = FolderStore(os.path.join(root, TASKS, name)) if named or master else None
         start_thread("meeting", self._lead if leads else self._follow)
 
     def settle(self) -> JobKey:
@@ -109,11 +109,11 @@ class Meeting:
         return self.key
 
     def exchange(self, attempt: int) -> Exchange:
-        def connect() -> Table:
+        def connect() -> Store:
             assert self.table
             return _Prefixed(self.table, self._prefix)
 
-        return TableExchange(connect, f"{attempt}.", lambda: self.table is not None)
+        return StoreExchange(connect, f"{attempt}.", lambda: self.table is not None)
 
     def announce_ranks_are_tasks(self) -> None:
         self._announce_ranks = True
@@ -123,7 +123,7 @@ class Meeting:
             return self._folder.get([_LEADER]).get(_LEADER) if self._folder else None
         return None
 
-    def _met(self, key: JobKey, table: Table) -> None:
+    def _met(self, key: JobKey, table: Store) -> None:
         self.key, self._prefix = self.key or key, _prefix(key.job_id)
         self.table = table
 
@@ -177,11 +177,11 @@ class Meeting:
     def accept(self, invitation: str, store_host: str) -> None:
         key, port, token = json.loads(invitation)
         if not self.table:
-            self._met(JobKey(*key), Remote(store_host, port, token))
+            self._met(JobKey(*key), RemoteStore(store_host, port, token))
 
 
 class _Prefixed:
-    def __init__(self, table: Table, prefix: str) -> None:
+    def __init__(self, table: Store, prefix: str) -> None:
         self._table, self._prefix = table, prefix
 
     def set(self, key: str, text: str) -> None:

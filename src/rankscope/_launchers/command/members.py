@@ -76,7 +76,7 @@ class Members:
             elif (code := self._exit_code(key)) is not None:
                 self.note_exit(key, code)
             elif now - self._gone_at.setdefault(key, now) >= _PARENTS_WORD_S:
-                self.note_exit(key, inbox.latest["exit_status"] if inbox.latest else None)
+                self.note_exit(key, inbox.latest.exit_status if inbox.latest else None)
             else:
                 awaited = True
         return awaited

@@ -17,11 +17,14 @@ from rankscope._launchers.command.meeting import Meeting
 from rankscope._launchers.command.members import Members
 from rankscope._launchers.command.plan import Plan
 from rankscope._launchers.command.roster import Claim, Lineup, line_up, place_node
+from rankscope._model.messages import Instructions
+from rankscope._model.nodes import Placement
+from rankscope._model.parts.progress import StepCount
 from rankscope._supervisor.attempt import Attempt
 from rankscope._supervisor.job import Job
 from rankscope._supervisor.nodes.exchange import NoExchange
 from rankscope._supervisor.output.streams import Streams
-from rankscope._supervisor.reporting.timeline import JobKey, Placement
+from rankscope._supervisor.reporting.timeline import JobKey
 from rankscope._supervisor.workers.status_server import StatusServer
 
 # How long a task that has to give its account waits to find the leader, and then for the verdict.
@@ -82,7 +85,7 @@ class Observer:
     def note_signal(self, number: int, key: int) -> None:
         self.signalled_at = time.monotonic()
         status = self._shared[0].inbox(key).latest
-        if self.attempt and number == signal.SIGTERM and status and status["sigterm_pipe"]:
+        if self.attempt and number == signal.SIGTERM and status and status.sigterm_pipe:
             self._begin_teardown(self.attempt, self.signalled_at, number)  # It is about to die.
 
     def hand_over(self, key: int) -> str | None:
@@ -118,7 +121,7 @@ class Observer:
 
     def _steps(self, claim: Claim) -> int:
         status = self.members.inbox(claim).latest
-        return int(status["parts"].get("steps", 0)) if status else 0
+        return part.count if status and (part := status.parts.get(StepCount)) else 0
 
     def _shows_a_job(self, claim: Claim) -> bool:
         status = self.members.inbox(claim).latest
@@ -131,7 +134,7 @@ class Observer:
         if self.command_code is not None or (claim.has_failed and claim.kind != "first"):
             return True
         is_task = self.meeting is not None and self.meeting.ranks_are_tasks
-        return is_task or bool(status and status["has_begun"] and claim.place.rank is not None)
+        return is_task or bool(status and status.has_begun and claim.place.rank is not None)
 
     def _begin_if_due(self, now: float) -> None:
         task = self._plan.task
@@ -174,7 +177,7 @@ class Observer:
         for other in self.members.claims.keys() - self.in_use:  # Such as the ranks' parent.
             inbox = self._shared[0].inbox(other)
             inbox.output.attributes = place.attributes()
-            inbox.tell({"job": [key.job_id, place.attempt]})
+            inbox.tell(Instructions(job=(key.job_id, place.attempt)))
 
     def _admit(self, lineup: Lineup) -> None:
         attempt, in_use = self.attempt, self.in_use
@@ -194,7 +197,7 @@ class Observer:
             attempt.add_worker(
                 claim.key, rank, rank - min(self._ranks) if local_rank is None else local_rank
             )
-            self.members.inbox(claim).tell(self.news_for(claim.key))
+            self.members.inbox(claim).tell(Instructions(**self.news_for(claim.key)))
         attempt.watch({claim.key: self.members.processes[claim.key] for claim in new.values()})
 
     def _stands_in(self, rank: int) -> bool:
@@ -238,7 +241,7 @@ class Observer:
     def _introduce(self) -> None:
         formed = (c for c in self.members.claims.values() if c.formed_at and not c.has_ended)
         if (claim := next(formed, None)) and (message := self._introduction()):
-            self.members.inbox(claim).tell(message)
+            self.members.inbox(claim).tell(Instructions(**message))
 
     def note_leader(self, invitation: str | None) -> None:
         if self.meeting and invitation:

@@ -17,10 +17,11 @@ from rankscope._launchers.torchrun.agreement import Agreement
 from rankscope._launchers.torchrun.bridge import TorchEvent
 from rankscope._launchers.torchrun.entry import PIPES_VARIABLE
 from rankscope._launchers.torchrun.store_table import StoreTable, can_share
+from rankscope._model.nodes import Placement
 from rankscope._supervisor.attempt import Attempt
 from rankscope._supervisor.job import Job
-from rankscope._supervisor.nodes.exchange import Exchange, NoExchange, TableExchange
-from rankscope._supervisor.reporting.timeline import MAX_TRACED_NODES, Placement
+from rankscope._supervisor.nodes.exchange import Exchange, NoExchange, StoreExchange
+from rankscope._supervisor.reporting.timeline import MAX_TRACED_NODES, traces_node
 from rankscope._supervisor.workers.processes import Processes
 
 # How long torch waits, unless told otherwise, before it kills a worker that will not stop.
@@ -80,7 +81,7 @@ class ObservedAgent:
         attempt = self._job.begin_attempt(place, list(ranks.values()), exchange, is_first)
         for local_rank, rank in ranks.items():
             attempt.add_worker(local_rank, rank, local_rank)
-        if self._rendezvous and place.traces_node:
+        if self._rendezvous and traces_node(place):
             timeline.span(
                 "rendezvous",
                 attempt.reporter.node_ref,
@@ -101,7 +102,7 @@ class ObservedAgent:
             )
             return NoExchange()
         prefix = f"rankscope/{self._agreement.key.job_id}/{place.attempt}/"
-        return TableExchange(lambda: StoreTable(store), prefix)
+        return StoreExchange(lambda: StoreTable(store), prefix)
 
     def around_start(self, start_workers: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         pids = start_workers(*args, **kwargs)

@@ -8,7 +8,14 @@ from itertools import groupby
 from statistics import median
 from typing import NamedTuple
 
-from rankscope._base.status import Slowdown, Stretch
+from rankscope._model.codec import replace
+from rankscope._model.parts.timing import (
+    PhaseTimes,
+    SlowerSteps,
+    StepTotals,
+    Stretch,
+    TypicalStep,
+)
 from rankscope._probes.timing.marks import BACKWARD, OTHER
 from rankscope._probes.timing.split import Run, phase_of
 
@@ -61,19 +68,16 @@ class _Window(NamedTuple):
         return sum(self.own) / self.steps
 
 
-_Totals = tuple[int, float, float]
-
-
 class _Scale:
-    def __init__(self, size: int, counters: Counters, totals: _Totals) -> None:
+    def __init__(self, size: int, counters: Counters, totals: StepTotals) -> None:
         self.stretch: Stretch | None = None
         self.edges = deque([totals], maxlen=_KEPT + 1)
         self._size, self._open = size, list[_Window]()
         self._windows: deque[_Window] = deque(maxlen=_KEPT)
         self._counters = deque([counters], maxlen=_KEPT + 1)
-        self._variance, self._changes, self._steps = 0.0, 0, 0
+        self._variance, self._changes = 0.0, 0
 
-    def add(self, shortest: _Window, read: Callable[[], Counters], totals: _Totals) -> None:
+    def add(self, shortest: _Window, read: Callable[[], Counters], totals: StepTotals) -> None:
         self._open.append(shortest)
         if len(self._open) < self._size:
             return
@@ -83,7 +87,6 @@ class _Scale:
             change = (window.own_s - self._windows[-1].own_s) ** 2 / 2
             self._variance += (change - self._variance) / self._changes
         self._windows.append(window)
-        self._steps += int(window.steps)
         self._counters.append(read())
         self.edges.append(totals)
         self.stretch = self._sum_up()
@@ -97,22 +100,19 @@ class _Scale:
         samples = last.loader_samples - first.loader_samples
         busy = (last.loader_busy - first.loader_busy) / samples if samples else None
         doubt = math.sqrt(max(busy * (1 - busy), 0) / samples + samples**-2) if busy else 0.0
-        return {
-            "own_s": [round(window.own_s, 6) for window in self._windows],
-            "noise_s": round(math.sqrt(self._variance), 6),
-            "steps": int(whole.steps),
-            "until_step": self._steps,
-            "period_s": round(period, 6),
-            "phases_s": [round(each / whole.steps, 6) for each in whole.own],
-            "waiting_s": round(whole.waiting_s / whole.steps, 6),
-            "collecting_s": round((last.collecting_s - first.collecting_s) * per_step, 6),
-            "cpu_wait_s": round((last.cpu_wait_s - first.cpu_wait_s) * per_step, 6),
-            "loader_s": None if busy is None else round(busy * period, 6),
-            "loader_error_s": round(2 * doubt * period, 6),
-            "functions": {name: round(spent[name] * per_step, 6) for name in costliest},
-            "totals": [],  # These two change with each step, so `Pace.stretches` fills them in.
-            "totals_at": 0.0,
-        }
+        return Stretch(
+            own_s=[round(window.own_s, 6) for window in self._windows],
+            noise_s=round(math.sqrt(self._variance), 6),
+            steps=int(whole.steps),
+            period_s=round(period, 6),
+            phases_s=PhaseTimes(*(round(each / whole.steps, 6) for each in whole.own)),
+            waiting_s=round(whole.waiting_s / whole.steps, 6),
+            collecting_s=round((last.collecting_s - first.collecting_s) * per_step, 6),
+            cpu_wait_s=round((last.cpu_wait_s - first.cpu_wait_s) * per_step, 6),
+            loader_s=None if busy is None else round(busy * period, 6),
+            loader_error_s=round(2 * doubt * period, 6),
+            functions={name: round(spent[name] * per_step, 6) for name in costliest},
+        )
 
 
 class _Trend:
@@ -139,11 +139,11 @@ class _Trend:
     def _typical(self) -> list[float]:
         return [round(median(each), 6) for each in zip(*self._recent, strict=True)]
 
-    def slowdown(self) -> Slowdown | None:
+    def slowdown(self) -> SlowerSteps | None:
         if not (self._best and self._slow_s):
             return None
         lasted, now = round(self._slow_s, 1), self._typical()
-        return {"since": self._since, "for_s": lasted, "best_s": self._best, "now_s": now}
+        return SlowerSteps(self._since, lasted, TypicalStep(*self._best), TypicalStep(*now))
 
 
 class Pace:
@@ -159,8 +159,8 @@ class Pace:
         self._all_steps = 1  # The first step has no duration, and is never added.
         self._elapsed_s = self._stepped_at = 0.0
 
-    def _totals(self) -> _Totals:
-        return self._all_steps, round(self._elapsed_s, 2), round(self.own_s, 5)
+    def _totals(self) -> StepTotals:
+        return StepTotals(self._all_steps, round(self._elapsed_s, 2), round(self.own_s, 5))
 
     def add(self, run: Run, pause_s: float) -> None:
         part, self._stepped_at = _Window.of(run, pause_s), time.time()
@@ -194,11 +194,10 @@ class Pace:
     def is_young(self) -> bool:
         return self._windows < _YOUNG
 
-    def stretches(self) -> dict[str, Stretch]:
-        found: dict[str, Stretch] = {}
-        for size, scale in self._scales.items():
-            if scale.stretch:
-                found[str(size)] = stretch = scale.stretch.copy()
-                stretch["totals"] = [*scale.edges, self._totals()]
-                stretch["totals_at"] = round(self._stepped_at, 2)
-        return found
+    def stretches(self) -> dict[int, Stretch]:
+        latest, at = self._totals(), round(self._stepped_at, 2)
+        return {
+            size: replace(scale.stretch, totals=[*scale.edges, latest], totals_at=at)
+            for size, scale in self._scales.items()
+            if scale.stretch
+        }

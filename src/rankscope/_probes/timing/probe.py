@@ -11,8 +11,8 @@ from typing import Any
 
 from rankscope._base.interpreter import dynamo, frames, stacks
 from rankscope._base.records import take
-from rankscope._base.status import Timing
 from rankscope._base.system.threads import Pacer
+from rankscope._model.parts.timing import Timing
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import calls, marks
 from rankscope._probes.timing.device import DeviceMarks
@@ -168,18 +168,16 @@ class Phases(Probe):
         is_fair = self._device or (self._is_on_host and not self._waits_on_device())
         with self._lock:
             pace = (self._device or self._host).pace
-            return {
-                "first_step_at": self._steps.first_at,
-                "training_s": round(self._host.training_s, 3),
-                "checkpoint_s": round(self._checkpoint_s(), 3),
-                "steps": pace.steps,
-                "own_s": round(pace.own_s, 6),
-                "stretches": pace.stretches() if is_fair else {},
-                "has_queue": self._loaders.has_queue,
-                "upstream": self.upstream(),
-                "passes": pace.passes,
-                "slowdown": pace.trend.slowdown(),
-            }
+            return Timing(
+                first_step_at=self._steps.first_at,
+                training_s=round(self._host.training_s, 3),
+                checkpoint_s=round(self._checkpoint_s(), 3),
+                stretches=pace.stretches() if is_fair else {},
+                has_queue=self._loaders.has_queue,
+                upstream=self.upstream(),
+                passes=pace.passes,
+                slowdown=pace.trend.slowdown(),
+            )
 
     def _join(self, pipeline: Pipeline) -> None:
         pipeline.before_collect.append(lambda pace: self._export_totals(pipeline))

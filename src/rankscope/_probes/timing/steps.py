@@ -13,6 +13,7 @@ from typing import Any
 
 from rankscope._base.interpreter import dynamo, patching, stacks
 from rankscope._instruments import cuda, prof
+from rankscope._model.parts.progress import StepCount
 from rankscope._probes.cuda_graphs import CudaGraphs
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import marks
@@ -71,8 +72,8 @@ class Steps(Probe):
     def progress(self) -> int:
         return self.count + marks.current.stepped_in_graph
 
-    def read(self, moment: Moment) -> int:
-        return self.progress()
+    def read(self, moment: Moment) -> StepCount:
+        return StepCount(self.progress())
 
     def _hook_optimizers(self, module: ModuleType) -> None:
         if register := patching.find(module, "register_optimizer_step_post_hook", _FEATURE):

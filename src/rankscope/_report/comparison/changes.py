@@ -134,14 +134,14 @@ def _memory(name: str, a: float | None, b: float | None) -> Change:
 
 def _goodput(a: Profile, b: Profile) -> Change:
     first, second = (
-        Estimate(split["goodput"], 0.0) if split and split["goodput"] is not None else None
+        Estimate(split.goodput, 0.0) if split and split.goodput is not None else None
         for split in (a.report.time, b.report.time)
     )
     if not (first and second and a.report.time and b.report.time):
         return _judge("goodput", "goodput", "", first, second)
     # It also moves with the length of the training, and with start-up, which is never the same.
-    spent = (a.report.time["spent_s"], b.report.time["spent_s"])
-    lost, training = a.report.time["wall_s"] - spent[0]["training"], spent[1]["training"]
+    spent = (a.report.time.spent_s, b.report.time.spent_s)
+    lost, training = a.report.time.wall_s - spent[0]["training"], spent[1]["training"]
     start_up = max(each["startup"] + each["other"] for each in spent)
     varies = max(_START_UP_VARIES * start_up, _LEAST_START_UP_S)
     bound = lost + varies if second.value < first.value else max(lost - varies, 0.0)
@@ -201,11 +201,11 @@ def headlines(a: Profile, b: Profile, found: Sequence[Change]) -> list[str]:
     real = sorted((c for c in found if c.verdict in ("worse", "better")), key=lambda c: -c.impact)
     lines = [change.headline for change in real]
     for label, run, other in (("A", a, b), ("B", b, a)):
-        known = {each["kind"] for each in other.report.findings}
-        only = {f["kind"]: f for f in run.report.findings if f["severity"] != "info"}
+        known = {each.kind for each in other.report.findings}
+        only = {f.kind: f for f in run.report.findings if f.severity != "info"}
         for finding in (each for kind, each in only.items() if kind not in known):
-            place = 0 if finding["severity"] == "error" else len(lines)
-            lines.insert(place, f"only in {label}: {finding['summary']}")
+            place = 0 if finding.severity == "error" else len(lines)
+            lines.insert(place, f"only in {label}: {finding.summary}")
     return lines
 
 
@@ -220,7 +220,7 @@ def regressions(a: Profile, b: Profile, found: Sequence[Change], limit: float) -
         and not (has_steps and each.kind in ("phase", "function"))
     ]
     errors = [
-        {each["kind"] for each in run.report.findings if each["severity"] == "error"}
+        {each.kind for each in run.report.findings if each.severity == "error"}
         | ({"failure"} if run.report.status in ("failed", "lost") else set())
         for run in (a, b)
     ]

@@ -64,11 +64,11 @@ def _named(job: LiveJob) -> dict[int, tuple[str, Trouble]]:
         for worker in attempt.workers
     }
     for finding in reversed(job.report.findings):  # The root cause has the last word.
-        if finding["attempt"] == job.attempt and finding["severity"] != "info":
-            is_error = finding["severity"] == "error"
-            state = finding["kind"].replace("_", " ") + "?" * (is_error and not finding["certain"])
+        if finding.attempt == job.attempt and finding.severity != "info":
+            is_error = finding.severity == "error"
+            state = finding.kind.replace("_", " ") + "?" * (is_error and not finding.certain)
             trouble = Trouble.BLAMED if is_error else Trouble.WARNED
-            found |= dict.fromkeys(finding["ranks"], (state, trouble))
+            found |= dict.fromkeys(finding.ranks, (state, trouble))
     return found
 
 

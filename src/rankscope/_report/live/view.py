@@ -110,20 +110,20 @@ def _findings(job: LiveJob) -> list[Text]:
     if job.report is None:
         return []
     report = job.report
-    current = [
-        f for f in report.findings if f["attempt"] == job.attempt and f["severity"] != "info"
-    ]
+    current = [f for f in report.findings if f.attempt == job.attempt and f.severity != "info"]
     lines = [
         line(
-            f"{time.strftime('%H:%M:%S', time.localtime(each['began_at']))} {each['summary']}",
-            "bold red" if each["severity"] == "error" else "yellow",
+            f"{time.strftime('%H:%M:%S', time.localtime(each.began_at))} {each.summary}",
+            "bold red" if each.severity == "error" else "yellow",
         )
         for each in current
     ]
-    lines[1:1] = [line(each["advice"]) for each in current[:1]]
-    said = [text for each in current for text in (each["summary"], each["advice"])]
-    hints = {attempt.hint for attempt in report.attempts}
-    others = [h for h in report.headlines if h not in hints and not any(s in h for s in said)]
+    lines[1:1] = [line(each.advice) for each in current[:1]]
+    others = [
+        each.text
+        for each in report.headlines
+        if not (each.is_hint or (each.finding and each.finding.attempt == job.attempt))
+    ]
     lines += [line(headline, "yellow") for headline in reversed(others)]
     if len(lines) > _MAX_FINDINGS + 1:
         more = len(lines) - _MAX_FINDINGS

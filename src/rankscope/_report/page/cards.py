@@ -1,4 +1,4 @@
-"""Each finding with its evidence. What is shown follows from the evidence's keys, not the kind."""
+"""Each finding with its evidence. What is shown follows from its details, not from its kind."""
 
 import json
 import re
@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from rankscope._base import names
 from rankscope._base.text import plural, rank_list, size
 from rankscope._base.values import shorten
+from rankscope._model import codec
+from rankscope._model.finding import Finding, Quantity, Waits
 from rankscope._report import periods, tables, tracebacks
 from rankscope._report.page import ranks
 from rankscope._report.report import Report
@@ -18,26 +20,25 @@ _MAX_CHARTS = 2
 _MAX_STACKS = 8
 _MAX_ROWS = 16
 _MAX_EXCERPT = 6_000
-# What the summary, the period or a part of its own already says.
-_SAID = (
-    *("waits", "stacks", "cause", "detail", "location"),
-    *("idle_s", "since", "cost_s", "step", "finite_at"),
+# Fields of a finding's details that are internal, or that another part of its card shows.
+_LEFT_OUT = (
+    *("waits", "stacks", "cause", "detail", "location", "idle_s", "since", "cost_s", "step"),
+    *("finite_at", "comparison", "tally", "measured_on"),
 )
-_INTERNAL = ("measured_from",)
-# By a key of the evidence: the measures and the curves that may show it, the best first.
-_MEASURES = {
-    "lag_s": (ranks.OWN_WORK,),
-    "bytes": (names.WORKER_MEMORY,),
-    "waits": (ranks.WAITED, names.STEPS),
-    "location": (ranks.TROUBLE,),
+# For what a finding is about: the charts by rank, and over time, that may show it. Best first.
+_MEASURES: dict[Quantity | None, tuple[str, ...]] = {
+    "own_time": (ranks.OWN_WORK,),
+    "memory": (names.WORKER_MEMORY,),
+    "waiting": (ranks.WAITED, names.STEPS),
+    "failure_time": (ranks.TROUBLE,),
 }
-_CURVES = {
-    "lag_s": (names.COLLECTIVE_LAG, names.WAITING_DURATION),
-    "bytes": (names.WORKER_MEMORY, names.MEMORY),
-    "idle_s": (names.STEPS,),
-    "since": (names.STEP_DURATION,),
-    "finite_at": (names.LOSS,),
-    "data_s": (ranks.phase_curve("data"),),
+_CURVES: dict[Quantity | None, tuple[str, ...]] = {
+    "own_time": (names.COLLECTIVE_LAG, names.WAITING_DURATION),
+    "memory": (names.WORKER_MEMORY, names.MEMORY),
+    "waiting": (names.STEPS,),
+    "step_time": (names.STEP_DURATION,),
+    "loss": (names.LOSS,),
+    "data_time": (ranks.phase_curve("data"),),
 }
 
 
@@ -51,7 +52,7 @@ class Excerpt(NamedTuple):
 @dataclass
 class Card:
     number: int
-    finding: dict[str, Any]
+    finding: Finding
     period: periods.Period
     title: str
     verb: str
@@ -64,12 +65,12 @@ class Card:
     """Each is a `measure` or a `curve`, and its key."""
 
 
-def _title(finding: dict[str, Any]) -> str:
-    kind, blamed, hosts = finding["kind"].replace("_", " "), finding["ranks"], finding["hosts"]
+def _title(finding: Finding) -> str:
+    kind, blamed, hosts = finding.kind.replace("_", " "), finding.ranks, finding.hosts
     kind = re.sub(r"\bgpu\b", "GPU", kind[:1].upper() + kind[1:], flags=re.IGNORECASE)
     if not blamed:
         return kind
-    doubt = "" if finding["certain"] else "probably "
+    doubt = "" if finding.certain else "probably "
     host = f" on {hosts[0]}" if len(hosts) == 1 else ""
     return f"{kind}: {doubt}{rank_list(blamed, 4)}{host}"
 
@@ -88,7 +89,7 @@ def _fact(key: str, value: Any) -> tuple[str, str]:
 
 def _unsaid(evidence: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in evidence.items():
-        if key in _SAID or key in _INTERNAL or value is False or value in (None, "", []):
+        if key in _LEFT_OUT or value is False or value in (None, "", []):
             continue
         if isinstance(value, dict):
             yield from _unsaid(value, f"{prefix}{key} ")
@@ -112,60 +113,52 @@ def _excerpt(title: str, remark: str, text: str, is_blamed: bool) -> Excerpt:
     return Excerpt(title, remark, parts, is_blamed)
 
 
-def _excerpts(finding: dict[str, Any], report: Report) -> Iterator[Excerpt]:
-    attempt, stacks = periods.attempt_of(finding, report), finding["evidence"].get("stacks") or []
-    worker = (
-        attempt and finding["severity"] == "error" and tables.to_look_at(attempt, finding["ranks"])
-    )
+def _excerpts(finding: Finding, report: Report) -> Iterator[Excerpt]:
+    attempt = periods.attempt_of(finding, report)
+    stacks = waits.stacks if (waits := finding.details_as(Waits)) else []
+    worker = attempt and finding.severity == "error" and tables.to_look_at(attempt, finding.ranks)
     if worker and (text := worker.traceback or ("" if stacks else worker.output)):
         title = f"{'Traceback' if worker.traceback else 'Last output'} of rank {worker.rank}"
         memory = f"using {size(worker.memory_bytes)}" if worker.memory_bytes else ""
         yield _excerpt(title, memory, text, True)
     for group in stacks[:_MAX_STACKS]:
-        place = "waits in" if group["waiting"] else "last collective:"
-        remark = f"{place} {group['last_collective']}" if group["last_collective"] else ""
-        text = group["stack"] or f"no stack: {group['condition']}"
-        is_blamed = tables.is_about(group["ranks"], finding)
-        yield _excerpt(f"Stack of {group['ranks']}", remark, text, is_blamed)
+        place = "waits in" if group.waiting else "last collective:"
+        remark = f"{place} {group.last_collective}" if group.last_collective else ""
+        text = group.stack or f"no stack: {group.condition}"
+        is_blamed = tables.is_about(group, finding)
+        yield _excerpt(f"Stack of {group.ranks}", remark, text, is_blamed)
 
 
-def _implied(finding: dict[str, Any], table: Mapping[str, Sequence[str]]) -> list[str]:
-    keys = (key for clue, keys in table.items() if clue in finding["evidence"] for key in keys)
-    return [key.replace(ranks.ATTEMPT, str(finding["attempt"])) for key in keys]
-
-
-def _named(finding: dict[str, Any]) -> list[str]:
-    """The functions, phases and metrics that the evidence names."""
-    evidence = finding["evidence"].items()
-    return [value for key, value in evidence if key not in _SAID and type(value) is str]
-
-
-def _by_rank(finding: dict[str, Any], measures: Mapping[str, ranks.Measure]) -> list[str]:
+def _by_rank(finding: Finding, measures: Mapping[str, ranks.Measure]) -> list[str]:
     """A mean over all steps understates a trouble that only some of them had."""
-    keys = [*map(ranks.function_key, _named(finding)), *_implied(finding, _MEASURES)]
-    keys += map(ranks.phase_key, _named(finding))
-    is_throughout = not finding["step"] and finding["last_step"] is None
+    about = finding.details.subject()
+    keys = [ranks.function_key(about.function)] if about.function else []
+    usual = _MEASURES.get(about.quantity, ())
+    keys += [key.replace(ranks.ATTEMPT, str(finding.attempt)) for key in usual]
+    keys += [ranks.phase_key(about.phase)] if about.phase else []
+    is_throughout = not finding.step and finding.last_step is None
     return [
         key
         for key in keys
         if key in measures
-        and measures[key].sets_apart(finding["ranks"])
+        and measures[key].sets_apart(finding.ranks)
         and (is_throughout or not ranks.is_mean(key))
     ]
 
 
-def _over_time(finding: dict[str, Any], curves: Mapping[str, Any]) -> list[str]:
-    """A metric that the evidence names speaks for itself, in the series that were not finite."""
-    named = [curve for curve in curves.values() if curve["name"] in _named(finding)]
+def _over_time(finding: Finding, curves: Mapping[str, Any]) -> list[str]:
+    """If the finding is about one metric, show that, and of its series those not finite."""
+    about = finding.details.subject()
+    named = [curve for curve in curves.values() if curve["name"] == about.metric]
     broken = [c for c in named if any("nonfinite" in line for line in c["lines"].values())]
     if named:
         return [curve["key"] for curve in broken or named]
-    keys = [*_implied(finding, _CURVES), *map(ranks.phase_curve, _named(finding))]
+    keys = [*_CURVES.get(about.quantity, ()), ranks.phase_curve(about.phase or "")]
     return [key for key in keys if key in curves]
 
 
 def _charts(
-    finding: dict[str, Any], measures: Mapping[str, ranks.Measure], curves: Mapping[str, Any]
+    finding: Finding, measures: Mapping[str, ranks.Measure], curves: Mapping[str, Any]
 ) -> list[tuple[str, str]]:
     by_rank = [("measure", key) for key in _by_rank(finding, measures)]
     by_time = [("curve", key) for key in _over_time(finding, curves)]
@@ -180,7 +173,7 @@ def build(
     found = []
     for number, finding in enumerate(ordered[:_MAX_CARDS], 1):
         period = periods.period_of(finding, report)
-        rest = dict(_unsaid(finding["evidence"]))
+        rest = dict(_unsaid(codec.to_plain(finding.details)))
         facts = [_fact(key, value) for key, value in rest.items() if not _is_table(value)]
         card = Card(
             number,
@@ -201,11 +194,8 @@ def build(
 
 def notes(report: Report, shown: Sequence[Card]) -> list[str]:
     """What the terminal would say, and no card does."""
-    summaries = [finding["summary"] for finding in report.findings]
     found = [
-        line.split(" while hung: ")[0]
-        for line in report.headlines
-        if " while hung: " in line or not any(summary in line for summary in summaries)
+        text for each in report.headlines if (text := each.rest if each.finding else each.text)
     ]
     if rest := len(report.findings) - len(shown):
         found.append(f"left out: {plural(rest, 'earlier or lesser finding')}, which --json lists")

@@ -180,7 +180,7 @@ def read(
             else:
                 excerpts.leave_out()
     for card in cards:
-        for rank in card.finding["ranks"][:1]:
+        for rank in card.finding.ranks[:1]:
             for process in (each for each in prominent if rank in ranks[each]):
                 for after_s in (0.5, _AFTER_END_S):
                     until = card.period.since + after_s

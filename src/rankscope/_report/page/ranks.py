@@ -10,6 +10,7 @@ from typing import Any
 from rankscope._base import names
 from rankscope._base.records import Attributes
 from rankscope._base.values import shorten
+from rankscope._model.finding import Waits
 from rankscope._report import periods, tables
 from rankscope._report.attempts import AttemptSummary
 from rankscope._report.measurements import STEP
@@ -109,14 +110,13 @@ def main_attempts(report: Report) -> list[AttemptSummary]:
 def _waits(report: Report, attempt: AttemptSummary) -> dict[int, float]:
     """As measured at the attempt's end. Without that, from the attempt's last stall."""
     found = {w.rank: w.waited_s for w in attempt.workers if w.waited_s is not None}
-    stalls = [
-        f for f in report.findings if f["attempt"] == attempt.attempt and "idle_s" in f["evidence"]
-    ]
+    stalls = [f for f in report.findings if f.attempt == attempt.attempt and f.is_stall]
     if stalls and not found:
-        stall = max(stalls, key=lambda finding: finding["noticed_at"])
-        rows, length = stall["evidence"].get("waits", ()), periods.period_of(stall, report).length
-        found = dict.fromkeys(stall["ranks"], 0.0)
-        found |= {rank: length for row in rows for rank in tables.ranks_in(row["ranks"])}
+        stall = max(stalls, key=lambda finding: finding.noticed_at)
+        rows = details.waits if (details := stall.details_as(Waits)) else []
+        length = periods.period_of(stall, report).length
+        found = dict.fromkeys(stall.ranks, 0.0)
+        found |= {rank: length for row in rows for rank in row.numbers}
     # Where all wait, as in a mismatch, their times differ only by when each was asked.
     return found if 0.0 in found.values() and any(found.values()) else {}
 

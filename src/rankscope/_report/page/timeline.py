@@ -25,14 +25,14 @@ class Bar(NamedTuple):
 def _state_during(card: Card, row: Row) -> str | None:
     finding, period = card.finding, card.period
     if not (period.is_stall or period.is_failure):
-        if row in finding["ranks"] or (row == JOB and not finding["cost_s"]):
+        if row in finding.ranks or (row == JOB and not finding.cost_s):
             return "warning"
-        return "slowed" if finding["cost_s"] else None
+        return "slowed" if finding.cost_s else None
     if row == JOB:
         return "hung" if period.is_stall else "failed"
-    if row in finding["ranks"]:
-        return "culprit" if finding["certain"] else "suspect"
-    return "waiting" if period.is_stall else "victim" if finding["ranks"] else "failed"
+    if row in finding.ranks:
+        return "culprit" if finding.certain else "suspect"
+    return "waiting" if period.is_stall else "victim" if finding.ranks else "failed"
 
 
 def _layers(attempt: AttemptSummary, end: float, cards: Sequence[Card], row: Row) -> Iterator[Bar]:
@@ -44,7 +44,7 @@ def _layers(attempt: AttemptSummary, end: float, cards: Sequence[Card], row: Row
             start, min(attempt.training_at, end), "starting", f"{name}, before its first step"
         )
     for card in sorted(cards, key=lambda c: (c.period.is_stall or c.period.is_failure, -c.number)):
-        if card.finding["attempt"] == attempt.attempt and (state := _state_during(card, row)):
+        if card.finding.attempt == attempt.attempt and (state := _state_during(card, row)):
             since, until = max(card.period.since, start), min(card.period.until, end)
             is_named = row == JOB or state in ("culprit", "suspect")
             label = f"{state} {seconds(until - since)}" if row == JOB else state
@@ -83,8 +83,8 @@ def build(report: Report, cards: Sequence[Card], featured: Sequence[int]) -> dic
     rows: list[Row] = [JOB, *ranks, *others] if size else []
     marks = [
         {"number": card.number, "at": card.period.since, "title": card.title}
-        | {"step": card.finding["step"]}
-        | {"row": next((rank for rank in card.finding["ranks"] if rank in featured), JOB)}
+        | {"step": card.finding.step}
+        | {"row": next((rank for rank in card.finding.ranks if rank in featured), JOB)}
         for card in cards
     ]
     return {

@@ -1,21 +1,22 @@
 """The state of the GPUs that the workers say they use, as telemetry and as evidence."""
 
-import json
 import socket
 import subprocess
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
-from rankscope._base import names, status
+from rankscope._base import names
 from rankscope._base.errors import Guard
 from rankscope._base.records import NO_SPAN, WARN, Attributes, Kind
 from rankscope._base.system.helpers import start_helper
 from rankscope._base.system.threads import Deadline, start_thread
-from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.xids import describe_xid
+from rankscope._model import codec
+from rankscope._model.codec import replace
+from rankscope._model.evidence import Rank
+from rankscope._model.parts.gpu import Gpu, GpuReading, XidReport
 from rankscope._supervisor.clock import Clock
 from rankscope._supervisor.gpus import nvml_process
 from rankscope._telemetry import runtime
@@ -28,14 +29,6 @@ _LAST_READING_S = 0.5
 _XID_REPEAT_S = 60.0
 _MAX_MESSAGES = 1024
 
-_GAUGES = {
-    "busy_percent": (names.GPU_UTILIZATION, 0.01, "1"),
-    "memory_used": (names.GPU_MEMORY, 1, "By"),
-    "memory_total": (names.GPU_MEMORY_LIMIT, 1, "By"),
-    "milliwatts": (names.GPU_POWER, 0.001, "W"),
-    "celsius": (names.GPU_TEMPERATURE, 1, "Cel"),
-    "megahertz": (names.GPU_CLOCK, 10**6, "Hz"),
-}
 # Bits of NVML's clock event reasons. The rest say that it is idle, or was set so on purpose.
 _THROTTLES = {"thermal": 0x20 | 0x40, "power cap": 0x4, "power brake": 0x80, "hardware": 0x8}
 
@@ -51,7 +44,7 @@ def _reap(process: "subprocess.Popen[bytes]") -> None:
     process.wait()
 
 
-class Gpu:
+class GpuHistory:
     """One GPU during one attempt."""
 
     def __init__(self, uuid: str, attempt: int, clock: Clock) -> None:
@@ -60,52 +53,58 @@ class Gpu:
         self.is_unknown = False
         self._id, self._attempt, self._clock = f"GPU-{uuid}", attempt, clock
         self._heard_at = clock.monotonic()
-        self._facts: status.Gpu = {}
+        self._facts = Gpu(uuid)
         self._throttled: deque[tuple[float, list[str]]] = deque()
         self._error_totals: dict[str, int] = {}
         self._xids: dict[int, float] = {}
         self._xids_told: dict[int, float] = {}
 
-    def hear(self, message: dict[str, Any], in_use: bool) -> None:
-        if "xid" in message:
-            self._note_xid(message["xid"])
+    def hear(self, reading: GpuReading, in_use: bool) -> None:
+        if reading.xid is not None:
+            self._note_xid(reading.xid)
             return
         self.readings += 1
-        self.is_unknown, self._heard_at = "unknown" in message, self._clock.monotonic()
-        self._id = message.get("id", self._id)
-        if message.get("lost"):
-            self._facts["lost"] = True
-        if "index" in message:
-            self._facts["index"] = message["index"]
-        for kind in ("corrected", "uncorrected"):
-            if kind in message:
-                self._note_errors(kind, message[kind])
-        if in_use:  # What it reads once the workers have gone is not the job's.
-            self._note_levels(message)
+        self.is_unknown, self._heard_at = reading.is_unknown, self._clock.monotonic()
+        self._id = reading.id or self._id
+        self._facts.lost |= reading.lost
+        if reading.index is not None:
+            self._facts.index = reading.index
+        if reading.corrected_errors is not None:
+            self._note_errors("corrected", reading.corrected_errors)
+        if reading.uncorrected_errors is not None:
+            self._note_errors("uncorrected", reading.uncorrected_errors)
+        if in_use:  # Once the workers have gone, the levels are not the job's.
+            self._note_levels(reading)
 
-    def part(self) -> status.Gpu:
-        now, part = self._clock.monotonic(), self._facts.copy()
+    def part(self) -> Gpu:
+        now = self._clock.monotonic()
         recent = [reasons for at, reasons in self._throttled if now - at <= _WINDOW_S]
-        if len(recent) >= _MIN_READINGS:
-            held = [r for r in _THROTTLES if sum(r in each for each in recent) > len(recent) / 2]
-            part["throttled"] = held
-        if self._xids:
-            part["xids"] = list(self._xids.items())
-        if now - self._heard_at > _UNRESPONSIVE_S and not self.is_unknown:
-            part["unresponsive"] = True
-        return part
+        held = [r for r in _THROTTLES if sum(r in each for each in recent) > len(recent) / 2]
+        return replace(
+            self._facts,
+            throttled=held if len(recent) >= _MIN_READINGS else [],
+            xids=[XidReport(*each) for each in self._xids.items()],
+            unresponsive=now - self._heard_at > _UNRESPONSIVE_S and not self.is_unknown,
+        )
 
-    def _note_levels(self, reading: dict[str, Any]) -> None:
-        for field, (name, factor, unit) in _GAUGES.items():
-            if field in reading:
-                self._record(name, "gauge", round(reading[field] * factor, 3), unit)
-        if reading.get("memory_total"):
-            share = reading["memory_used"] / reading["memory_total"]
+    def _note_levels(self, reading: GpuReading) -> None:
+        for name, value, factor, unit in (
+            (names.GPU_UTILIZATION, reading.busy_percent, 0.01, "1"),
+            (names.GPU_MEMORY, reading.memory_used, 1, "By"),
+            (names.GPU_MEMORY_LIMIT, reading.memory_total, 1, "By"),
+            (names.GPU_POWER, reading.milliwatts, 0.001, "W"),
+            (names.GPU_TEMPERATURE, reading.celsius, 1, "Cel"),
+            (names.GPU_CLOCK, reading.megahertz, 10**6, "Hz"),
+        ):
+            if value is not None:
+                self._record(name, "gauge", round(value * factor, 3), unit)
+        if reading.memory_total and reading.memory_used is not None:
+            share = reading.memory_used / reading.memory_total
             self._record(names.GPU_MEMORY_UTILIZATION, "gauge", share, "1")
-        if "megahertz" in reading:
-            self._facts["clock_hz"] = reading["megahertz"] * 10**6
-        if "clock_events" in reading:
-            reasons = _throttles(reading["clock_events"])
+        if reading.megahertz is not None:
+            self._facts.clock_hz = reading.megahertz * 10**6
+        if reading.clock_events is not None:
+            reasons = _throttles(reading.clock_events)
             self._throttled.append((self._heard_at, reasons))
             while self._heard_at - self._throttled[0][0] > _WINDOW_S:
                 self._throttled.popleft()
@@ -119,8 +118,8 @@ class Gpu:
         self._error_totals[kind] = total
         self._record(names.GPU_ERRORS, "counter", new, "{error}", {names.ERROR_TYPE: kind})
         if new and kind == "uncorrected":
-            self._facts["ecc_errors"] = self._facts.get("ecc_errors", 0) + new
-            self._facts["ecc_error_at"] = self._clock.time()
+            self._facts.ecc_errors += new
+            self._facts.ecc_error_at = self._clock.time()
 
     def _note_xid(self, xid: int) -> None:
         now = self._xids[xid] = self._clock.time()
@@ -146,26 +145,27 @@ class Gpu:
                 pipeline.registry.record(name, kind, value, labels | (more or {}), unit)
 
 
-class Gpus:
+class GpuMonitor:
     """It starts a process only once a worker has named a GPU, and no failure here goes further."""
 
     def __init__(self, attempt: int, clock: Clock) -> None:
         self._attempt, self._clock = attempt, clock
-        self._gpus: dict[str, Gpu] = {}
+        self._gpus: dict[str, GpuHistory] = {}
         self._link: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._is_closed = False
 
     def complete(self, rank: Rank) -> Rank:
         """The rank, with what is known of its GPU."""
-        if not (uuid := (rank.parts.get("gpu") or {}).get("uuid")):
+        if not (part := rank.part(Gpu)):
             return rank
+        uuid = part.uuid
         if uuid not in self._gpus:
-            self._gpus[uuid] = Gpu(uuid, self._attempt, self._clock)
+            self._gpus[uuid] = GpuHistory(uuid, self._attempt, self._clock)
             self._request(uuid)
         for each, gpu in self._gpus.items():
             gpu.ranks.add(rank.rank) if each == uuid else gpu.ranks.discard(rank.rank)
-        return rank._replace(parts=rank.parts | {"gpu": {"uuid": uuid} | self._gpus[uuid].part()})
+        return replace(rank, parts=rank.parts.updated(self._gpus[uuid].part()))
 
     def listen(self, in_use: bool = True) -> None:
         for _ in range(_MAX_MESSAGES):
@@ -177,12 +177,12 @@ class Gpus:
                 data = b""
             if data is None:
                 return
-            if not data:  # Its end says nothing about the GPUs.
+            if not data:  # The NVML process has died, which says nothing about the GPUs.
                 self._give_up()
                 return
             with Guard("reading a GPU's state"):
-                message = json.loads(data)
-                self._gpus[message["uuid"]].hear(message, in_use)
+                reading = codec.from_json(GpuReading, data)
+                self._gpus[reading.uuid].hear(reading, in_use)
 
     def finish(self, has_failed: bool) -> None:
         """The error that ended a worker may be newer than the last reading."""
@@ -219,7 +219,7 @@ class Gpus:
         if not self._link:
             self._give_up()
             return
-        with suppress(OSError):  # `listen` finds out.
+        with suppress(OSError):  # `listen` notices a closed link.
             self._link.send(uuid.encode(), socket.MSG_NOSIGNAL)
 
     def _start(self) -> None:

@@ -1,11 +1,10 @@
 """The process that asks NVIDIA's driver about GPUs. It is run as a script.
 
 A sick driver can hang a query beyond the reach of SIGKILL, so the supervisor makes none itself.
-It sends a GPU's uuid, to have it read at once and from then on, and gets a JSON message for each
-reading and each Xid. With no driver, this process ends without a word.
+It sends a GPU's uuid, to have it read at once and from then on, and gets a `GpuReading` for each
+reading and each Xid. If there is no driver, this process exits silently.
 """
 
-import json
 import os
 import socket
 import sys
@@ -15,13 +14,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from rankscope._model import codec
+from rankscope._model.codec import replace
+from rankscope._model.parts.gpu import GpuReading
+
 INTERVAL_S = 2.0
 MESSAGE_BYTES = 4096
 _XID_WAIT_MS = 1000
 
 
-class Device:
-    """Each has threads of its own, so that one that hangs need not hold up the others."""
+class GpuReader:
+    """Each GPU has threads of its own, so that one that hangs need not hold up the others."""
 
     def __init__(self, nvml: Any, uuid: str, link: socket.socket) -> None:
         self._nvml, self._uuid, self._link = nvml, uuid, link
@@ -29,9 +32,8 @@ class Device:
         self.wanted = threading.Event()
         threading.Thread(target=self._sample, daemon=True).start()
 
-    def _send(self, **fields: Any) -> None:
-        known = {name: value for name, value in fields.items() if value is not None}
-        self._link.send(json.dumps({"uuid": self._uuid, **known}).encode())
+    def _send(self, reading: GpuReading) -> None:
+        self._link.send(codec.to_json(reading).encode())
 
     def _ask(self, call: Callable[..., Any] | None, *arguments: Any) -> Any:
         """None if this GPU, driver or version of the bindings has no answer."""
@@ -48,7 +50,7 @@ class Device:
             if handle := self._ask(nvml.nvmlDeviceGetHandleByUUID, name):
                 break
         else:  # If the lookup met a lost GPU, that need not be this one.
-            self._send(unknown=True)
+            self._send(GpuReading(self._uuid, is_unknown=True))
             return
         events = self._ask(nvml.nvmlEventSetCreate)
         with suppress(nvml.NVMLError):
@@ -58,10 +60,10 @@ class Device:
         while True:
             self.wanted.clear()
             self._is_lost = False
-            self._send(**self._read(handle), id=name, lost=self._is_lost)
+            self._send(replace(self._read(handle), id=name, lost=self._is_lost))
             self.wanted.wait(INTERVAL_S)
 
-    def _read(self, handle: Any) -> dict[str, Any]:
+    def _read(self, handle: Any) -> GpuReading:
         nvml = self._nvml
 
         def get(names: str, *arguments: Any) -> Any:
@@ -74,24 +76,26 @@ class Device:
             return get("TotalEccErrors", kind, nvml.NVML_VOLATILE_ECC)
 
         memory = get("MemoryInfo")
-        return {
-            "index": get("Index"),
-            "busy_percent": getattr(get("UtilizationRates"), "gpu", None),
-            "memory_used": getattr(memory, "used", None),
-            "memory_total": getattr(memory, "total", None),
-            "milliwatts": get("PowerUsage"),
-            "celsius": get("TemperatureV Temperature", nvml.NVML_TEMPERATURE_GPU),
-            "megahertz": get("ClockInfo", nvml.NVML_CLOCK_SM),
-            "clock_events": get("CurrentClocksEventReasons CurrentClocksThrottleReasons"),
-            "corrected": ecc_errors(nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
-            "uncorrected": ecc_errors(nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
-        }
+        return GpuReading(
+            self._uuid,
+            index=get("Index"),
+            busy_percent=getattr(get("UtilizationRates"), "gpu", None),
+            memory_used=getattr(memory, "used", None),
+            memory_total=getattr(memory, "total", None),
+            milliwatts=get("PowerUsage"),
+            celsius=get("TemperatureV Temperature", nvml.NVML_TEMPERATURE_GPU),
+            megahertz=get("ClockInfo", nvml.NVML_CLOCK_SM),
+            clock_events=get("CurrentClocksEventReasons CurrentClocksThrottleReasons"),
+            corrected_errors=ecc_errors(nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
+            uncorrected_errors=ecc_errors(nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
+        )
 
     def _listen(self, events: Any) -> None:
         nvml = self._nvml
         while True:
             try:
-                self._send(xid=nvml.nvmlEventSetWait(events, _XID_WAIT_MS).eventData)
+                event = nvml.nvmlEventSetWait(events, _XID_WAIT_MS)
+                self._send(GpuReading(self._uuid, xid=event.eventData))
             except nvml.NVMLError as error:
                 if error.value != nvml.NVML_ERROR_TIMEOUT:
                     time.sleep(INTERVAL_S)
@@ -102,12 +106,12 @@ def main(link: socket.socket) -> None:
     import pynvml
 
     pynvml.nvmlInit()
-    devices: dict[str, Device] = {}
+    devices: dict[str, GpuReader] = {}
     while uuid := link.recv(MESSAGE_BYTES).decode():
         if uuid in devices:
             devices[uuid].wanted.set()
         else:
-            devices[uuid] = Device(pynvml, uuid, link)
+            devices[uuid] = GpuReader(pynvml, uuid, link)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,11 @@ A dump holds the GIL for as long as a second, so a job that is working is never 
 from collections.abc import Sequence
 
 from rankscope._diagnosis.absence import unusual_pause_s
-from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.wait_graph import WaitGraph
+from rankscope._model.evidence import Evidence, Rank
 
 _ALL_WAITING_S = 4.0
-# gloo's counters can show a collective that is over, but a thread that waits in one is asleep.
+# gloo's counters can show a finished collective as pending. A thread this busy is not waiting.
 _COMPUTING_CPU_SHARE = 0.25
 
 
@@ -43,16 +43,15 @@ class DumpPolicy:
 def _is_waiting(rank: Rank, graph: WaitGraph) -> bool:
     if (wait := graph.waits.get(rank.rank)) is None:
         return False
-    if wait.awaited is not None or rank.stack.get("waits_in") == "call":
+    if wait.awaited is not None or rank.stack.waits_in == "call":
         return True
-    recorded = rank.parts.get("collectives") or {}
-    is_computing = rank.stack.get("cpu_share", 0.0) > _COMPUTING_CPU_SHARE
-    return bool(recorded.get("pending") and (recorded.get("on_device") or not is_computing))
+    recorded = rank.collectives
+    is_computing = (rank.stack.cpu_share or 0.0) > _COMPUTING_CPU_SHARE
+    return recorded.pending and (recorded.on_device or not is_computing)
 
 
 def _work_alone(ranks: Sequence[Rank], patience: float) -> bool:
     """Whether they are all busy outside training, as when some evaluate and the rest wait."""
     return bool(ranks) and all(
-        rank.idle_s < patience and rank.parts.get("untrained_s", 0.0) >= patience / 2
-        for rank in ranks
+        rank.idle_s < patience and rank.untrained_s >= patience / 2 for rank in ranks
     )

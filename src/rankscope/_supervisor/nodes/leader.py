@@ -1,22 +1,23 @@
 """Putting all nodes' statuses together, and keeping the job's findings up to date.
 
-Node 0 leads. So does any node that is cut off, for as much as it can see.
+Node 0 is the leader. A node that is cut off from it leads itself, with what it can see.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from rankscope._diagnosis import goodput
-from rankscope._diagnosis.evidence import Evidence, LostNode, Rank
-from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.paces import usual_own_s
-from rankscope._diagnosis.verdict import Verdict, decide, diagnose, is_cause
+from rankscope._diagnosis.verdict import decide, diagnose, is_cause
+from rankscope._model.codec import replace
+from rankscope._model.evidence import Evidence, LostNode, Rank
+from rankscope._model.finding import Finding, Identity
+from rankscope._model.nodes import JobStatus, NodeStatus, OpenFinding, Placement, Stall
+from rankscope._model.verdict import Verdict
 from rankscope._supervisor.clock import Clock
 from rankscope._supervisor.nodes.dump_policy import DumpPolicy
-from rankscope._supervisor.nodes.exchange import JobStatus, NodeStatus
-from rankscope._supervisor.reporting.timeline import Placement
 
-# Workers also stir as they die of a timeout. A recovery is what outlasts that.
+# A finding passes only after this long, since workers also move briefly as they die of a timeout.
 _RECOVERY_S = 4.0
 
 
@@ -25,7 +26,7 @@ class Listener(Protocol):
 
     def cost_changed(self, finding: Finding, final: bool) -> None: ...
 
-    def finding_ended(self, finding: Finding, final: bool, replaced: bool) -> None: ...
+    def finding_ended(self, finding: Finding, final: bool) -> None: ...
 
 
 class Leader:
@@ -37,10 +38,10 @@ class Leader:
         self.silent_after = max(5.0, 4 * period)
         self._nodes: dict[int, NodeStatus] = {}
         self._heard_at: dict[int, float] = {}
-        self._open: dict[tuple[str, str], Finding] = {}
-        self._missed_at: dict[tuple[str, str], tuple[float, float]] = {}
-        self._told: dict[tuple[str, str], Finding] = {}
-        self._past_stalls: list[tuple[float, float | None]] = []
+        self._open: dict[Identity, Finding] = {}
+        self._missed_at: dict[Identity, tuple[float, float]] = {}
+        self._told: dict[Identity, Finding] = {}
+        self._past_stalls: list[Stall] = []
         self._dumps = DumpPolicy()
         self._serial = 0
 
@@ -48,9 +49,6 @@ class Leader:
         for node, status in statuses.items():
             if node not in self._nodes or status.serial != self._nodes[node].serial:
                 self._nodes[node], self._heard_at[node] = status, self._clock.monotonic()
-
-    def serial_of(self, node: int) -> int | None:
-        return self._nodes[node].serial if node in self._nodes else None
 
     @property
     def heard_all_ends(self) -> bool:
@@ -62,7 +60,7 @@ class Leader:
         for node, status in self._nodes.items():
             age = self._clock.monotonic() - self._heard_at[node]
             if status.ended:  # It has been idle ever since.
-                ranks += [r if final else r._replace(idle_s=r.idle_s + age) for r in status.ranks]
+                ranks += [r if final else replace(r, idle_s=r.idle_s + age) for r in status.ranks]
             elif age <= self.silent_after:
                 ranks += status.ranks
             elif hears_others:
@@ -85,11 +83,11 @@ class Leader:
 
     def assess(self, hears_others: bool) -> JobStatus:
         evidence = self._evidence(False, hears_others)
-        if not any(status.stop_reason for status in self._nodes.values()):  # Nobody tears down.
+        if not any(status.stop_reason for status in self._nodes.values()):  # No node is stopping.
             self._update(diagnose(evidence), final=False)
         status = self._status(evidence, None)
-        return status._replace(
-            usual_own_s=usual_own_s(evidence), wants_detail=self._dumps.is_due(evidence)
+        return replace(
+            status, usual_own_s=usual_own_s(evidence), wants_dumps=self._dumps.is_due(evidence)
         )
 
     def hand_back(self, job: JobStatus) -> None:
@@ -98,7 +96,7 @@ class Leader:
         One that still holds stays open until node 0 reports it too.
         """
         for finding in list(self._open.values()):
-            is_reported = (finding.kind, finding.severity) in map(tuple, job.findings)
+            is_reported = (finding.kind, finding.severity) in job.findings
             if job.verdict or is_reported or (finding.is_stall and job.hung is not None):
                 self._end(finding, self._clock.time(), final=bool(job.verdict), replaced=True)
         if self._open:
@@ -116,12 +114,16 @@ class Leader:
         stragglers = [finding.ranks[0] for finding in findings if finding.kind == "straggler"]
         hung = next((finding.ranks[:64] for finding in findings if finding.is_stall), None)
         failing = any(status.stop_reason in ("failed", "hang") for status in self._nodes.values())
-        return JobStatus(self._serial, None, stragglers, hung, verdict)._replace(
+        return JobStatus(
+            self._serial,
+            stragglers=stragglers,
+            hung=hung,
+            verdict=verdict,
             failing=failing,
             nodes_heard=len(self._nodes),
-            training=goodput.training_so_far(evidence.ranks),
+            training=goodput.training_so_far(evidence),
             stalls=[*self._past_stalls, *goodput.stalls_in(findings)],
-            findings=[(finding.kind, finding.severity) for finding in findings],
+            findings=[OpenFinding(finding.kind, finding.severity) for finding in findings],
         )
 
     def _update(self, found: Sequence[Finding], final: bool, recovered: bool = True) -> None:
@@ -142,20 +144,20 @@ class Leader:
                 self._listener.finding_began(finding, final)
             elif not is_cause(finding):  # A cause keeps the words in which it was first told.
                 self._open[finding.identity] = finding
-                self._tell_again(finding, final, is_last_word=final)
+                self._tell_again(finding, final, is_last_time=final)
 
     def _end(self, finding: Finding, at: float, final: bool, replaced: bool) -> None:
-        self._tell_again(finding, final, is_last_word=True)
+        self._tell_again(finding, final, is_last_time=True)
         del self._open[finding.identity], self._told[finding.identity]
         self._missed_at.pop(finding.identity, None)
-        passed = finding.passed(at)
+        passed = finding.passed(at, replaced)
         self._past_stalls += goodput.stalls_in([passed])
-        self._listener.finding_ended(passed, final, replaced)
+        self._listener.finding_ended(passed, final)
 
-    def _tell_again(self, finding: Finding, final: bool, is_last_word: bool) -> None:
-        """A cost grows all the time, so until the last word it is told only when it has doubled."""
+    def _tell_again(self, finding: Finding, final: bool, is_last_time: bool) -> None:
+        """A cost grows all the time, so it is reported only when it has doubled, and at the end."""
         told = self._told[finding.identity]
-        if finding.cost_s is None or is_last_word:
+        if finding.cost_s is None or is_last_time:
             is_news = (finding.cost_s, finding.ended_at) != (told.cost_s, told.ended_at)
         else:
             is_news = finding.cost_s > 2 * (told.cost_s or 0.0)
@@ -165,4 +167,5 @@ class Leader:
 
 
 def _gist(finding: Finding) -> tuple[object, ...]:
+    """If any of this changes, the finding is announced again."""
     return finding.kind, list(finding.ranks), finding.certain

@@ -1,4 +1,4 @@
-"""Places where separate tasks leave text for each other: a shared folder, or a server of ours."""
+"""Stores for tasks that have no rendezvous store: a shared folder, or a small TCP server."""
 
 import hmac
 import json
@@ -17,7 +17,7 @@ _PATIENCE_S = 4.0
 _MAX_REQUEST_BYTES = 2**24
 
 
-class Folder:
+class FolderStore:
     def __init__(self, path: str) -> None:
         self._path = Path(path)
 
@@ -47,33 +47,33 @@ class Folder:
         return found
 
 
-class _Handler(socketserver.StreamRequestHandler):
+class _RequestHandler(socketserver.StreamRequestHandler):
     timeout = _PATIENCE_S
     server: "_Server"
 
     def handle(self) -> None:
-        table = self.server.table
-        if hmac.compare_digest(self.rfile.readline(64).strip(), table.token.encode()):
+        store = self.server.store
+        if hmac.compare_digest(self.rfile.readline(64).strip(), store.token.encode()):
             request = json.loads(self.rfile.readline(_MAX_REQUEST_BYTES))
-            table.texts.update(request.get("set", {}))
-            self.wfile.write(json.dumps(table.get(request.get("get", ()))).encode() + b"\n")
+            store.texts.update(request.get("set", {}))
+            self.wfile.write(json.dumps(store.get(request.get("get", ()))).encode() + b"\n")
 
 
 class _Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, listener: socket.socket, table: "Served") -> None:
-        super().__init__(("", 0), _Handler, bind_and_activate=False)
+    def __init__(self, listener: socket.socket, store: "ServedStore") -> None:
+        super().__init__(("", 0), _RequestHandler, bind_and_activate=False)
         self.socket.close()
-        self.socket, self.table = listener, table
+        self.socket, self.store = listener, store
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A stranger, or a task that died in mid-request."""
+        """Ignore it. The client is not one of ours, or died during its request."""
 
 
-class Served:
-    """In memory, and once it listens, open to whoever knows the token."""
+class ServedStore:
+    """A store in memory. After `listen`, any client that knows the token can use it."""
 
     def __init__(self) -> None:
         self.texts: dict[str, str] = {}
@@ -85,7 +85,7 @@ class Served:
         family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family, backlog=1024, dualstack_ipv6=both)
         self.port = listener.getsockname()[1]
-        start_thread("table", _Server(listener, self).serve_forever)
+        start_thread("store", _Server(listener, self).serve_forever)
 
     def set(self, key: str, text: str) -> None:
         self.texts[key] = text
@@ -94,8 +94,8 @@ class Served:
         return {key: self.texts[key] for key in keys if key in self.texts}
 
 
-class Remote:
-    """It connects for each call, so ten thousand tasks cost the server no descriptors."""
+class RemoteStore:
+    """The client of a `ServedStore`. It connects for each call, so idle tasks hold no sockets."""
 
     def __init__(self, host: str, port: int, token: str) -> None:
         self._address, self._token = (host, port), token

@@ -14,11 +14,11 @@ from rankscope._instruments.tail.lines import MAX_LINE_BYTES
 from rankscope._instruments.tail.stream import LineStream
 from rankscope._instruments.tail.tailer import TailedFile
 from rankscope._supervisor.output import relay
-from rankscope._supervisor.workers.printed import Source
+from rankscope._supervisor.workers.printed import OutputSource
 
 
 class _OfSource(LineStream):
-    source: Source
+    source: OutputSource
     own: Attributes
     _catch_up: Callable[[], None]
 
@@ -60,7 +60,7 @@ class TracedFile:
 
 
 class WorkerLines(_OfSource):
-    def __init__(self, source: Source, own: Attributes, catch_up: Callable[[], None]) -> None:
+    def __init__(self, source: OutputSource, own: Attributes, catch_up: Callable[[], None]) -> None:
         super().__init__(own)
         self.source, self.own, self._catch_up = source, own, catch_up
 
@@ -69,7 +69,7 @@ class WorkerFile(_OfSource, TailedFile):
     """A stream that the user has asked torchrun to write to a file."""
 
     def __init__(
-        self, path: str, source: Source, own: Attributes, catch_up: Callable[[], None]
+        self, path: str, source: OutputSource, own: Attributes, catch_up: Callable[[], None]
     ) -> None:
         super().__init__(path, own)
         self.source, self.own, self._catch_up = source, own, catch_up

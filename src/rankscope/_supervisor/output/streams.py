@@ -17,13 +17,13 @@ from rankscope._supervisor.output import takeover
 from rankscope._supervisor.output.capture import Capture
 from rankscope._supervisor.output.lines import TracedFile, WorkerFile, WorkerLines
 from rankscope._supervisor.output.pipes import Pipe
-from rankscope._supervisor.workers.printed import Source
+from rankscope._supervisor.workers.printed import OutputSource
 from rankscope._supervisor.workers.status_server import StatusServer
 
 _TAIL_INTERVAL_S, _IDLE_TAIL_INTERVAL_S = 0.1, 0.4
 _SYNC_S = 2.0
 
-Stream = tuple[Source, str]
+Stream = tuple[OutputSource, str]
 """Who writes it, and `stdout` or `stderr`."""
 
 
@@ -45,7 +45,7 @@ class Streams:
             server.records.must_wait = self._must_wait
         self._capture: Capture | None = None
         self._tailer: Tailer | None = None
-        self._traced: dict[Source, list[TracedFile]] = {}
+        self._traced: dict[OutputSource, list[TracedFile]] = {}
         self._done: list[Condition] = []
         self._takeover: tuple[object, bytes] = (None, b"")
 
@@ -53,7 +53,7 @@ class Streams:
         source, name = stream
         return WorkerLines(source, {names.IOSTREAM: name}, partial(self._catch_up, source))
 
-    def _catch_up(self, source: Source, with_pipes: bool = False) -> None:
+    def _catch_up(self, source: OutputSource, with_pipes: bool = False) -> None:
         """Learn the secrets that a source has told or traced so far, on any of its streams."""
         if with_pipes:
             Deadline(_SYNC_S, lambda: self.progress).wait(self.sync())
@@ -65,7 +65,7 @@ class Streams:
         piped = [(pipe, self._lines(stream)) for stream, pipe in pipes.items()]
         self._capture = Capture(piped, self._server.listener, self._takeover_state, self._must_wait)
 
-    def add_beside(self, inode: tuple[int, ...], source: Source) -> Pipe | None:
+    def add_beside(self, inode: tuple[int, ...], source: OutputSource) -> Pipe | None:
         """A pipe that leads where the one with this inode does, if that is one of ours."""
         if not (self._capture and (found := self._capture.find(inode))):
             return None

@@ -14,7 +14,7 @@ from rankscope._base.settings import Options
 from rankscope._export.destinations import KNOWN
 from rankscope._supervisor.output.capture import CopyReader
 from rankscope._supervisor.output.lines import WorkerLines
-from rankscope._supervisor.workers.printed import Source
+from rankscope._supervisor.workers.printed import OutputSource
 from rankscope._supervisor.workers.status_server import StatusServer
 from rankscope._telemetry import runtime
 
@@ -40,7 +40,7 @@ def main(link: socket.socket, listener: socket.socket, state: State) -> None:
     pipeline.identity.update(inherited | {names.PROCESS_KIND: "child"})
     server = StatusServer(pipeline.masker.add_patterns, listener, takes_records=False)
     streams = {
-        number: WorkerLines(Source(labels, span), own, server.poll)
+        number: WorkerLines(OutputSource(labels, span), own, server.poll)
         for number, (labels, own, span) in state.streams.items()
     }
     reader = CopyReader(streams, {})

@@ -16,8 +16,8 @@ class TimeSpent:
         self._attempts[attempt] = so_far
         attempts = [each for _, each in sorted(self._attempts.copy().items())]
         split = goodput.split(self._started_at, time.time(), attempts)
-        for category, spent in split["spent_s"].items():
+        for category, spent in split.spent_s.items():
             labels = {names.TIME_CATEGORY: category}
             self._timeline.gauge(names.JOB_TIME, round(spent, 1), labels, "s")
-        if split["goodput"] is not None:
-            self._timeline.gauge(names.JOB_GOODPUT, round(split["goodput"], 3), {})
+        if split.goodput is not None:
+            self._timeline.gauge(names.JOB_GOODPUT, round(split.goodput, 3), {})

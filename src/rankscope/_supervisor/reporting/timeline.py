@@ -9,13 +9,13 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rankscope._base import names
 from rankscope._base.job.identity import outer_span
 from rankscope._base.job.launch import new_job_id
 from rankscope._base.records import ERROR, INFO, NO_SPAN, Attributes, Span, SpanEvent, SpanRef
 from rankscope._base.values import Cleaner
+from rankscope._model.nodes import Placement
 from rankscope._telemetry.registry import Registry
 from rankscope._telemetry.tracing import MAX_SPAN_EVENTS, MAX_TRACE_SPANS, Tracer
 
@@ -35,34 +35,19 @@ class JobKey(NamedTuple):
         return JobKey(job_id or new_job_id(), outer.trace_id, outer.span_id)
 
 
-class Placement(NamedTuple):
-    """An attempt's size, and this node's place in it."""
+def traces_node(place: Placement) -> bool:
+    """Backends limit a trace's size, so in a large job only some nodes get spans."""
+    return place.node_rank < MAX_TRACED_NODES
 
-    attempt: int
-    node_rank: int
-    nodes: int
-    world_size: int
 
-    @property
-    def traces_node(self) -> bool:
-        return self.node_rank < MAX_TRACED_NODES
+def traces_workers(place: Placement) -> bool:
+    return traces_node(place) and place.world_size <= _MAX_TRACED_WORKERS
 
-    @property
-    def traces_workers(self) -> bool:
-        return self.traces_node and self.world_size <= _MAX_TRACED_WORKERS
 
-    @property
-    def span_quota(self) -> int:
-        """Each worker's part of what the lifecycle leaves of the attempt's spans."""
-        left = MAX_TRACE_SPANS - _SPANS_PER_NODE * min(self.nodes, MAX_TRACED_NODES)
-        return max(left // self.world_size - _SPANS_PER_WORKER, 0) if self.traces_workers else 0
-
-    def attributes(self) -> Attributes:
-        return {
-            names.ATTEMPT: self.attempt,
-            names.NODE_RANK: self.node_rank,
-            names.WORLD_SIZE: self.world_size,
-        }
+def span_quota(place: Placement) -> int:
+    """How many spans each worker may add to the trace, beside those of the job's lifecycle."""
+    left = MAX_TRACE_SPANS - _SPANS_PER_NODE * min(place.nodes, MAX_TRACED_NODES)
+    return max(left // place.world_size - _SPANS_PER_WORKER, 0) if traces_workers(place) else 0
 
 
 class Timeline:
@@ -89,7 +74,7 @@ class Timeline:
         self._tracer.outer = self.ref("job")
 
     def ref(self, *label: object) -> SpanRef:
-        """A span that every node can name without asking, though only one of them sends it."""
+        """The id of a shared span. Every node derives the same one, and only one node sends it."""
         if self.key is None:
             return NO_SPAN
         digest = hashlib.blake2b(repr((self.key.job_id, *label)).encode(), digest_size=8).digest()
@@ -133,7 +118,7 @@ class Timeline:
         self,
         name: str,
         body: str,
-        attributes: dict[str, Any],
+        attributes: Attributes,
         span: SpanRef,
         severity: int = INFO,
         time_ns: int | None = None,
@@ -145,9 +130,9 @@ class Timeline:
         return SpanEvent(when, name, cleaned)
 
     def alarm(
-        self, name: str, body: str, attributes: dict[str, Any], parent: SpanRef, severity: int
+        self, name: str, body: str, attributes: Attributes, parent: SpanRef, severity: int
     ) -> None:
-        """An event with a span of its own."""
+        """Send an event with a span of its own, so that it shows in the trace at once."""
         ref = parent._replace(span_id=self._tracer.new_span_id())
         event = self.event(name, body, attributes, ref, severity)
         self.span(

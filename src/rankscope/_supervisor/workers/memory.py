@@ -4,14 +4,17 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 
+from rankscope._model.parts.memory import Memory, MemorySample
+
 _SAMPLES = 12
-# One window shows a burst, and the other a slow leak.
+# Sampling intervals: the short one shows fast growth, and the long one a slow leak.
 _INTERVALS_S = (1.0, 30.0)
 _WORTH_SAYING = 32 * 2**20
+# For each version of cgroups: the files of the limit and the use, the counter of reclaimable
+# memory, and the file that counts kills.
 _FILES = {
     2: ("memory.max", "memory.current", "inactive_file", "memory.events"),
     1: (
@@ -73,28 +76,27 @@ class MemoryHistory:
     def __init__(self) -> None:
         self.total = self.children = 0
         self._recent: deque[tuple[int, int]] = deque(maxlen=_SAMPLES)
-        self._windows: list[deque[tuple[float, int]]] = [
-            deque(maxlen=_SAMPLES) for _ in _INTERVALS_S
-        ]
+        self._windows: list[deque[MemorySample]] = [deque(maxlen=_SAMPLES) for _ in _INTERVALS_S]
 
     def add(self, now: float, own: int, children: int, is_training: bool) -> None:
         self.total, self.children = own + children, children
         self._recent.append((self.total, children))
         for window, interval in zip(self._windows, _INTERVALS_S, strict=True):
-            if is_training and (not window or now - window[-1][0] >= 0.9 * interval):
-                window.append((round(now, 1), self.total))
+            if is_training and (not window or now - window[-1].time >= 0.9 * interval):
+                window.append(MemorySample(round(now, 1), self.total))
 
     @property
     def peak(self) -> int:
         """Of its last few seconds, since a child that is killed takes its share along."""
         return max(self._recent, default=(0, 0))[0]
 
-    def growing(self) -> list[Any]:
-        """The windows of times and sizes in which it has grown."""
-        return [list(w) for w in self._windows if w and w[-1][1] - w[0][1] > _WORTH_SAYING]
+    def growing(self) -> Memory | None:
+        """None unless it has grown lately."""
+        windows = [list(w) for w in self._windows if w and w[-1].used - w[0].used > _WORTH_SAYING]
+        return Memory(self.total, self.children, windows=windows) if windows else None
 
-    def at_the_end(self) -> dict[str, Any]:
-        """A worker that fails frees its memory first, so the last sample says little."""
+    def at_the_end(self) -> Memory:
+        """A worker that fails frees its memory first, so this goes by its recent peak."""
         peak, children = max(self._recent, default=(0, 0))
-        windows = [list(w) for w in self._windows if w and peak - w[0][1] > _WORTH_SAYING]
-        return {"peak": peak, "children": children, "windows": windows}
+        windows = [list(w) for w in self._windows if w and peak - w[0].used > _WORTH_SAYING]
+        return Memory(children=children, peak=peak, windows=windows)

@@ -11,11 +11,11 @@ from itertools import islice
 from rankscope._base.interpreter import stacks
 from rankscope._base.masking.masker import Masker
 from rankscope._base.records import Attributes, SpanRef
-from rankscope._base.status import Error
 from rankscope._base.values import shorten
 from rankscope._diagnosis import signatures
 from rankscope._instruments.tail.lines import decode_block
 from rankscope._instruments.tail.masking import StreamMasker
+from rankscope._model.parts.errors import EarlierError, Error
 
 _LAST_LINES = 20
 _MAX_ECHOES, _MIN_SUFFIX = 100_000, 8
@@ -92,19 +92,13 @@ class RecentOutput:
         if not found or self.traceback not in list(self._last):
             return None
         *context, (kind, message) = found
-        return {
-            "how": "printed",
-            "type": kind,
-            "message": message,
-            "location": stacks.locate(stacks.frames_in(self.traceback)),
-            "traceback": self.traceback,
-            "time": when,
-            "context": [(each[0], each[1], "") for each in context[:4]],
-        }
+        location = stacks.locate(stacks.frames_in(self.traceback))
+        earlier = [EarlierError(each[0], each[1], "") for each in context[:4]]
+        return Error("printed", kind, message, when, location, self.traceback, context=earlier)
 
 
-class Echoes:
-    """The printed lines of log records, which have been exported as records already."""
+class PrintedRecords:
+    """The lines that log records are about to print. They are left out, or would come twice."""
 
     def __init__(self) -> None:
         self._expected: OrderedDict[str, int] = OrderedDict()
@@ -119,7 +113,9 @@ class Echoes:
         with self._lock:
             for line in self._masker.mask(lines, masker):
                 self._expected[line] = self._expected.get(line, 0) + 1
-            while len(self._expected) > _MAX_ECHOES:  # Its handler wrote somewhere else.
+            while (
+                len(self._expected) > _MAX_ECHOES
+            ):  # These never came: the handler wrote elsewhere.
                 self._expected.popitem(last=False)
 
     def remove_from(self, body: str) -> str | None:
@@ -143,9 +139,9 @@ class Echoes:
             self._expected.pop(line, None)
 
 
-class Source:
+class OutputSource:
     """A process whose output is exported. Its rank may become known only after its first lines."""
 
     def __init__(self, attributes: Attributes | None = None, span: SpanRef | None = None) -> None:
         self.attributes, self.span = attributes or {}, span
-        self.recent, self.echoes = RecentOutput(), Echoes()
+        self.recent, self.echoes = RecentOutput(), PrintedRecords()

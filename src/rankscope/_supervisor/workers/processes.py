@@ -14,7 +14,7 @@ from contextlib import suppress
 import psutil
 
 from rankscope._base.interpreter.stacks import StackFrame
-from rankscope._base.status import Status
+from rankscope._model.messages import Status
 
 _PY_SPY_PATIENCE_S = 10
 # How long a worker's thread may take to get the GIL and act on SIGTERM.
@@ -72,7 +72,7 @@ class Processes:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.died_of_sigterm = False
-        """We killed it in SIGTERM's place."""
+        """It could not act on a SIGTERM, so we sent SIGKILL instead."""
         self._sigterm_seen_at: float | None = None
         self._inherited: dict[int, int] = {}
         try:
@@ -95,8 +95,8 @@ class Processes:
         return None
 
     def end_if_sigterm_waits(self, pid: int | None, latest: Status | None) -> None:
-        """Our flush on SIGTERM needs the GIL. Without us, a worker that holds it would be dead."""
-        pipe = latest["sigterm_pipe"] if latest else None
+        """Kill a worker whose SIGTERM waits for the GIL. Without our handler, it would be dead."""
+        pipe = latest.sigterm_pipe if latest else None
         if not (pid and pipe and _has_unread_sigterm(pid, *pipe)) or self.is_stopped(pid):
             self._sigterm_seen_at = None
         elif self._sigterm_seen_at is None:
@@ -155,7 +155,7 @@ class Processes:
         return resident, added
 
     def _shared_with(self, parent: int, pid: int, at_most: int) -> int:
-        """A fork starts with its parent's pages. Reading which it still shares would stall it."""
+        """Estimate the pages that a fork shares with its parent. Reading them would stall it."""
         if pid in self._inherited:
             return self._inherited[pid]
         return at_most if _read(f"/proc/{pid}/cmdline") == _read(f"/proc/{parent}/cmdline") else 0
@@ -168,7 +168,7 @@ class Processes:
         return None
 
     def signal_if_caught(self, pid: int, number: int) -> bool:
-        """Without a handler in place, the signal would kill it."""
+        """Send the signal only if the process has a handler for it, as it would otherwise die."""
         with suppress(OSError):
             caught = _read(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[0]
             if int(caught, 16) >> (number - 1) & 1:

@@ -1,42 +1,41 @@
 """Answering `rankscope stacks`, on a thread that sleeps until someone asks. It needs no disk."""
 
 import hashlib
-import json
 import os
 import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import Any
 
-from rankscope._base import status
 from rankscope._base.errors import Guard
 from rankscope._base.system.helpers import peer_of
 from rankscope._base.system.threads import start_thread
+from rankscope._model import codec, messages
+from rankscope._model.messages import NodeStacks, RankStack
 from rankscope._supervisor.workers.worker import WatchedWorker
 
 # Long enough to see that a worker is unresponsive, and then to get its stack with a signal.
-PATIENCE_S = 8 * status.INTERVAL_S
+PATIENCE_S = 8 * messages.INTERVAL_S
 _POLL_S = 0.2
 
 
 def address(journal: str, attempt: int) -> str:
-    """From the folder's own name, which is unique, and the same wherever it is mounted."""
+    """It comes from the folder's name, which is unique, and the same wherever it is mounted."""
     name = hashlib.blake2b(os.fsencode(os.path.basename(journal)), digest_size=8).hexdigest()
     return f"\0rankscope/stacks/{name}/{attempt}"
 
 
 class StackServer:
-    """To connect is to ask. The reply is JSON, with an item in `ranks` for each worker."""
+    """Whoever connects gets the workers' stacks, as `NodeStacks`."""
 
     def __init__(
         self,
         address: str,
         workers: Callable[[], Sequence[WatchedWorker]],
-        looking: AbstractContextManager[Any],
+        looking: AbstractContextManager[object],
         clock: Callable[[], float],
         hear_workers: Callable[[], None],
-        mask: Callable[[Any], Any],
+        mask: Callable[[NodeStacks], NodeStacks],
     ) -> None:
         self._workers, self._looking, self._clock = workers, looking, clock
         self._hear_workers, self._mask = hear_workers, mask
@@ -64,7 +63,7 @@ class StackServer:
             workers = self._workers()
             for worker in workers:
                 worker.ask_for_stack()
-        found: dict[int, dict[str, Any]] = {}
+        found: dict[int, RankStack] = {}
         give_up_at = self._clock() + PATIENCE_S
         while len(found) < len(workers):
             time.sleep(_POLL_S)
@@ -74,10 +73,10 @@ class StackServer:
                 for index, worker in enumerate(workers):
                     if index not in found and (told := worker.stack(now, now >= give_up_at)):
                         found[index] = told
-        reply = {"pid": os.getpid(), "ranks": self._mask(list(found.values()))}
+        reply = self._mask(NodeStacks(os.getpid(), list(found.values())))
         with suppress(OSError):  # Whoever asked has left, or does not read.
             line.settimeout(PATIENCE_S)
-            line.sendall(json.dumps(reply).encode(), socket.MSG_NOSIGNAL)
+            line.sendall(codec.to_json(reply).encode(), socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
         self._closed = True

@@ -14,20 +14,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rankscope._base import status
 from rankscope._base.errors import Guard, warn_once
 from rankscope._base.masking import secrets
 from rankscope._base.system.helpers import address_of, listen, peer_of
+from rankscope._model import codec, messages
+from rankscope._model.messages import Secrets, StackReply, StackRequest, Status, ToWorker
 from rankscope._supervisor.workers.log_records import LogRecords
-from rankscope._supervisor.workers.printed import Source
+from rankscope._supervisor.workers.printed import OutputSource
 
 
-def answer(line: socket.socket, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
+def answer(line: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
     with suppress(OSError):
         flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
         passed = array("i", descriptors)
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, passed)] if passed else []
-        line.sendmsg([json.dumps(message).encode()], rights, flags)
+        line.sendmsg([codec.to_json(message).encode()], rights, flags)
 
 
 class Notice(NamedTuple):
@@ -43,25 +44,22 @@ class Notice(NamedTuple):
 class Inbox:
     """What has come from one rank."""
 
-    statuses: deque[status.Status] = field(default_factory=lambda: deque(maxlen=8))
+    statuses: deque[Status] = field(default_factory=lambda: deque(maxlen=8))
     pid: int | None = None
     """Of the process that is connected now. An `exec` closes its connection."""
     stack_pipe: int = -1
     line: socket.socket | None = None
     closed_at: float = 0.0
-    latest: status.Status | None = None
+    latest: Status | None = None
     frames: list[str] | None = None
     """Its answer to `request_frames`."""
-    output: Source = field(default_factory=Source)
-
-    def request_detail(self) -> None:
-        self.tell({"detail": True})
+    output: OutputSource = field(default_factory=OutputSource)
 
     def request_frames(self) -> None:
         self.frames = None
-        self.tell({"frames": True})
+        self.tell(StackRequest())
 
-    def tell(self, message: dict[str, Any]) -> None:
+    def tell(self, message: ToWorker) -> None:
         if self.line:
             answer(self.line, message)
 
@@ -148,7 +146,7 @@ class StatusServer:
     def _receive(self, descriptor: int) -> None:
         line, inbox, pid = self._lines[descriptor]
         try:
-            data, passed, _, _ = socket.recv_fds(line, status.MAX_BYTES, 2, socket.MSG_DONTWAIT)
+            data, passed, _, _ = socket.recv_fds(line, messages.MAX_BYTES, 2, socket.MSG_DONTWAIT)
         except ConnectionResetError:  # It left a message of ours unread. Its last ones still wait.
             return
         except OSError:
@@ -165,21 +163,24 @@ class StatusServer:
             if self._on_news and inbox.latest:
                 self._on_news(None)
             return
-        message = json.loads(data)
-        if "secrets" in message:
-            self._add_patterns([re.compile(*each) for each in message["patterns"]])
-            secrets.learn(message["secrets"])
-        elif message.get("version") == status.VERSION:
-            inbox.statuses.append(message)
-            inbox.latest = message
-        elif "frames" in message:
-            inbox.frames = message["frames"]
-        elif "notice" in message:
+        if "notice" in (plain := json.loads(data)):
             self._poller.unregister(descriptor)
             del self._lines[descriptor]
-            self._on_news(Notice(pid, message, line)) if self._on_news else line.close()
-        elif message:
+            self._on_news(Notice(pid, plain, line)) if self._on_news else line.close()
+            return
+        try:
+            message = messages.for_supervisor(data)
+        except codec.Invalid:
             warn_once("a worker runs another version of rankscope; only its output is observed")
+            return
+        if isinstance(message, Secrets):
+            self._add_patterns([re.compile(*each) for each in message.patterns])
+            secrets.learn(message.values)
+        elif isinstance(message, Status):
+            inbox.statuses.append(message)
+            inbox.latest = message
+        elif isinstance(message, StackReply):
+            inbox.frames = message.frames
 
     def close(self) -> None:
         if self.records:

@@ -1,0 +1,170 @@
+"""What the detectors are given: all that is known about an attempt at one moment."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, TypeVar, cast
+
+import msgspec
+
+from rankscope._model.codec import Struct
+from rankscope._model.finding import Finding
+from rankscope._model.parts import P, Parts
+from rankscope._model.parts.collectives import Collectives
+from rankscope._model.parts.errors import Error, Errors
+from rankscope._model.parts.progress import StepCount
+from rankscope._model.parts.stack import Stack
+
+T = TypeVar("T")
+Condition = Literal["running", "unresponsive", "stopped", "exited", "silent", "unobserved"]
+"""`unresponsive` holds the GIL or is frozen, `stopped` got SIGSTOP, and `silent` is on a node that
+has gone quiet. `unobserved` has no working probes, so its lack of progress means nothing."""
+Ending = Literal["finished", "failed", "lost_peer", "timed_out", "stopped"]
+"""Only `failed` is the rank's own doing. `stopped` was ended by its launcher."""
+
+_NO_STACK, _NO_COLLECTIVES = Stack(), Collectives()
+
+
+class Exit(Struct):
+    rank: int
+    host: str
+    ending: Ending
+    code: int | None
+    """Negative for a signal, and None if it is not known."""
+    time: float
+    """When its trouble began, as nearly as is known, by its own host's clock."""
+    error_type: str = ""
+    message: str = ""
+    location: str = ""
+    out_of_memory: bool = False
+    handled: bool = False
+    """It caught the error, and then exited."""
+    last_words: str = ""
+    """If it exited with no error: the line that it had just written to standard error."""
+
+    @property
+    def cause(self) -> Literal["exception", "signal", "exit"]:
+        if self.error_type:
+            return "exception"
+        killed = self.ending == "failed" if self.code is None else self.code < 0
+        return "signal" if killed and self.ending != "finished" else "exit"
+
+
+class Rank(Struct):
+    rank: int
+    host: str
+    condition: Condition = "running"
+    """After its end, this is how it stood in its last stall, or when the launcher stopped it."""
+    idle_s: float = 0.0
+    """For how long it has made no progress."""
+    has_begun: bool = False
+    """It has shown progress that we can see, so the lack of it can mean a hang."""
+    parts: Parts = msgspec.field(default_factory=Parts)
+    exit: Exit | None = None
+
+    # Its place in a job that has several kinds of rank, several models, or has been resumed.
+    role: str = ""
+    trial: int = 0
+    first_step: int = 0
+    """The training's own number for the first step of this process."""
+
+    # What its supervisor has seen from outside.
+    moves: int = 0
+    """How many of its statuses have shown progress."""
+    longest_pause_s: float = 0.0
+    untrained_s: float = 0.0
+    """The time since its last step, collective, send or receive."""
+    printed: dict[str, str] = {}
+    """The known errors in its recent output: each signature's name, and the line."""
+    shortages: list[str] = []
+    """What its host had run out of when the attempt failed."""
+    failed_probes: dict[str, str] = {}
+    native_stack: list[str] | None = []
+    """C frames from py-spy. None while they are being fetched."""
+
+    def part(self, kind: type[P]) -> P | None:
+        return self.parts.get(kind)
+
+    @property
+    def name(self) -> str:
+        return f"rank {self.rank} on host {self.host}"
+
+    @property
+    def ending(self) -> Ending | None:
+        return self.exit.ending if self.exit else None
+
+    # The parts that most detectors read. Each is empty if the rank did not send it.
+
+    @property
+    def steps(self) -> int:
+        return part.count if (part := self.part(StepCount)) else 0
+
+    @property
+    def stack(self) -> Stack:
+        return self.part(Stack) or _NO_STACK
+
+    @property
+    def collectives(self) -> Collectives:
+        return self.part(Collectives) or _NO_COLLECTIVES
+
+    @property
+    def errors(self) -> list[Error]:
+        return part.errors if (part := self.part(Errors)) else []
+
+
+class LostNode(Struct):
+    node_rank: int | None
+    host: str
+    ranks: list[int]
+
+
+@dataclass
+class Evidence:
+    ranks: Sequence[Rank]
+    """Those that have been heard of."""
+    world_size: int
+    attempt: int = 0
+    at: float = 0.0
+    hang_timeout: float = 0.0
+    delay_s: float = 0.5
+    """How old a rank's status may be."""
+    final: bool = False
+    """The attempt is over."""
+    stop_reasons: frozenset[str] = frozenset()
+    """Why launchers stopped their workers: `cancelled`, `rescaled`, `hang` or `error`."""
+    lost: Sequence[LostNode] = ()
+    open_findings: Sequence[Finding] = ()
+    """What the detectors found the last time, and has not passed."""
+    _derived: dict[object, object] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def by_rank(self) -> dict[int, Rank]:
+        return {rank.rank: rank for rank in sorted(self.ranks, key=lambda rank: rank.rank)}
+
+    @property
+    def unheard(self) -> int:
+        return max(self.world_size - len(self.ranks), 0)
+
+    def having(self, kind: type[P]) -> list[tuple[Rank, P]]:
+        """The ranks that have this part, each with it."""
+        return [(rank, part) for rank in self.by_rank.values() if (part := rank.part(kind))]
+
+    def ended(self, *endings: Ending) -> list[Rank]:
+        return [rank for rank in self.by_rank.values() if rank.ending in endings]
+
+    def was_told_to_stop(self) -> bool:
+        """If so, a lost peer is no fault: some launcher always stops its workers first."""
+        rescaled = "rescaled" in self.stop_reasons and not self.ended("timed_out")
+        return rescaled or "cancelled" in self.stop_reasons
+
+    def pick(self, ranks: Iterable[int]) -> list[Rank]:
+        return [self.by_rank[rank] for rank in ranks if rank in self.by_rank]
+
+    def open(self, detector: str) -> list[Finding]:
+        return [finding for finding in self.open_findings if finding.detector == detector]
+
+    def derive(self, analysis: Callable[["Evidence"], T]) -> T:
+        """Run an analysis that several detectors share, and keep its result."""
+        if analysis not in self._derived:
+            self._derived[analysis] = analysis(self)
+        return cast(T, self._derived[analysis])

@@ -1,0 +1,120 @@
+"""What a worker and its supervisor say to each other, on a local socket."""
+
+import signal
+from typing import Literal, NamedTuple, cast
+
+import msgspec
+
+from rankscope._base.records import Attributes
+from rankscope._model import codec
+from rankscope._model.codec import Struct
+from rankscope._model.evidence import Condition
+from rankscope._model.parts import Parts
+
+INTERVAL_S = 0.5
+"""How often a worker sends its status."""
+MAX_BYTES = 2**17
+STACK_SIGNAL: int | None = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else None
+"""Makes a worker that holds the GIL write its stack. Frameworks use no signal near this one."""
+
+
+class Message(Struct, tag=True):
+    """In JSON, its `type` is the name of its class."""
+
+
+class Hello(Message):
+    """A worker's first message. It carries the descriptors of its stack pipe and its log spool."""
+
+
+class SigtermPipe(NamedTuple):
+    """The pipe in which a SIGTERM waits until the worker's flush can get the GIL."""
+
+    descriptor: int
+    inode: tuple[int, ...]
+
+
+class Status(Message):
+    pid: int
+    progress: int = 0
+    """Rises whenever a probe has seen the worker do anything."""
+    moves: int = 0
+    """Rises only with training: steps, collectives, sends and receives."""
+    has_begun: bool = False
+    """It has shown progress that we can see, so the lack of it can mean a hang."""
+    blind: bool = False
+    """A probe that sees progress has failed, so the lack of progress means nothing."""
+    failed_probes: dict[str, str] = {}
+    sigterm_pipe: SigtermPipe | None = None
+    """Set only while SIGTERM would, without rankscope, end the process at once."""
+    ended_at: float | None = None
+    """When its code returned or raised."""
+    exit_status: int | None = None
+    parts: Parts = msgspec.field(default_factory=Parts)
+
+
+class Secrets(Message):
+    """Sent before the worker can print them, since it is the supervisor that masks its output."""
+
+    values: list[str]
+    patterns: list[tuple[str, int]]
+    """Regular expressions, each with its flags."""
+
+
+class DumpRequest(Message):
+    """The supervisor wants the entries of the worker's flight recorder."""
+
+
+class StackRequest(Message):
+    pass
+
+
+class StackReply(Message):
+    frames: list[str]
+
+
+class Instructions(Message):
+    variables: dict[str, str] = {}
+    job: tuple[str, int] | None = None
+    publish: str | None = None
+    look_up: bool = False
+
+
+ToSupervisor = Hello | Status | Secrets | StackReply
+ToWorker = DumpRequest | StackRequest | Instructions
+
+
+def for_supervisor(data: bytes) -> ToSupervisor:
+    return cast(ToSupervisor, codec.from_json(cast(type, ToSupervisor), data))
+
+
+def for_worker(data: bytes) -> ToWorker:
+    return cast(ToWorker, codec.from_json(cast(type, ToWorker), data))
+
+
+class LogRecord(Struct):
+    """A record of Python's `logging`. For its second and later handlers, only `text` is sent."""
+
+    text: str = ""
+    """What the handler is about to print, if it prints."""
+    message: str | None = None
+    time: int = 0
+    level: int = 0
+    fields: Attributes = {}
+    stream: str = ""
+    span: tuple[int, int, bool] | None = None
+
+
+class RankStack(Struct):
+    rank: int
+    pid: int | None
+    condition: Condition | Literal["unanswered"]
+    frames: list[str]
+    steps: int
+    idle_s: float
+
+
+class NodeStacks(Struct):
+    """A supervisor's answer to `rankscope stacks`."""
+
+    pid: int
+    ranks: list[RankStack]

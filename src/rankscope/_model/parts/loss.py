@@ -1,0 +1,53 @@
+"""Whether a rank's loss and metrics have stayed finite."""
+
+import zlib
+from typing import Literal
+
+from rankscope._model.codec import Struct
+from rankscope._model.finding import Details, Subject
+from rankscope._model.parts import Part
+
+Weight = Literal["serious", "unsettled", "routine"]
+"""An overflow that a scaler skips is routine. It is too early to judge an unsettled one."""
+
+
+class Episode(Struct):
+    """Values of the loss, or of one metric, that were not finite, one after another."""
+
+    metric: str | None
+    """None for the loss."""
+    value: str
+    step: int | None
+    """That of the first value, from 0. None if no optimizer has been seen to step."""
+    age_s: float
+    finite_at: int | None
+    """The step at which it was finite again."""
+    weight: Weight
+    began_at: float = 0.0
+    ended_at: float | None = None
+
+
+class Loss(Part):
+    name = "loss"
+
+    step: int | None
+    """The latest step whose loss has been read."""
+    metrics: int
+    """The `metric_bit` of every metric that the rank has recorded, combined."""
+    episodes: list[Episode]
+    """For the loss and for the metrics: the first that is over, and the first that is not."""
+
+
+def metric_bit(name: str) -> int:
+    """A one-hash Bloom filter, so that one number says which metrics a rank may have."""
+    return 1 << zlib.crc32(name.encode()) % 62
+
+
+class NonFinite(Details):
+    step: int | None
+    value: str
+    metric: str | None
+    finite_at: int | None
+
+    def subject(self) -> Subject:
+        return Subject("loss", metric=self.metric)
