@@ -54,12 +54,12 @@ def _flag(command: ArgumentParser, name: str, purpose: str) -> None:
 
 def _logs(logs: ArgumentParser) -> None:
     add = logs.add_argument
-    add("--rank", type=_ranks, action="extend", metavar="R", help="only these, as 3 or 0,8-15")
+    add("--rank", type=_ranks, action="extend", metavar="R", help="only these ranks, as 0,8-15")
     add("--attempt", type=_count, metavar="N", help="only this attempt, counted from 0")
     add("--level", type=_level, metavar="L", help="at least debug, info, warn, error or fatal")
-    add("--grep", type=_pattern, metavar="RE", help="only what this regular expression finds")
-    logs.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
-    _flag(logs, "--merge", "fold the same line from many ranks into one")
+    add("--grep", type=_pattern, metavar="RE", help="only records that match this regex")
+    logs.add_argument("-f", "--follow", action="store_true", help="print until the job ends")
+    _flag(logs, "--merge", "print a line once if several ranks wrote it")
 
 
 def _compare(compare: ArgumentParser) -> None:
@@ -78,9 +78,9 @@ def _runs(runs: ArgumentParser) -> None:
     action.add_argument("--json", action="store_true", help="print JSON")
     action.add_argument("--prune", action="store_true", help="delete old runs that have ended")
     add("--keep", type=_count, metavar="N", help="prune all but the newest N")
-    add("--older-than", type=_amount, metavar="DAYS", help="prune what ended longer ago than this")
-    _flag(runs, "--unsent", "prune even what has not reached its collector")
-    _flag(runs, "--dry-run", "only say what would be pruned")
+    add("--older-than", type=_amount, metavar="DAYS", help="prune runs not written to for DAYS")
+    _flag(runs, "--unsent", "also prune runs with data that has not reached the collector")
+    _flag(runs, "--dry-run", "list the runs that would be pruned, and delete nothing")
 
 
 def parser() -> ArgumentParser:
@@ -100,22 +100,22 @@ def parser() -> ArgumentParser:
             added.add_argument("--job", metavar="ID", help="which job in DIR (default: the newest)")
         return added
 
-    command("run", "torchrun, observed: takes all of torchrun's arguments")
-    observed = command("exec", "run any command, observed: it, or what it starts, are the ranks")
+    command("run", "start a job with torchrun and observe it; takes torchrun's arguments")
+    observed = command("exec", "run any command, and observe the ranks that it starts")
     observed.add_argument("line", metavar="COMMAND", nargs=PARSER)
-    report = reading("report", "say what happened, from one or several nodes' journals")
+    report = reading("report", "explain what happened to a job, from its nodes' journals")
     _flag(report, "--json", "print JSON")
-    report.add_argument("--html", metavar="FILE", help="also write a self-contained page")
+    report.add_argument("--html", metavar="FILE", help="also write a self-contained HTML report")
     top = reading("top", "watch a job: its state, its findings, and its ranks, the worst first")
-    _flag(top, "--once", "print the view once, as in a pipe")
-    reading("stacks", "ask a running job where each of its ranks on this host is now")
-    _logs(reading("logs", "print a job's lines and events, in order of time"))
-    _compare(command("compare", "say what changed between two runs, and what is only noise"))
+    _flag(top, "--once", "print the view once and exit (the default in a pipe)")
+    reading("stacks", "print the current Python stack of each rank on this host")
+    _logs(reading("logs", "print a job's output, log records and events in time order"))
+    _compare(command("compare", "show what changed between two runs, and what is only noise"))
     _runs(command("runs", "list the runs, or prune the old ones"))
-    replay = reading("replay", "send what is still unsent to the configured endpoint", False)
+    replay = reading("replay", "send a journal's unsent data to the configured endpoint", False)
     _flag(replay, "--all", "also send what was sent before")
     patience = "give up after this long without progress (default: 30)"
     replay.add_argument("--timeout", type=float, default=30, metavar="SECONDS", help=patience)
     reading("dump", "print a journal as OTLP/JSON lines", False)
-    command("doctor", "show the effective settings and try each signal against the endpoint")
+    command("doctor", "show the settings, and test logs, metrics and traces against the endpoint")
     return root
