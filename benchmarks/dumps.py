@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rankscope._diagnosis.verdict import diagnose
 from rankscope._model.evidence import Evidence, Rank
+from rankscope._model.parts import Parts
 from rankscope._probes.flight_recorder import read_entries
 
 STALLED_S = 600.0
@@ -23,7 +24,7 @@ def read_rank(path: Path) -> Rank:
         dump = PlainData(file).load()
     groups = {name: json.loads(config["ranks"]) for name, config in dump["pg_config"].items()}
     number = int(re.findall(r"\d+", path.name)[-1])
-    parts = {"collectives": read_entries("nccl", dump, groups)}
+    parts = Parts([read_entries("nccl", dump, groups)])
     return Rank(number, "unknown", "running", STALLED_S, True, parts)
 
 

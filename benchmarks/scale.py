@@ -15,6 +15,7 @@ from simulation import RANKS_PER_NODE, Simulation
 
 from rankscope._diagnosis.verdict import diagnose
 from rankscope._export.otlp.messages import data_points, item_lists
+from rankscope._model import codec
 from rankscope._model.evidence import Rank
 from support import BIN, ROOT, run, until
 from support.collector import Collector, Rotel
@@ -137,11 +138,11 @@ def reporting(folder: Path, end: str, ranks: int = 10_000) -> None:
 
 def judging(world_size: int = 10_000, stuck: int = 6_173) -> None:
     """As the leader does it: from the nodes' JSON to the findings."""
-    posted = [json.dumps(rank.to_json()) for rank in three_dimensional(world_size, stuck)]
+    posted = [codec.to_json(rank) for rank in three_dimensional(world_size, stuck)]
     took: dict[str, list[float]] = {"reading": [], "judging": []}
     for _ in range(5):
         began = time.perf_counter()
-        ranks = [Rank.from_json(json.loads(text)) for text in posted]
+        ranks = [codec.from_json(Rank, text) for text in posted]
         read = time.perf_counter()
         [finding] = diagnose(evidence(ranks))
         took["reading"].append(read - began)

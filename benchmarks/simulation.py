@@ -6,7 +6,6 @@ One rank lags from the first third on, and in the end another crashes or hangs.
 """
 
 import argparse
-import json
 import math
 import os
 import random
@@ -21,15 +20,21 @@ from rankscope._base import names
 from rankscope._base.job.identity import Identity
 from rankscope._base.records import DEBUG, ERROR, INFO, WARN, Lines, Log, Span, SpanRef
 from rankscope._base.settings import Settings
+from rankscope._diagnosis import exits
 from rankscope._diagnosis.verdict import diagnose
 from rankscope._export.journal import frames, layout
 from rankscope._export.journal.layout import Category, Segment
 from rankscope._export.otlp.encoding import Encoder, no_pause
 from rankscope._export.otlp.fields import add_attributes
 from rankscope._export.otlp.messages import SCHEMAS
+from rankscope._model import codec, events
+from rankscope._model.codec import replace
 from rankscope._model.evidence import Exit, Rank
 from rankscope._model.finding import Finding
 from rankscope._model.nodes import Placement
+from rankscope._model.parts.collectives import Collectives
+from rankscope._model.parts.timing import Straggling
+from rankscope._supervisor.reporting.timeline import span_quota
 from rankscope._telemetry.registry import Registry
 from support import simulated
 
@@ -158,7 +163,7 @@ class Simulation:
 
     @cached_property
     def _evidence(self) -> list[Rank]:
-        def collectives(waits: bool) -> dict:
+        def collectives(waits: bool) -> Collectives:
             recorder = simulated.Recorder({"0": range(self.ranks)}).train(50)
             return (recorder.call(stage="queued") if waits else recorder).part()
 
@@ -166,8 +171,8 @@ class Simulation:
         for number in range(self.ranks):
             waits, host = number != self.culprit, f"node{number // RANKS_PER_NODE}"
             place = "train.py:50" if waits else "data.py:88"
-            rank = simulated.rank(number, None, HANG_TIMEOUT_S, place, collectives=parts[waits])
-            rank.stack["frames"][:0] = FRAMES
+            rank = simulated.rank(number, None, HANG_TIMEOUT_S, place, parts=[parts[waits]])
+            rank.stack.frames[:0] = FRAMES
             if self.end == "hang":
                 ended = Exit(number, host, "stopped", -15, self.ended)
             elif waits:
@@ -176,7 +181,7 @@ class Simulation:
             else:
                 error = ("ValueError", "sample 4711 is empty", place)
                 ended = Exit(number, host, "failed", 1, self.stopped - 0.4, *error)
-            found.append(rank._replace(exit=ended))
+            found.append(replace(rank, exit=ended))
         return found
 
     def _findings(self) -> list[Finding]:
@@ -188,7 +193,7 @@ class Simulation:
             "step), and loses the time in Model.part_3",
             "Every other rank waits for it.",
             ranks=[self.straggler],
-            evidence={"lag_s": LAG_S, "share": share, "function": "Model.part_3", "phase": "data"},
+            details=Straggling(LAG_S, "Model.part_3", "data", "function", "", share, 0.0, 1),
             key=str(self.straggler),
             began_at=self.lags_from,
             cost_s=share * (self.stopped - self.lags_from),
@@ -198,7 +203,7 @@ class Simulation:
         )
         found = [late]
         if self.end == "hang":
-            alive = [rank._replace(exit=None) for rank in self._evidence]
+            alive = [replace(rank, exit=None) for rank in self._evidence]
             at = self.stopped + HANG_TIMEOUT_S
             found += diagnose(simulated.evidence(alive, at=at, hang_timeout=HANG_TIMEOUT_S))
         return found
@@ -227,14 +232,16 @@ class Simulation:
 
     def _finish(self, agent: Process, place: dict, ranks: range) -> None:
         for rank in self._evidence[ranks.start : ranks.stop]:
-            facts = {names.RANK: rank.rank, names.EVIDENCE_JSON: json.dumps(rank.to_json())}
+            facts = {names.RANK: rank.rank, names.EVIDENCE_JSON: codec.to_json(rank)}
+            facts[names.EVIDENCE_VERSION] = 2
             agent.event(names.EVIDENCE, place | facts, self.ended, level=DEBUG)
-            facts = place | rank.exit.attributes()
+            facts = place | events.of_exit(rank.exit)
             if rank.exit.error_type:
-                lines = [*(f"  {frame}" for frame in FRAMES), rank.exit.detail]
+                lines = [*(f"  {frame}" for frame in FRAMES), exits.detail(rank.exit)]
                 facts[names.STACKTRACE] = "\n".join(["Traceback (most recent call last):", *lines])
             level = ERROR if rank.rank == self.culprit else WARN
-            agent.event(names.WORKER_EXIT, facts, self.ended, f"{rank.name} {rank.exit.act}", level)
+            body = f"{rank.name} {exits.describe(rank.exit)}"
+            agent.event(names.WORKER_EXIT, facts, self.ended, body, level)
         outcome = {names.STATUS: "failed"}
         reason = {names.STOP_REASON: "hang" if self.end == "hang" else "failed"}
         agent.event(names.ATTEMPT_END, place | outcome | reason, self.ended, "attempt 0: failed")
@@ -253,8 +260,8 @@ class Simulation:
             size = {names.NODES: nodes, names.RANKS: list(ranks)}
             agent.event(names.ATTEMPT_START, place | size, self.began - 8, "attempt 0 starts")
             for finding in self._findings() if node == 0 else ():
-                facts = finding.attributes() | {names.RANK: finding.ranks[0]}
-                agent.event(names.FINDING, facts, finding.at, finding.summary, WARN)
+                facts = events.of_finding(finding) | {names.RANK: finding.ranks[0]}
+                agent.event(names.FINDING, facts, finding.noticed_at, finding.summary, WARN)
             self._supervise(agent, place, ranks)
             if not alive:
                 self._finish(agent, place, ranks)
@@ -262,7 +269,7 @@ class Simulation:
             for rank in ranks:
                 resource = place | {names.RANK: rank, names.PROCESS_KIND: "worker"}
                 worker, start = Process(folder, resource, 2 + rank, alive), int(self.began * 1e9)
-                refs = [SpanRef(1, rank * 1000 + n + 2) for n in range(min(shape.span_quota, 100))]
+                refs = [SpanRef(1, rank * 1000 + n + 2) for n in range(min(span_quota(shape), 100))]
                 spans = [Span("Model.part_0", ref, 1, start, start, {}) for ref in refs]
                 worker.write(Category.SPANS, spans, self.began)
                 worker.event("epoch.end", {"epoch": 0, "loss": 0.9}, self.lags_from)

@@ -10,7 +10,8 @@ SCRIPT = """
 import json, logging, torch
 from torch.autograd import Variable
 from rankscope._probes.cuda_graphs import CudaGraphs
-from rankscope._probes.errors import Errors
+from rankscope._probes.errors import ErrorsProbe
+from rankscope._model import codec
 from rankscope._probes.probe import Moment
 from rankscope._probes.timing import calls, marks
 from rankscope._probes.timing.backward import Backward
@@ -19,7 +20,7 @@ from rankscope._probes.timing.steps import Steps
 found, roots = {}, []
 steps = Steps(CudaGraphs())
 steps.hook()
-errors = Errors(steps, int, print)
+errors = ErrorsProbe(steps, int, print)
 Backward(steps, lambda given, step: roots.append(len(given)), True, int)
 marks.current.thread = threading.get_ident()
 weight = torch.ones(3, requires_grad=True)
@@ -27,7 +28,7 @@ optimizer = torch.optim.SGD([weight])
 
 def noted(name):
     errors.read(Moment(4.5))
-    found[name] = errors.read(Moment(5.0)) or []
+    found[name] = codec.to_plain(part.errors) if (part := errors.read(Moment(5.0))) else []
     errors.forget()
 
 def quietly_exit():
@@ -105,7 +106,7 @@ def test_an_error_is_survived_once_the_job_trains_in_its_handler(found):
     assert [each["type"] for each in found["before training in a handler"]] == ["FileNotFoundError"]
     assert found["after training in a handler"] == []
     [new] = found["a new error in that handler"]
-    assert (new["type"], new["context"]) == ("KeyError", [])
+    assert (new["type"], new.get("context")) == ("KeyError", None)
 
 
 def test_the_end_of_the_data_is_no_error_and_a_planned_end_is_told_from_a_swallowed_error(found):

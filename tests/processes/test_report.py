@@ -8,6 +8,8 @@ import shutil
 
 import pytest
 
+from rankscope._model.codec import replace
+from rankscope._model.finding import Details, Subject, WaitRow
 from rankscope._report.page import curves, render
 from rankscope._report.page.curves import thinned
 from rankscope._report.page.ranks import measures
@@ -124,8 +126,17 @@ def test_the_page_stays_small_and_hostile_names_stay_text(browser, tmp_path):
 def test_a_finding_of_an_unknown_kind_is_shown_with_all_of_its_evidence():
     processes = processes_in(FORMAT_1)
     report = build_report("job", processes)
-    evidence = {"retries": 3, "queue_s": 0.25, "function": "load", "links": [{"peer": "<b>"}]}
-    report.findings = [report.findings[1] | {"kind": "slow_link", "evidence": evidence}]
+
+    class SlowLink(Details):
+        retries: int
+        queue_s: float
+        links: list[dict[str, str]]
+
+        def subject(self):
+            return Subject(function="load")
+
+    details = SlowLink(3, 0.25, [{"peer": "<b>"}])
+    report.findings = [replace(report.findings[1], kind="slow_link", details=details)]
     text = re.sub(r"\s*<[^>]*>\s*", " ", html := render(report, processes))
     assert re.search(r"Slow link: probably rank 0.* retries +3 +queue +250 ms", text, re.DOTALL)
     assert re.search(r"links +peer +&lt;b&gt;", text) and 'data-measure="function:load"' in html
@@ -135,7 +146,7 @@ def test_a_stall_that_left_no_last_evidence_still_has_its_chart():
     processes = processes_in(FORMAT_1)
     report = build_report("job", processes)
     hang = report.findings[2]
-    hang["evidence"]["waits"] = [{"ranks": "ranks 0, 2-3"}]
+    hang.details.waits = [WaitRow("ranks 0, 2-3", [(0, 0), (2, 3)], "", "", "", "")]
     waited = measures(report, [])["waited:1"].values
     assert waited[1] == 0 < waited[0] == waited[3] == period_of(hang, report).length
 

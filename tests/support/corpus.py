@@ -21,7 +21,7 @@ _PATH = f"{FOLDER}:{Path(__file__).parent}"
 # Some jobs never end by themselves. They are cancelled this long after their first error finding.
 _PATIENCE_S, _LONGEST_S = 14, 120
 _ALARM = re.compile(
-    r"^rankscope: (no progress|deadlock|ranks? \d(?!.* late each step)|unequal|the ranks|two threads)",
+    r"^rankscope: (no progress|deadlock|ranks? \d(?!.* late )|unequal|the ranks|two threads)",
     re.MULTILINE,
 )
 

@@ -3,7 +3,12 @@
 import sys
 import time
 
+from rankscope._model import codec
+from rankscope._model.codec import replace
 from rankscope._model.evidence import Evidence, Exit, Rank
+from rankscope._model.parts import Parts
+from rankscope._model.parts.progress import StepCount
+from rankscope._model.parts.stack import Stack
 from rankscope._probes.flight_recorder import read_entries
 from support import ROOT, run
 
@@ -104,14 +109,19 @@ class Recorder:
         return read_entries(self.backend, self.dump, self.groups, self.has_captured)
 
 
-def rank(number, recorder=None, idle_s=500.0, at="train.py:50", waits_in="", host=None, **parts):
-    stack = {"frames": [f"{at} in step"], "place": at, "waits_in": waits_in, "cpu_share": 0.0}
-    parts = (
-        {"steps": 50, "stack": stack}
-        | ({"collectives": recorder.part()} if recorder else {})
-        | parts
-    )
-    return Rank(number, host or f"node{number // 8}", "running", idle_s, True, parts)
+def rank(number, recorder=None, idle_s=500.0, at="train.py:50", waits_in="", parts=(), **more):
+    stack = Stack([f"{at} in step"], at, waits_in, cpu_share=0.0)
+    parts = Parts([StepCount(50), stack, recorder and recorder.part(), *parts])
+    return Rank(number, f"node{number // 8}", "running", idle_s, True, parts, **more)
+
+
+def having(rank, *parts):
+    return replace(rank, parts=rank.parts.updated(*parts))
+
+
+def sent(value):
+    """As it arrives in another process."""
+    return codec.from_json(type(value), codec.to_json(value))
 
 
 def ended(number, ending, code=1, time=0.0, error="", message="", host="a", location="a.py:1"):

@@ -1,15 +1,19 @@
 """A finding's lag, period and cost, for simulated ranks whose true delays are known."""
 
 import random
-from dataclasses import replace
 
 import pytest
 from test_timing import Job
 
 from rankscope._diagnosis.paces import latest_own_s
 from rankscope._diagnosis.verdict import as_of, decide, diagnose
+from rankscope._model import events
+from rankscope._model.codec import replace
 from rankscope._model.evidence import Evidence
 from rankscope._model.finding import Finding
+from rankscope._model.parts import Parts
+from rankscope._model.parts.progress import StepCount
+from rankscope._report import older
 from support.simulated import ended
 
 
@@ -24,7 +28,7 @@ class Delayed(Job):
     def delay(self, seconds, ranks=(), phase="other", by_s=0.05):
         def extra(rank, step):
             self.findings |= {(each.kind, each.began_at): each for each in self.open}
-            self.ranks[rank].parts["steps"] = step + 2  # Its first step, 0, took no time.
+            self.ranks[rank].parts = [StepCount(step + 2)]  # Its first step, 0, took no time.
             if ranks and rank == ranks[0]:
                 self.late_steps.append((step + 1, self.now))
                 self.ended_at = self.now + 0.07 + by_s
@@ -65,8 +69,8 @@ def test_a_straggler_has_its_true_lag_period_and_cost(job, before_s, after_s):
     [found] = job.delay(before_s).delay(31, [1]).delay(after_s).last_words()
     assert (found.kind, found.ranks, bool(job.open)) == ("straggler", [1], after_s < 100)
     check_period(found, job, has_ended=after_s > 0)
-    assert found.evidence["lag_s"] == pytest.approx(0.05, rel=0.02)
-    assert found.evidence["share"] == pytest.approx(0.05 / 0.12, rel=0.03)
+    assert found.details.lag_s == pytest.approx(0.05, rel=0.02)
+    assert found.details.share == pytest.approx(0.05 / 0.12, rel=0.03)
     assert found.cost_s == pytest.approx(0.05 * len(job.late_steps), rel=0.02)
     assert f"to step {found.last_step:,}" in found.summary if after_s else " is " in found.summary
 
@@ -81,7 +85,7 @@ def test_the_first_message_is_true_too(job):
     while not job.open:
         job.delay(0.5, [1])
     [found] = job.open
-    assert found.evidence["lag_s"] == pytest.approx(0.05, rel=0.02)
+    assert found.details.lag_s == pytest.approx(0.05, rel=0.02)
     assert found.cost_s == pytest.approx(0.05 * len(job.late_steps), rel=0.05)
 
 
@@ -91,7 +95,7 @@ def test_a_long_delay_that_starts_late_is_not_also_a_slowdown(job):
 
 def test_nor_is_it_one_once_the_late_rank_has_exited(job):
     ranks = [rank.evidence() for rank in job.delay(30).delay(30, [1]).ranks]
-    ranks[1] = ranks[1]._replace(condition="exited")
+    ranks[1] = replace(ranks[1], condition="exited")
     assert diagnose(Evidence(ranks, len(ranks))) == []
 
 
@@ -135,7 +139,7 @@ def test_the_gauge_of_a_steady_lag_is_flat(job):
 def test_slow_input_has_its_true_wait_period_and_cost(job, before_s, after_s):
     job.delay(before_s).delay(60, [0, 1, 2], "data", 0.2).delay(after_s)
     [found] = [each for each in job.last_words() if each.kind == "slow_input"]
-    assert found.evidence["data_s"] == pytest.approx(0.21, rel=0.06)
+    assert found.details.data_s == pytest.approx(0.21, rel=0.06)
     assert found.cost_s == pytest.approx(0.21 * len(job.late_steps), rel=0.03)
     assert found.began_at == pytest.approx(job.late_steps[0][1], abs=1)
     assert found.ended_at == (pytest.approx(job.ended_at, abs=1) if after_s else None)
@@ -151,18 +155,20 @@ def test_a_slowdown_has_its_beginning_and_its_cost(job):
 
 def test_a_stall_costs_its_length_and_ends_what_had_slowed_the_job():
     slow = Finding("straggler", "warning", "", "", began_at=10.0, cost_s=3.0)
-    stall = Finding("hang", "error", "", "", evidence={"idle_s": 5.0}, began_at=40.0)
+    stall = Finding("hang", "error", "", "", is_stall=True, began_at=40.0)
     assert as_of(100.0, [stall, slow]) == [
         replace(stall, cost_s=60.0),
         replace(slow, ended_at=40.0),
     ]
-    assert (stall.passed(70.0).cost_s, stall.passed(70.0).shown()["severity"]) == (30.0, "info")
+    assert (stall.passed(70.0).cost_s, stall.passed(70.0).has_passed) == (30.0, True)
 
 
 def test_a_rank_that_a_signal_killed_is_dated_by_its_peers():
     """It was last seen, and last said how far it had got, a moment before it died."""
-    killed = ended(1, "failed", code=-11, time=50.0)._replace(parts={"steps": 144})
-    victim = ended(0, "lost_peer", time=50.3, error="RuntimeError")._replace(parts={"steps": 150})
+    killed = replace(ended(1, "failed", code=-11, time=50.0), parts=Parts([StepCount(144)]))
+    victim = replace(
+        ended(0, "lost_peer", time=50.3, error="RuntimeError"), parts=Parts([StepCount(150)])
+    )
     for ranks, expected in (([victim, killed], (50.3, 150)), ([killed], (50.6, None))):
         [found] = diagnose(Evidence(ranks, len(ranks), at=60.0, final=True))
         assert (found.began_at, found.step, found.noticed_at) == (*expected, 60.0)
@@ -170,9 +176,11 @@ def test_a_rank_that_a_signal_killed_is_dated_by_its_peers():
 
 def test_an_older_event_gives_the_fields_that_its_evidence_held():
     def lifted(**evidence):
-        event = Finding("any", "error", "", "", evidence=evidence, noticed_at=100.0).attributes()
+        event = events.of_finding(Finding("any", "error", "", "", noticed_at=100.0)) | {
+            "finding.evidence": evidence
+        }
         del event["finding.began_at"], event["finding.noticed_at"]
-        found = Finding.from_attributes(event)
+        found = events.to_finding(event | older.lift_finding(event))
         return found.began_at, found.noticed_at, found.step, found.cost_s
 
     assert lifted(idle_s=8.0) == (92.0, 100.0, None, None)

@@ -7,14 +7,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankscope._diagnosis import detectors, signatures
+from rankscope._diagnosis import detectors, exits, signatures
 from rankscope._diagnosis.detectors.peer_lost import SHARED_STORE_HINT
 from rankscope._diagnosis.exits import ObservedEnd, classify
 from rankscope._diagnosis.verdict import blame_of, decide, diagnose
+from rankscope._model import codec
+from rankscope._model.codec import replace
 from rankscope._model.evidence import Rank
+from rankscope._model.parts import Parts
+from rankscope._model.parts.collectives import Collectives
+from rankscope._model.parts.errors import Error, Errors
+from rankscope._model.parts.memory import Memory, MemorySample
+from rankscope._model.parts.progress import StepCount
 from rankscope._probes.flight_recorder import read_counters
 from rankscope._supervisor.workers.printed import RecentOutput
-from support.simulated import Recorder, ended, evidence, rank, three_dimensional
+from support.simulated import Recorder, ended, evidence, having, rank, three_dimensional
 
 WORLD = {"0": [0, 1, 2]}
 
@@ -96,8 +103,8 @@ def test_every_phrase_is_found_in_a_stream_of_lines(signature, data):
 def died_printing(*lines, code=-signal.SIGABRT):
     output = RecentOutput()
     output.add([*lines, *(f"frame #{n}: <unknown function>" for n in range(60))])
-    parts = {"printed": output.matches()}
-    return Rank(0, "a", parts=parts, exit=classify(0, "a", ObservedEnd(code, 0.0), parts))
+    alive = Rank(0, "a", printed=output.matches())
+    return replace(alive, exit=classify(alive, ObservedEnd(code, 0.0)))
 
 
 @pytest.mark.parametrize(
@@ -132,6 +139,15 @@ def test_what_a_rank_printed_and_survived_is_no_cause():
     output.add(["CUDA out of memory, retrying with a smaller batch"])
     output.forget_survived(margin_s=0)
     assert output.matches() == {}
+
+
+@pytest.mark.parametrize("retries_ran_out", [True, False])
+def test_a_port_that_went_down_is_suspected_only_if_peers_could_not_be_reached(retries_ran_out):
+    said = "NET/IB: Got completion from peer" if retries_ran_out else "nccl: Connection reset"
+    warned = died_printing("NCCL WARN NET/IB : Got async event : port error")
+    down = replace(ended(1, "stopped", -15, host="b"), printed=warned.printed)
+    [finding] = verdict([died_printing(said), down]).findings
+    assert (finding.ranks, finding.certain) == ([1] * retries_ran_out, False)
 
 
 # Crashes
@@ -175,13 +191,15 @@ def test_with_victims_alone_nobody_is_blamed_and_the_restart_bug_is_named():
     ("counted", "detail"), [(True, "SIGKILL (out of memory)"), (False, "SIGKILL")]
 )
 def test_out_of_memory_is_said_only_on_evidence(counted, detail):
-    assert classify(0, "a", ObservedEnd(-9, 0.0, out_of_memory=counted), {}).detail == detail
+    assert (
+        exits.detail(classify(Rank(0, "a"), ObservedEnd(-9, 0.0, out_of_memory=counted))) == detail
+    )
 
 
 @pytest.mark.parametrize(("error", "blamed"), [("RuntimeError", True), ("KeyError", False)])
 def test_a_full_disk_explains_a_cryptic_error_and_not_a_plain_one(error, blamed):
     failed = ended(0, "failed", error=error, message="unknown error 5")
-    [finding] = verdict([failed._replace(parts={"shortages": [". is full"]})]).findings
+    [finding] = verdict([replace(failed, shortages=[". is full"])]).findings
     assert (". is full" in finding.summary, finding.category == "resource") == (blamed, blamed)
 
 
@@ -233,10 +251,10 @@ def test_a_stuck_device_is_found_with_timing_and_left_open_without():
 def test_finished_batches_and_captured_sends_are_no_wait():
     recorder = Recorder(WORLD).train(50).batch().capture_send()
     assert read_counters("nccl", recorder.status).pending is False
-    assert (recorder.part()["pending"], recorder.part()["transfer_pending"]) == (False, False)
+    assert (recorder.part().pending, recorder.part().transfer_pending) == (False, False)
     # Its number is now below the last completed one.
     recorder = Recorder(WORLD).train(50).batch(stage="queued")
-    assert read_counters("nccl", recorder.status).pending and recorder.part()["transfer_pending"]
+    assert read_counters("nccl", recorder.status).pending and recorder.part().transfer_pending
 
 
 def test_a_rank_with_old_batches_is_still_the_one_that_did_not_arrive():
@@ -277,7 +295,7 @@ def test_a_collective_stays_pending_though_a_send_with_its_number_has_completed(
     recorder = Recorder(WORLD).train(2).transfer("send", 1).transfer("send", 1)
     recorder.call(stage="queued").transfer("send", 1)
     assert recorder.status["0"]["last_completed_collective"] == 3
-    assert recorder.part()["oldest"] == ("nccl:0:0", 3)
+    assert recorder.part().oldest == ("nccl:0:0", 3)
 
 
 def test_a_receive_that_was_posted_ahead_does_not_hide_the_wait_behind_it():
@@ -299,8 +317,8 @@ def test_a_send_and_its_receive_that_both_wait_are_no_deadlock():
 
 @pytest.mark.parametrize("waits_in", ["call", ""])
 def test_a_backend_with_no_recorder_is_named_in_the_verdict(waits_in):
-    part = {"pending": False, "unrecorded": "nccl2"}
-    finding = first([rank(n, waits_in=waits_in * bool(n), collectives=part) for n in range(3)])
+    part = Collectives(unrecorded="nccl2")
+    finding = first([rank(n, waits_in=waits_in * bool(n), parts=[part]) for n in range(3)])
     assert not finding.certain and "the nccl2 backend has no flight recorder" in finding.summary
 
 
@@ -356,7 +374,7 @@ def test_in_three_dimensions_the_root_is_found_and_each_group_is_named(stuck):
     finding = first(three_dimensional(320, stuck))
     assert (finding.ranks, finding.certain) == ([stuck], True)
     assert "nccl:all_reduce #13 of group tp" in finding.summary
-    assert any("of group dp" in row["operation"] for row in finding.evidence["waits"])
+    assert any("of group dp" in row.operation for row in finding.details.waits)
 
 
 # Stalls
@@ -364,8 +382,8 @@ def test_in_three_dimensions_the_root_is_found_and_each_group_is_named(stuck):
 
 def test_a_thousand_equal_stacks_are_one_group():
     ranks = [rank(n, waits_in="call" * (n != 617), at=f"a.py:{int(n == 617)}") for n in range(1000)]
-    groups = first(ranks).evidence["stacks"]
-    assert [group["ranks"] for group in groups] == ["rank 617", "ranks 0-616, 618-999"]
+    groups = first(ranks).details.stacks
+    assert [group.ranks for group in groups] == ["rank 617", "ranks 0-616, 618-999"]
 
 
 def test_a_node_that_is_cut_off_does_not_accuse_its_own_waiting_rank():
@@ -378,19 +396,19 @@ def test_waiting_for_a_rank_that_is_busy_is_no_hang():
 
 
 def test_a_rank_that_is_not_observed_is_not_idle():
-    assert first([rank(0), rank(1)._replace(condition="unobserved")]) is None
+    assert first([rank(0), replace(rank(1), condition="unobserved")]) is None
     assert first([rank(0), rank(1)]).kind == "hang"
 
 
 def test_a_job_whose_every_rank_is_stopped_is_suspended_and_not_hung():
-    stopped = [rank(n)._replace(condition="stopped") for n in range(2)]
+    stopped = [replace(rank(n), condition="stopped") for n in range(2)]
     assert first(stopped) is None
     assert first([*stopped, rank(2, waits_in="call")]).ranks == [0, 1]
 
 
 def pausing(idle_s=25, longest=0.5, **stack):
     slow = rank(2, queued(0), idle_s, longest_pause_s=longest)
-    slow.parts["stack"] |= stack
+    slow = having(slow, replace(slow.stack, **stack))
     return [rank(0, queued(1), idle_s), rank(1, queued(1), idle_s), slow]
 
 
@@ -430,20 +448,23 @@ def test_work_and_pauses_that_the_job_has_had_before_give_none(excuse):
     ids=["a leak", "far from the limit", "a cache that has filled", "one leap", "slight"],
 )
 def test_memory_is_a_finding_only_if_it_grows_steadily_toward_the_limit(mebibytes, free, warns):
-    window = [(second, size * 2**20) for second, size in enumerate(mebibytes)]
-    memory = {"windows": [window], "total": window[-1][1], "children": 800 * 2**20, "shared": True}
-    memory |= {"free": free * 2**20, "limit": (free + 1100) * 2**20}
-    finding = first([Rank(3, "a", parts={"memory": memory})])
+    window = [MemorySample(second, size * 2**20) for second, size in enumerate(mebibytes)]
+    memory = Memory(window[-1].used, 800 * 2**20, windows=[window], shared=True)
+    memory.free, memory.limit = free * 2**20, (free + 1100) * 2**20
+    finding = first([Rank(3, "a", parts=Parts([memory]))])
     assert (finding is not None) == warns
     assert not warns or (finding.ranks == [3] and "in 20 s" in finding.summary)
 
 
 def out_of_memory(number=0, **memory):
     failed = ended(number, "failed", error="OSError", message="[Errno 12] Cannot allocate memory")
-    return failed._replace(parts={"memory": {"peak": 1100 * 2**20} | memory})
+    return having(failed, Memory(peak=1100 * 2**20, **memory))
 
 
-LEAK = [(second, size * 2**20) for second, size in enumerate([300, 500, 700, 900, 1100, 200])]
+LEAK = [
+    MemorySample(second, size * 2**20)
+    for second, size in enumerate([300, 500, 700, 900, 1100, 200])
+]
 
 
 @pytest.mark.parametrize(
@@ -461,10 +482,11 @@ def test_advice_on_a_lack_of_memory_fits_the_job(memory, begins, advice):
 
 
 def test_a_warning_of_growth_outlasts_a_pause_in_it_near_the_limit():
-    memory = {"windows": [LEAK[:5]], "total": LEAK[4][1], "children": 0, "shared": True}
-    memory |= {"free": 2**28, "limit": 2**31}
-    warning = first([Rank(0, "a", parts={"memory": memory})])
-    paused = Rank(0, "a", parts={"memory": memory | {"windows": [[*LEAK[:5], (5, LEAK[4][1])]]}})
+    memory = Memory(LEAK[4].used, windows=[LEAK[:5]], free=2**28, limit=2**31, shared=True)
+    warning = first([Rank(0, "a", parts=Parts([memory]))])
+    paused = Rank(
+        0, "a", parts=Parts([replace(memory, windows=[[*LEAK[:5], MemorySample(5, LEAK[4].used)]])])
+    )
     assert first([paused], open_findings=[warning]) == warning
     assert first([Rank(0, "a")], open_findings=[warning]) is None
 
@@ -472,11 +494,9 @@ def test_a_warning_of_growth_outlasts_a_pause_in_it_near_the_limit():
 # Errors that were caught
 
 
-def finished(number, error=None, time=0.0, **known):
-    errors = [{"how": "handled", "type": "RuntimeError", "message": "", "time": time} | known]
-    errors[0] |= {"steps_since": 0, "moves_since": 0} | (error or {})
-    parts = {"steps": 20} | ({"errors": errors} if error else {})
-    return ended(number, "finished", 0, time)._replace(parts=parts)
+def finished(number, error=None, time=0.0):
+    caught = error and Errors([replace(Error("handled", "RuntimeError", "", time), **error)])
+    return having(ended(number, "finished", 0, time), StepCount(20), caught)
 
 
 LOST = {"message": "gloo: Connection closed by peer", "interrupted": True}
@@ -509,8 +529,8 @@ def test_a_detector_that_fails_costs_only_itself(monkeypatch, caplog):
 
 def test_evidence_survives_json_and_keys_from_a_later_version():
     ranks = three_dimensional(160, 9)
-    later = [json.loads(json.dumps(each.to_json())) | {"new": 1} for each in ranks]
-    assert first(list(map(Rank.from_json, later))) == first(ranks)
+    later = [json.loads(codec.to_json(each)) | {"new": 1} for each in ranks]
+    assert first([codec.from_plain(Rank, each) for each in later]) == first(ranks)
 
 
 def test_without_records_the_rank_that_aborts_on_unequal_tensors_is_not_blamed():

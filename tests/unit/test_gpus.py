@@ -1,6 +1,5 @@
 """The real sampling process and bindings over a stand-in for the driver, and the GPU's detector."""
 
-import json
 import sys
 from types import SimpleNamespace
 
@@ -9,8 +8,12 @@ import pytest
 
 from rankscope._base import names
 from rankscope._diagnosis.verdict import decide, diagnose
+from rankscope._model import codec
+from rankscope._model.codec import replace
 from rankscope._model.evidence import Rank
-from rankscope._supervisor.gpus.monitor import Gpu, GpuMonitor
+from rankscope._model.parts import Parts
+from rankscope._model.parts.gpu import Gpu, GpuReading
+from rankscope._supervisor.gpus.monitor import GpuHistory, GpuMonitor
 from support import until
 from support.fake_nvml import FakeNvml
 from support.simulated import Recorder, ended, evidence, rank
@@ -37,15 +40,15 @@ def node(tmp_path, monkeypatch):
 
     def part(number):
         gpus.listen()
-        worker = Rank(number, "host", parts={"gpu": {"uuid": "abcd"[number]}})
-        return json.loads(json.dumps(gpus.complete(worker).parts["gpu"]))
+        worker = Rank(number, "host", parts=Parts([Gpu("abcd"[number])]))
+        return codec.to_plain(gpus.complete(worker).part(Gpu))
 
     yield SimpleNamespace(driver=driver, gpus=gpus, clock=clock, part=part)
     gpus.close()
 
 
 def test_nothing_is_started_until_a_worker_names_a_gpu(node, samplers):
-    assert node.gpus.complete(Rank(0, "host")).parts == {}
+    assert node.gpus.complete(Rank(0, "host")).parts == Parts()
     node.gpus.finish(has_failed=True)
     assert not samplers()
 
@@ -57,7 +60,7 @@ def test_with_no_driver_nothing_is_said(captured, samplers, capfd, caplog, tmp_p
     monkeypatch.setattr(sys, "path", ["", str(tmp_path), *sys.path])
     gpus, worker = (
         GpuMonitor(0, clock := stopped_clock()),
-        Rank(0, "h", parts={"gpu": {"uuid": "a"}}),
+        Rank(0, "h", parts=Parts([Gpu("a")])),
     )
     gpus.complete(worker)
     until(lambda: gpus.listen() or not samplers())
@@ -125,22 +128,22 @@ def test_a_sampler_that_is_killed_accuses_no_gpu(node, samplers):
 
 
 def test_a_throttle_counts_only_if_it_held_for_most_of_the_last_half_minute():
-    gpu = Gpu("a", 0, clock := stopped_clock())
+    gpu = GpuHistory("a", 0, clock := stopped_clock())
 
     def after(readings, bits):
         for _ in range(readings):
             clock.now += 2
-            gpu.hear({"clock_events": bits}, in_use=True)
-        return gpu.part().get("throttled")
+            gpu.hear(GpuReading("a", clock_events=bits), in_use=True)
+        return gpu.part().throttled
 
-    assert after(1, 0x4) is None
+    assert after(1, 0x4) == []
     assert after(15, 0x1) == [] == after(4, 0x48)
     assert after(8, 0x4C) == ["thermal"]
     assert after(8, 0x4) == ["power cap"]
 
 
 def with_gpu(worker, **state):
-    return worker._replace(parts=worker.parts | {"gpu": {"uuid": "a", "index": 3} | state})
+    return replace(worker, parts=worker.parts.updated(Gpu("a", 3, **state)))
 
 
 def all_waiting(*states):

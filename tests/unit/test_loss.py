@@ -1,7 +1,6 @@
 """The loss probe and its detector, on real tensors, with the ranks run one after another."""
 
 import gc
-import json
 import weakref
 from math import inf, nan
 
@@ -13,18 +12,21 @@ from torch.amp import GradScaler
 from rankscope import put_metric
 from rankscope._diagnosis.detectors import nonfinite
 from rankscope._instruments import cuda, meter
+from rankscope._model.codec import replace
 from rankscope._model.evidence import Rank
-from rankscope._probes.loss import Loss
+from rankscope._model.parts import Parts
+from rankscope._model.parts.progress import StepCount
+from rankscope._probes.loss import LossProbe
 from rankscope._probes.probe import Moment
 from rankscope.testing import capture
 from support.fake_cuda import FakeCuda
-from support.simulated import ended, evidence
+from support.simulated import ended, evidence, sent
 
 
 class Trainer:
     def __init__(self):
         self.steps = 0
-        self.probe = Loss(lambda: self.steps, lambda tensors: None)
+        self.probe = LossProbe(lambda: self.steps, lambda tensors: None)
 
     def backward(self, *roots):
         tensors = [torch.tensor(r) if type(r) is float else r for r in roots]
@@ -59,10 +61,10 @@ def ranks_of(*scripts, age_s=5.0):
     for number, script in enumerate(scripts):
         with capture():
             script(trainer := Trainer())
-            part = json.loads(json.dumps(trainer.probe.read(Moment(0))))
-        for episode in (part or {}).get("episodes", ()):
-            episode["age_s"] = age_s
-        ranks.append(Rank(number, "a", parts={"steps": trainer.steps, "loss": part}))
+            part = trainer.probe.read(Moment(0))
+        for episode in part.episodes if part else ():
+            episode.age_s = age_s
+        ranks.append(Rank(number, "a", parts=sent(Parts([StepCount(trainer.steps), part]))))
     return ranks
 
 
@@ -86,7 +88,7 @@ def test_the_rank_whose_loss_was_first_is_named():
     assert finding.summary == (
         "the loss became inf at step 7 on rank 1 on host a, and later on ranks 0, 2"
     )
-    assert (finding.ranks, finding.certain, finding.evidence["step"]) == ([1], True, 7)
+    assert (finding.ranks, finding.certain, finding.details.step) == ([1], True, 7)
 
 
 def test_all_ranks_at_once_names_none_and_nor_does_a_pipelines_last_stage():
@@ -136,7 +138,7 @@ def test_a_nan_in_the_last_step_or_just_before_a_crash_counts_at_the_end():
     assert not said(*last) and said(*last, final=True)[0][1] == [0]
     ranks = ranks_of(lambda t: t.train(5).backward(nan), lambda t: t.train(5).backward(1.0))
     assert not nonfinite.detect(evidence(ranks, final=True))
-    ranks[0] = ranks[0]._replace(exit=ended(0, "failed").exit)
+    ranks[0] = replace(ranks[0], exit=ended(0, "failed").exit)
     assert nonfinite.detect(evidence(ranks, final=True))[0].ranks == [0]
 
 
@@ -168,8 +170,8 @@ def test_what_is_routine_is_no_alarm_at_any_moment(script):
 
         def look(*roots):
             backward(*roots)
-            episodes = trainer.probe.read(Moment(0))["episodes"]
-            assert "serious" not in [each["weight"] for each in episodes]
+            episodes = trainer.probe.read(Moment(0)).episodes
+            assert "serious" not in [each.weight for each in episodes]
 
         trainer.backward = look
         script(trainer)
@@ -300,8 +302,8 @@ def test_a_loss_on_a_gpu_keeps_its_step_though_it_is_read_later():
                 gpu.advance(0.7)
             with gpu.capture():
                 trainer.backward(gpu.tensor(1.0))
-            assert cuda.usage.device == 1 and trainer.probe.read(Moment(0))["step"] < 14
+            assert cuda.usage.device == 1 and trainer.probe.read(Moment(0)).step < 14
             gpu.drain()
-            assert trainer.probe.read(Moment(0, ending=True))["step"] == 19
+            assert trainer.probe.read(Moment(0, ending=True)).step == 19
 
     assert always_said(script) == [("the loss became nan at step 7 on rank 0 on host a", [0])]

@@ -14,6 +14,7 @@ from rankscope._base.masking import secrets
 from rankscope._base.masking.masker import Masker
 from rankscope._diagnosis.signatures import SIGNATURES
 from rankscope._diagnosis.verdict import decide
+from rankscope._model import codec
 from rankscope._model.evidence import Evidence, Rank
 from support import corpus
 from support.tokens import leaked, tokens
@@ -158,7 +159,7 @@ def test_no_verdict_changes_even_if_our_own_words_are_passwords():
     masker.spared = [phrase for each in SIGNATURES for phrase in each.phrases]
 
     def verdict(ranks):
-        ranks = list(map(Rank.from_json, ranks))
+        ranks = codec.from_plain(list[Rank], ranks)
         found = decide(Evidence(ranks, len(ranks), hang_timeout=corpus.HANG_TIMEOUT_S, final=True))
         return found.status, [(f.kind, f.ranks, f.certain, f.category) for f in found.findings]
 

@@ -10,6 +10,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 from rankscope._instruments.cuda import Usage
+from rankscope._model.parts.collectives import Collectives
 from rankscope._probes import collectives
 from rankscope._probes.cuda_graphs import CudaGraphs
 from rankscope._probes.nccl_dump import ask_server
@@ -84,13 +85,13 @@ def cuda(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch.distributed.distributed_c10d", c10d)
     monkeypatch.setattr("rankscope._instruments.cuda.usage", Usage())
     build.torch, build.c10d, build.make_group, build.group = torch, c10d, make_group, make_group()
-    build.graphs, build.probe = CudaGraphs(), collectives.FlightRecorder()
+    build.graphs, build.probe = CudaGraphs(), collectives.CollectivesProbe()
     build.graph, build.generic_graph = graphs.CUDAGraph(), generic.Graph()
     yield build
     build.cuda_answers.set()
 
 
-PENDING, IDLE = ({"on_device": True, "pending": each} for each in (True, False))
+PENDING, IDLE = (Collectives(pending=each, on_device=True) for each in (True, False))
 
 
 def test_a_dump_that_hangs_in_cuda_blocks_no_probe_and_is_asked_for_once(cuda):
@@ -100,7 +101,7 @@ def test_a_dump_that_hangs_in_cuda_blocks_no_probe_and_is_asked_for_once(cuda):
     assert [cuda.probe.read(ABNORMAL) for _ in range(3)] == [PENDING] * 3
     assert cuda.probe.progress() == before and until(lambda: cuda.queries) == 1
     cuda.cuda_answers.set()
-    assert until(lambda: cuda.probe.read(ABNORMAL).get("oldest")) == ("nccl:0:0", 6)
+    assert until(lambda: cuda.probe.read(ABNORMAL).oldest) == ("nccl:0:0", 6)
     assert (cuda.queries, cuda.queries_with_the_gil) == (1, 0)
 
 
@@ -108,7 +109,7 @@ def test_entries_are_never_read_with_the_gil_even_if_the_counters_show_nothing_p
     cuda.recorder.timing = True
     cuda.recorder.train().call(stage="queued"), cuda.cuda_answers.set(), cuda.probe.progress()
     assert cuda.probe.read(Moment(0.0, failing=True, ending=True)) == IDLE and cuda.queries == 0
-    assert until(lambda: cuda.probe.read(ABNORMAL).get("oldest")) == ("nccl:0:0", 11)
+    assert until(lambda: cuda.probe.read(ABNORMAL).oldest) == ("nccl:0:0", 11)
     assert cuda.queries_with_the_gil == 0
 
 
@@ -121,7 +122,7 @@ def test_cuda_is_left_alone_during_a_capture_and_a_replay_is_progress(cuda, kind
     (graph := getattr(cuda, kind)).capture_begin()
     assert cuda.probe.read(ABNORMAL) == PENDING and cuda.queries == 0
     getattr(graph, end)(), graph.replay(), graph.replay()
-    assert until(lambda: cuda.probe.read(ABNORMAL).get("oldest")) and cuda.graphs.progress() == 2
+    assert until(lambda: cuda.probe.read(ABNORMAL).oldest) and cuda.graphs.progress() == 2
 
 
 def test_on_rocm_progress_is_seen_without_reading_the_recorder(cuda):
@@ -137,8 +138,8 @@ def test_a_group_that_takes_an_old_name_has_its_own_members_and_no_history(cuda)
     cuda.make_group(ranks=(0, 2))
     cuda.recorder.groups = {"destroyed": [], "0": [0, 2]}
     cuda.recorder.call(stage="queued"), cuda.probe.progress()
-    [group] = until(lambda: cuda.probe.read(ABNORMAL).get("groups")).values()
-    assert group["ranks"] == [0, 2] and len(group["recent"]) == 1
+    [group] = until(lambda: cuda.probe.read(ABNORMAL).groups).values()
+    assert group.ranks == [0, 2] and len(group.recent) == 1
 
 
 @pytest.mark.parametrize("switch", ["backend", "variable", "torchcomms"])
@@ -149,7 +150,7 @@ def test_a_backend_that_has_no_recorder_is_told_of(cuda, monkeypatch, switch):
     monkeypatch.setenv("TORCH_DIST_USE_NCCL2", str(int(switch == "variable")))
     cuda.probe.progress()
     expected = "torchcomms" if switch == "torchcomms" else "nccl2"
-    assert cuda.probe.read(STALLED)["unrecorded"] == expected
+    assert cuda.probe.read(STALLED).unrecorded == expected
 
 
 def test_counters_that_a_batch_sets_back_are_progress(cuda):

@@ -1,6 +1,5 @@
 """Supervisors driven step by step, with a passed-in clock, fake workers and no process."""
 
-import json
 import signal
 from types import SimpleNamespace
 
@@ -9,17 +8,26 @@ import pytest
 from rankscope._base import names
 from rankscope._base.masking.masker import Masker
 from rankscope._base.records import NO_SPAN
-from rankscope._model import messages
+from rankscope._model import codec, messages
+from rankscope._model.evidence import Rank
 from rankscope._model.nodes import Placement
+from rankscope._model.parts.collectives import Collectives
+from rankscope._model.parts.progress import StepCount
+from rankscope._model.parts.stack import Stack
 from rankscope._probes.monitor import Monitor
 from rankscope._probes.probe import Probe
 from rankscope._supervisor.nodes.exchange import NoExchange
-from rankscope._supervisor.reporting.timeline import MAX_TRACED_NODES
+from rankscope._supervisor.reporting.timeline import (
+    MAX_TRACED_NODES,
+    span_quota,
+    traces_node,
+    traces_workers,
+)
 from rankscope._supervisor.supervisor import Policy, Supervisor
 from rankscope._supervisor.workers.memory import memory_limit, oom_kills
 from rankscope._supervisor.workers.status_server import Inbox
 from rankscope._supervisor.workers.worker import Teardown, WatchedWorker
-from support.simulated import Recorder
+from support.simulated import Recorder, sent
 from support.tokens import tokens
 
 
@@ -40,7 +48,7 @@ class FakeWorker(Probe):
     def __init__(self, rank, size, clock):
         self.state, self.steps, self.pid, self.kills, self.details = "training", 0, 1, [], 0
         self.inbox, self.size = Inbox(pid=1), size
-        self.inbox.request_detail = lambda: self.monitor.request_detail()
+        self.inbox.tell = lambda request: self.monitor.request_dump()
         self.watched = WatchedWorker(rank, rank, f"host{rank}", NO_SPAN, self.inbox)
         self.watched.attach(self, clock.now)
         recorder = Probe()
@@ -51,11 +59,11 @@ class FakeWorker(Probe):
         self.signals = []
 
     def _send(self, message):
-        self.inbox.statuses.append(json.loads(json.dumps(message)))
+        self.inbox.statuses.append(sent(message))
 
     def _collectives(self, moment):
         if not moment.in_detail:
-            return {"pending": self.state == "waiting", "on_device": True}
+            return Collectives(pending=self.state == "waiting", on_device=True)
         self.details += 1
         recorder = Recorder({"0": list(range(self.size))}).train()
         return (recorder.call(stage="queued") if self.state == "waiting" else recorder).part()
@@ -66,7 +74,7 @@ class FakeWorker(Probe):
         return self.steps
 
     def read(self, moment):
-        return self.steps
+        return StepCount(self.steps)
 
     def advance(self):
         self.steps += self.state in ("training", "broken")
@@ -99,7 +107,7 @@ class Reporter:
     def finding_began(self, finding, final):
         self.began.append(finding)
 
-    def finding_ended(self, finding, final, replaced):
+    def finding_ended(self, finding, final):
         self.ended.append(finding)
 
     def gauge(self, name, value, attributes, unit=""):
@@ -120,10 +128,15 @@ class Link:
         self.store, self.connected = store, True
 
     def post(self, key, message):
-        self.store |= {key: json.dumps(message)} if self.connected else {}
+        self.store |= {key: message} if self.connected else {}
 
     def read(self, keys):
-        return {k: json.loads(self.store[k]) for k in keys if self.connected and k in self.store}
+        return {k: self.store[k] for k in keys if self.connected and k in self.store}
+
+
+def blamed(node):
+    culprit = node.said.verdict.culprit
+    return culprit.rank, culprit.host, culprit.cause
 
 
 class Cluster:
@@ -200,8 +213,9 @@ def test_a_timeout_of_zero_takes_no_dump_and_raises_no_alarm():
 def test_what_a_node_posts_is_masked_in_every_part():
     cluster, token = Cluster(size=2), tokens()["GitHub"]
     node = cluster.nodes[1]
-    node.said.mask = Masker().mask_data
-    node.worker.watched._fetched["stack"] = {"frames": [f"/{token}/a.py:1 in f"], "waits_in": ""}
+    masked = Masker().mask_data
+    node.said.mask = lambda rank: codec.from_plain(Rank, masked(codec.to_plain(rank)))
+    node.worker.watched._fetched.stack = Stack([f"/{token}/a.py:1 in f"])
     cluster.run(5, "waiting", "frozen")
     assert "/***/a.py" in node.link.store["1"] and token not in repr(node.link.store)
 
@@ -220,7 +234,7 @@ def test_if_asked_every_node_ends_its_workers_and_the_culprit_stays_on_record():
     for index in range(3):
         cluster.end(index, -signal.SIGKILL, "hang")
     for node in cluster.run(3).nodes:
-        assert (node.said.verdict.status, node.said.verdict.culprit[:3]) == (
+        assert (node.said.verdict.status, blamed(node)) == (
             "failed",
             (1, "host1", "hang"),
         )
@@ -233,7 +247,7 @@ def test_a_node_that_vanishes_is_named():
     for index in (0, 1):
         cluster.nodes[index].worker.watched.output.add(["gloo: Connection closed by peer"])
         cluster.end(index, 1, "failed")
-    assert cluster.run(20).said.verdict.culprit[:3] == (2, "host2", "node_lost")
+    assert blamed(cluster.run(20)) == (2, "host2", "node_lost")
 
 
 def test_a_node_that_is_cut_off_raises_its_own_alarm_and_blames_nobody():
@@ -336,7 +350,7 @@ def test_the_limit_and_the_oom_counter_of_either_cgroup_version(
 @pytest.mark.parametrize("nodes", [1, 8, 128, 312, 313, 1250, 12_500])
 def test_an_attempts_spans_stay_near_ten_thousand_at_any_size(nodes):
     places = [Placement(0, node, nodes, 8 * nodes) for node in range(nodes)]
-    spans = sum(6 * p.traces_node + 8 * (2 * p.traces_workers + p.span_quota) for p in places)
+    spans = sum(6 * traces_node(p) + 8 * (2 * traces_workers(p) + span_quota(p)) for p in places)
     assert min(nodes, MAX_TRACED_NODES) * 6 <= spans <= 10_000
 
 

@@ -1,7 +1,6 @@
 """From marks to findings, for simulated ranks whose true times are known."""
 
 import gc
-import json
 import random
 import sys
 import time
@@ -15,7 +14,11 @@ from hypothesis import strategies as st
 from rankscope._base import names
 from rankscope._diagnosis import goodput
 from rankscope._diagnosis.verdict import diagnose
+from rankscope._model.codec import replace
 from rankscope._model.evidence import Evidence, Rank
+from rankscope._model.parts import Parts
+from rankscope._model.parts.gpu import Gpu
+from rankscope._model.parts.timing import Timing
 from rankscope._probes.timing import marks, probe
 from rankscope._probes.timing.gaps import Gaps, computes_loss
 from rankscope._probes.timing.marks import (
@@ -32,6 +35,7 @@ from rankscope._probes.timing.marks import (
 )
 from rankscope._probes.timing.pace import Counters
 from rankscope._probes.timing.split import Splitter
+from support.simulated import sent
 
 END = OTHER | UPDATED | STEP
 USUAL = {"data": 0.01, "forward": 0.02, "backward": 0.03, "optimizer": 0.005, "other": 0.005}
@@ -125,7 +129,7 @@ class SimulatedRank:
     def __init__(self, number, job):
         self.number, self.queue, self.counters = number, deque([job.now, END]), Counter()
         self.clock = probe._Clock(self.queue, lambda: self.read(job.now), Splitter())
-        self.clock._give_way, self.parts, self.upstream = bool, {}, None
+        self.clock._give_way, self.parts, self.upstream = bool, [], None
 
     def read(self, now):
         totals = self.counters
@@ -137,12 +141,17 @@ class SimulatedRank:
     def evidence(self):
         list(self.clock.advance())
         pace = self.clock.pace
-        timing = {"steps": pace.steps, "own_s": pace.own_s, "stretches": pace.stretches()}
-        timing |= {"slowdown": pace.trend.slowdown(), "has_queue": False, "first_step_at": 1.0}
-        timing |= {"training_s": self.clock.training_s, "checkpoint_s": 0.0}
-        timing |= {"passes": 4, "upstream": self.upstream}
-        parts = {"phases": json.loads(json.dumps(timing))} | self.parts
-        return Rank(self.number, "a", parts=parts)
+        timing = Timing(
+            first_step_at=1.0,
+            training_s=self.clock.training_s,
+            checkpoint_s=0.0,
+            stretches=pace.stretches(),
+            has_queue=False,
+            upstream=self.upstream,
+            passes=4,
+            slowdown=pace.trend.slowdown(),
+        )
+        return Rank(self.number, "a", parts=Parts([sent(timing), *self.parts]))
 
 
 class Job:
@@ -198,9 +207,9 @@ def test_a_rank_15_percent_slower_is_named_with_its_phase_and_cost(phase, every,
     job = Job().run(healthy_s)
     before = job.steps
     [found] = job.run(40, on([1], every, **{phase: 0.0105 * every})).open
-    assert job.kinds == [("straggler", 1)] and found.evidence["phase"] == phase
-    assert found.evidence["cost_s"] == pytest.approx((job.steps - before) * 0.0105, rel=0.1)
-    assert found.evidence["lag_s"] == pytest.approx(0.0105, rel=0.1)
+    assert job.kinds == [("straggler", 1)] and found.details.phase == phase
+    assert found.details.cost_s == pytest.approx((job.steps - before) * 0.0105, rel=0.1)
+    assert found.details.lag_s == pytest.approx(0.0105, rel=0.1)
 
 
 @pytest.mark.parametrize(("exchange_s", "kinds"), [(0.1, [("straggler", 1)]), (0.3, [])])
@@ -219,15 +228,15 @@ def test_a_slow_network_hides_a_straggler_only_once_it_costs_little(exchange_s, 
 )
 def test_the_deepest_cause_is_given_or_none(extra, cause, words):
     [found] = Job().run(8, on([2], **extra)).open
-    assert found.evidence["cause"] == cause and words in found.summary
+    assert found.details.cause == cause and words in found.summary
 
 
 @pytest.mark.parametrize(("clock_hz", "cause"), [(1.1e9, "gpu_throttled"), (1.9e9, "phase")])
 def test_a_power_cap_is_the_cause_only_of_a_slower_clock(clock_hz, cause):
     job = Job()
     for rank, hertz in zip(job.ranks, (1.9e9, clock_hz, 1.9e9), strict=True):
-        rank.parts = {"gpu": {"throttled": ["power cap"], "clock_hz": hertz}}
-    assert job.run(8, on([1], backward=0.03)).open[0].evidence["cause"] == cause
+        rank.parts = [Gpu("a", throttled=["power cap"], clock_hz=hertz)]
+    assert job.run(8, on([1], backward=0.03)).open[0].details.cause == cause
 
 
 @pytest.mark.parametrize(("late", "lags"), [(0, [0.02]), (1, [0.0075]), (2, [])])
@@ -236,7 +245,7 @@ def test_work_that_fits_into_a_pipelines_bubble_costs_nothing(late, lags):
     for rank in job.ranks[1:]:
         rank.upstream = rank.number - 1
     found = job.run(8, on([late], other=0.02)).open
-    assert [each.evidence["lag_s"] for each in found] == pytest.approx(lags)
+    assert [each.details.lag_s for each in found] == pytest.approx(lags)
 
 
 def test_a_slow_node_is_named_whole_and_recovers():
@@ -255,7 +264,7 @@ def test_one_mishap_and_rank_zeros_pauses_accuse_nobody():
     assert Job().run(30).run(4, on([1], data=0.05)).run(30).kinds == []
     job = Job().run(120, on([0], every=40, other=1.0))
     assert job.kinds == []
-    training = goodput.Training.of(
+    training = goodput.training_of(
         [goodput.RankTime(1.0, job.steps, rank.clock.training_s, 0) for rank in job.ranks]
     )
     assert training.training_s == pytest.approx(job.steps * 0.07, rel=0.03)
@@ -284,15 +293,15 @@ def test_a_job_that_slows_down_says_since_when_and_where(monkeypatch):
     monkeypatch.setattr("rankscope._probes.timing.pace.time.time", lambda: job.now)
     assert job.run(30).run(5, on([0, 1, 2], forward=0.04)).run(5).kinds == []
     [found] = job.run(15, on([0, 1, 2], forward=0.04)).open
-    assert (found.kind, found.evidence["phase"]) == ("slowdown", "forward")
-    assert found.evidence["since"] == pytest.approx(41, abs=1)
+    assert (found.kind, found.details.phase) == ("slowdown", "forward")
+    assert found.details.since == pytest.approx(41, abs=1)
     assert "110 ms where it took 70 ms" in found.summary
     assert job.run(3).open == []
 
 
 def test_ranks_that_do_not_wait_for_each_other_are_not_compared():
     quick, slow = Job(size=2).run(8), Job(size=2).run(8, on([0, 1], forward=0.02))
-    ranks = [r.evidence()._replace(rank=n) for n, r in enumerate([*quick.ranks, *slow.ranks])]
+    ranks = [replace(r.evidence(), rank=n) for n, r in enumerate([*quick.ranks, *slow.ranks])]
     assert diagnose(Evidence(ranks, 4)) == []
 
 
