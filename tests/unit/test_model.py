@@ -6,14 +6,18 @@ import sys
 
 import pytest
 
+from rankscope._diagnosis import detectors
+from rankscope._diagnosis.verdict import diagnose
 from rankscope._model import codec, events
-from rankscope._model.evidence import Rank
+from rankscope._model.evidence import Evidence, Rank
 from rankscope._model.finding import Details, Finding
 from rankscope._model.nodes import NodeStatus, from_post, to_post
-from rankscope._model.parts import Parts
+from rankscope._model.parts import Part, Parts
 from rankscope._model.parts.errors import Error, Errors
 from rankscope._model.parts.memory import MemoryGrowth
 from rankscope._model.parts.progress import StepCount
+from rankscope._probes.monitor import Monitor
+from rankscope._probes.probe import Probe
 from support import ROOT, run
 from support.simulated import sent
 
@@ -42,6 +46,28 @@ def test_a_finding_comes_back_from_its_event_even_if_its_details_were_cut():
     assert events.to_finding(attributes) == finding
     del attributes["finding.evidence"]["bytes"]
     assert events.to_finding(attributes) == codec.replace(finding, details=Details())
+
+
+def test_a_new_signal_needs_only_its_type_its_probe_and_its_detector(monkeypatch):
+    class OpenFiles(Part):
+        name = "open_files"
+        count: int
+
+    class OpenFilesProbe(Probe):
+        def read(self, moment):
+            return OpenFiles(900)
+
+    def detect(evidence):
+        return [
+            Finding("descriptors", "warning", f"{part.count} files", "", ranks=[rank.rank])
+            for rank, part in evidence.having(OpenFiles)
+        ]
+
+    monkeypatch.setattr(detectors, "OTHERS", [*detectors.OTHERS, detect])
+    statuses = []
+    Monitor([OpenFilesProbe()], statuses.append).report()
+    [finding] = diagnose(Evidence([sent(Rank(3, "a", parts=sent(statuses[0]).parts))], 4))
+    assert (finding.summary, finding.ranks, finding.hosts) == ("900 files", [3], ["a"])
 
 
 @pytest.mark.slow
