@@ -92,7 +92,7 @@ def test_texts_that_say_nothing_of_a_ranks_part(text):
     assert signatures.match(text) is None
 
 
-@given(st.sampled_from(signatures.SIGNATURES), st.data())
+@given(st.sampled_from(signatures.rows()), st.data())
 def test_every_phrase_is_found_in_a_stream_of_lines(signature, data):
     phrase = data.draw(st.sampled_from(signature.phrases))
     line = f"{data.draw(st.text('abc '))} NCCL Xid (0): 79, {phrase}"

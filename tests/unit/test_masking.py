@@ -12,7 +12,7 @@ from opentelemetry import trace
 import rankscope
 from rankscope._base.masking import secrets
 from rankscope._base.masking.masker import Masker
-from rankscope._diagnosis.signatures import SIGNATURES
+from rankscope._diagnosis import signatures
 from rankscope._diagnosis.verdict import decide
 from rankscope._model import codec
 from rankscope._model.evidence import Evidence, Rank
@@ -156,7 +156,7 @@ def test_no_verdict_changes_even_if_our_own_words_are_passwords():
     words = "uncaught handled thread running stopped exited finished failed library frames errors"
     secrets.learn([*words.split(), "in_flight", "lost_peer", "timed_out", "broadcast", "memory"])
     masker = Masker([re.compile(r"gloo:\d|^call$|^send$|^all_reduce$")])
-    masker.spared = [phrase for each in SIGNATURES for phrase in each.phrases]
+    masker.spared = signatures.phrases()
 
     def verdict(ranks):
         ranks = codec.from_plain(list[Rank], ranks)

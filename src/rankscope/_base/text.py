@@ -46,7 +46,12 @@ def rank_ranges(ranks: list[int]) -> list[tuple[int, int]]:
 
 
 def rank_list(ranks: list[int], most: int = 8) -> str:
-    """`[0, 1, 2, 5]` as `ranks 0-2, 5`."""
+    """`[0, 1, 2, 5]` as `ranks 0-2, 5`. Negative numbers stand for ranks that a log does not name."""
+    if unnamed := sum(rank < 0 for rank in ranks):
+        others = (
+            f"{rank_list([n for n in ranks if n >= 0], most)} and " if unnamed < len(ranks) else ""
+        )
+        return others + plural(unnamed, "unnamed rank")
     runs = rank_ranges(ranks)
     parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:most]]
     more = f", ... ({len(ranks)} in all)" if len(runs) > most else ""

@@ -62,6 +62,15 @@ def _logs(logs: ArgumentParser) -> None:
     _flag(logs, "--merge", "print a line once if several ranks wrote it")
 
 
+def _explain(explain: ArgumentParser) -> None:
+    add = explain.add_argument
+    purpose = "a log, a flight-recorder dump, a folder of them, or - for standard input"
+    add("paths", metavar="PATH", nargs="+", help=purpose)
+    _flag(explain, "--json", "print JSON")
+    add("--html", metavar="FILE", help="also write a self-contained HTML report")
+    add("--journal", metavar="DIR", help="also write a journal, for the other commands to read")
+
+
 def _compare(compare: ArgumentParser) -> None:
     add = compare.add_argument
     add("a", metavar="A", nargs="?", help="a folder or a job's id (default: the run before B)")
@@ -103,6 +112,7 @@ def parser() -> ArgumentParser:
     command("run", "start a job with torchrun and observe it; takes torchrun's arguments")
     observed = command("exec", "run any command, and observe the ranks that it starts")
     observed.add_argument("line", metavar="COMMAND", nargs=PARSER)
+    _explain(command("explain", "name the rank and the cause, from the logs of any PyTorch job"))
     report = reading("report", "explain what happened to a job, from its nodes' journals")
     _flag(report, "--json", "print JSON")
     report.add_argument("--html", metavar="FILE", help="also write a self-contained HTML report")

@@ -85,7 +85,7 @@ def find_absence(evidence: Evidence, patience: float) -> Absence | None:
         idle = min((ranks[number].idle_s for number in waiters), default=0.0)
         longest = max((ranks[number].idle_s for number in waiters), default=0.0)
         all_heard = all(root in ranks for root in roots)
-        seen = all(rank.condition != "unobserved" for rank in free)
+        seen = all(rank.condition not in ("unobserved", "unreported") for rank in free)
         free.sort(
             key=lambda rank: (stalls.blocking_error(rank) is None, rank.condition not in _FROZEN)
         )

@@ -1,8 +1,10 @@
 """Which of a rank's errors explains what became of it. One that it survived explains nothing."""
 
+import re
+
 from rankscope._diagnosis import signatures
 from rankscope._diagnosis.signatures import Signature
-from rankscope._model.evidence import Rank
+from rankscope._model.evidence import Ending, Rank
 from rankscope._model.finding import FaultCategory
 from rankscope._model.parts.errors import Error
 
@@ -13,10 +15,22 @@ _QUEUED_STEPS = 64
 _BLOCKED_ON_THREAD = ("/queue.py:", "/threading.py:", "/concurrent/futures/", "/multiprocessing/")
 
 
+# In torch's long messages, the sentences that name the parameter or the code at fault.
+_KEY_SENTENCES = re.compile(
+    r"Parameter at index \d+ (?:with name \S{1,200} )?has been marked as ready twice"
+    r"|Parameter(?:s| indices) which did not receive grad for rank \d+: .{1,200}"
+    r"|Developer debug context: .{1,200}"
+)
+
+
 def signature_of(error: Error) -> Signature | None:
     """The errors that led to it are searched too."""
     chain = [*error.context, (error.type, error.message, "")]
     return signatures.match("\n".join(f"{kind}: {message}" for kind, message, _ in chain))
+
+
+def ending_of(error: Error) -> Ending:
+    return signatures.victim_ending(signature_of(error)) or "failed"
 
 
 def fatal_error(rank: Rank) -> Error | None:
@@ -59,7 +73,9 @@ def gist(message: str) -> str:
     is_relayed = "Original Traceback" in message
     line = " ".join(lines[: 1 + lines[0].endswith(":")])
     line = f"{lines[0]} {lines[-1]}" if is_relayed else line
-    return line if len(line) <= 300 else f"{line[:300].rpartition(' ')[0] or line[:300]} ..."
+    line = line if len(line) <= 300 else f"{line[:300].rpartition(' ')[0] or line[:300]} ..."
+    buried = (found.strip() for found in _KEY_SENTENCES.findall(message[:20_000]))
+    return " ".join([line, *[found for found in buried if found not in line][:2]])
 
 
 def describe(error: Error) -> str:

@@ -26,6 +26,8 @@ class Signature(NamedTuple):
     """What the text must also hold, where the phrases alone are too common."""
     meaning: str = ""
     """What happened, where the text itself does not say."""
+    is_setup: bool = False
+    """It shows that the job could not form."""
 
 
 _LIBRARY = re.compile(r"gloo|nccl|c10d|TCPStore|Dist(Network|Store|Backend)Error", re.IGNORECASE)
@@ -35,7 +37,7 @@ _PEER = "Look at the other ranks and hosts first, and then at the network betwee
 
 # The first row that matches wins. NCCL's watchdog wraps a CUDA error in its own words, so causes
 # come first; and NCCL calls a lost peer a system error, so victims come before the vague rows.
-SIGNATURES = (
+_BUILT_IN = (
     Signature("cuda_ecc", "cause", "hardware", ("uncorrectable ECC error",), _DRAIN),
     Signature("gpu_lost", "cause", "hardware", ("fallen off the bus", "GPU is lost"), _DRAIN),
     Signature("hardware_xid", "cause", "hardware", ("NVRM: Xid",), _DRAIN, beside=_HARDWARE_XID),
@@ -56,7 +58,7 @@ SIGNATURES = (
         "cuda_assert",
         "cause",
         "code",
-        ("device-side assert triggered",),
+        ("device-side assert triggered", "] Assertion `", "HSA_STATUS_ERROR_EXCEPTION"),
         "An index or a label is probably out of range. Rerun with CUDA_LAUNCH_BLOCKING=1 for "
         "the line.",
     ),
@@ -64,7 +66,8 @@ SIGNATURES = (
         "cuda_bad_access",
         "cause",
         "code",
-        ("an illegal memory access", "misaligned address", "an illegal instruction"),
+        ("an illegal memory access", "misaligned address", "an illegal instruction",
+         "Memory access fault by GPU"),
         "Rerun with CUDA_LAUNCH_BLOCKING=1 to find the kernel. If only this GPU does it, suspect "
         "the GPU.",
     ),
@@ -82,6 +85,7 @@ SIGNATURES = (
         ("No CUDA GPUs are available", "Found no NVIDIA driver", "driver on your system is too old",
          "CUDA driver version is insufficient", "CUDA-capable device(s) is/are busy"),
         "Check `nvidia-smi`, the driver and CUDA_VISIBLE_DEVICES on this host.",
+        is_setup=True,
     ),
     Signature(
         "fabric_manager",
@@ -97,7 +101,9 @@ SIGNATURES = (
         "code",
         ("Duplicate GPU detected", "Multiple Ranks are using the same GPU",
          "invalid device ordinal"),
-        "Give each rank a GPU of its own, with torch.cuda.set_device(LOCAL_RANK).",
+        "Give each rank a GPU of its own, with torch.cuda.set_device(LOCAL_RANK), and start no "
+        "more ranks on a host than it has GPUs.",
+        is_setup=True,
     ),
     Signature(
         "infiniband_fatal",
@@ -140,7 +146,7 @@ SIGNATURES = (
         "host_memory",
         "cause",
         "resource",
-        ("Cannot allocate memory", "can't allocate memory", "std::bad_alloc", "MemoryError",
+        ("Cannot allocate memory", "running low on memory", "can't allocate memory", "std::bad_alloc", "MemoryError",
          "is killed by signal: Killed"),
         "The host probably ran out of memory. Use less, or ask for more.",
     ),
@@ -164,6 +170,34 @@ SIGNATURES = (
         "resource",
         ("EADDRINUSE", "Address already in use"),
         "Another process has the port. Choose a different one.",
+        is_setup=True,
+    ),
+    Signature(
+        "rendezvous_timeout",
+        "cause",
+        "unknown",
+        ("RendezvousTimeoutError", "clients joined", "client socket has timed out",
+         "in store based barrier"),
+        "Check that every node was started, with the same address, port, id and number of nodes, "
+        "and that they can reach that port.",
+        meaning="not every node joined in time",
+        is_setup=True,
+    ),
+    Signature(
+        "unused_parameters",
+        "cause",
+        "code",
+        ("Expected to have finished reduction",),
+        "Some parameters got no gradient. Use them in the loss, freeze them, or give DDP "
+        "find_unused_parameters=True. TORCH_DISTRIBUTED_DEBUG=DETAIL prints their names.",
+    ),
+    Signature(
+        "ready_twice",
+        "cause",
+        "code",
+        ("mark a variable ready only once",),
+        "A parameter got two gradients in one backward pass. Checkpoint with use_reentrant=False, "
+        "and use no parameter outside the model's forward.",
     ),
     Signature(
         "gloo_sizes",
@@ -230,6 +264,8 @@ SIGNATURES = (
         _PEER,
         beside=_LIBRARY,
     ),
+    Signature("rendezvous_lost", "lost_peer", "unknown", ("RendezvousConnectionError",),
+              "The node that holds the rendezvous has ended or cannot be reached. Read its log."),
     Signature("nvlink", "either", "hardware",
               ("uncorrectable NVLink error", "peer GPU memory over nvlink"),
               "The fault is in this GPU, its peer or the link. Check `nvidia-smi nvlink -e`."),
@@ -263,45 +299,77 @@ SIGNATURES = (
               "This host's InfiniBand port went down. Check `ibstat`, its cable and its switch."),
 )  # fmt: skip
 
-BY_NAME = {signature.name: signature for signature in SIGNATURES}
-_PHRASES = [phrase for signature in SIGNATURES for phrase in signature.phrases]
-# Every phrase holds one of these, so most output is passed over after a few quick searches.
-_CLUES = (
+# Nearly every phrase holds one of these, so most output is passed over after a few quick searches.
+_FRAGMENTS = (
     "rror",
     "emory",
-    "ime",
+    "imeout",
     "onnect",
     "CUDA",
     "GPU",
     "dump",
     "losed",
     "evice",
-    "ile",
     "what()",
 )
-_UNCLUED = [phrase for phrase in _PHRASES if not any(clue in phrase for clue in _CLUES)]
-_BY_CLUE = {clue: [phrase for phrase in _PHRASES if clue in phrase] for clue in _CLUES}
+
+
+class _Table:
+    def __init__(self, own: Sequence[Signature] = ()) -> None:
+        self.rows = (*own, *_BUILT_IN)
+        self.phrases = [phrase for row in self.rows for phrase in row.phrases]
+        self.by_fragment: dict[str, list[str]] = {}
+        for phrase in self.phrases:
+            fragment = next((each for each in _FRAGMENTS if each in phrase), phrase)
+            self.by_fragment.setdefault(fragment, []).append(phrase)
+
+
+_table = _Table()
+
+
+def use(own: Sequence[Signature]) -> None:
+    """Put the user's signatures in front of ours."""
+    global _table
+    _table = _Table(own)
+
+
+def rows() -> Sequence[Signature]:
+    return _table.rows
+
+
+def named(name: str) -> Signature:
+    return next(row for row in reversed(_table.rows) if row.name == name)
+
+
+def phrases() -> list[str]:
+    return _table.phrases
+
+
+def keywords() -> list[str]:
+    """A text that matches a signature holds one of these."""
+    return list(_table.by_fragment)
+
+
+def _phrases_in(text: str) -> list[str]:
+    groups = (group for fragment, group in _table.by_fragment.items() if fragment in text)
+    return [phrase for group in groups for phrase in group if phrase in text]
 
 
 def match(text: str, with_clues: bool = False) -> Signature | None:
-    for signature in SIGNATURES:
-        found = (with_clues or signature.role != "clue") and any(
-            phrase in text for phrase in signature.phrases
-        )
-        if found and (signature.beside is None or signature.beside.search(text)):
-            return signature
+    present = set(_phrases_in(text))
+    for row in _table.rows if present else ():
+        is_found = (with_clues or row.role != "clue") and not present.isdisjoint(row.phrases)
+        if is_found and (row.beside is None or row.beside.search(text)):
+            return row
     return None
 
 
 def match_lines(lines: Sequence[str]) -> Iterator[tuple[Signature, str]]:
     text = "\n".join(lines)
-    likely = [phrase for clue, phrases in _BY_CLUE.items() if clue in text for phrase in phrases]
-    if present := [phrase for phrase in (*likely, *_UNCLUED) if phrase in text]:
+    if present := _phrases_in(text):
         for line in text.split("\n"):
-            if any(phrase in line for phrase in present) and (
-                signature := match(line, with_clues=True)
-            ):
-                yield signature, line
+            if any(phrase in line for phrase in present) and (row := match(line, with_clues=True)):
+                yield row, line
 
 
 def victim_ending(signature: Signature | None) -> Ending | None:
@@ -317,7 +385,7 @@ def strongest(names: Sequence[str]) -> Signature | None:
     return next(
         (
             signature
-            for signature in SIGNATURES
+            for signature in _table.rows
             if signature.name in names and signature.role != "clue"
         ),
         None,

@@ -10,7 +10,7 @@ from rankscope._diagnosis.wait_graph import (
     describe_tensors,
     operation_name,
 )
-from rankscope._model.evidence import Evidence, Rank
+from rankscope._model.evidence import UNNAMED, Evidence, Rank
 from rankscope._model.finding import FaultCategory, StackRow, WaitRow, Waits
 
 _MAX_GROUPS = 16
@@ -22,6 +22,7 @@ _CONDITIONS = {
     "exited": "has exited",
     "silent": "is on a node that has gone silent",
     "unobserved": "cannot be observed",
+    "unreported": "has left no report of its own, unlike its peers",
 }
 
 
@@ -127,7 +128,9 @@ def _last_collective(graph: WaitGraph, rank: Rank) -> str:
 
 
 def _listed(ranks: Sequence[Rank]) -> tuple[str, list[tuple[int, int]]]:
-    return rank_list(numbers(ranks), _MAX_RANGES), rank_ranges(numbers(ranks))[:_MAX_RANGES]
+    return rank_list(numbers(ranks), _MAX_RANGES), rank_ranges(
+        [n for n in numbers(ranks) if n > UNNAMED]
+    )[:_MAX_RANGES]
 
 
 def _stack_rows(evidence: Evidence, suspects: Sequence[int]) -> list[StackRow]:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from rankscope._base.errors import Guard
 from rankscope._diagnosis import detectors
 from rankscope._diagnosis.delays import GAP_S, History
-from rankscope._diagnosis.detectors import gpu_error
+from rankscope._diagnosis.detectors import gpu_error, nonfinite
 from rankscope._diagnosis.detectors.peer_lost import SHARED_STORE_HINT, has_restart_bug
 from rankscope._diagnosis.onset import dated_cause
 from rankscope._model.codec import replace
-from rankscope._model.evidence import Evidence, Exit
+from rankscope._model.evidence import UNNAMED, Evidence, Exit
 from rankscope._model.finding import Finding
 from rankscope._model.verdict import Blame, Culprit, Verdict
 
@@ -46,10 +46,17 @@ def _run(detector: detectors.Detector, evidence: Evidence) -> list[Finding]:
 
 def _completed(finding: Finding, detector: str, evidence: Evidence) -> Finding:
     """Fill in the fields that detectors leave out."""
-    ranks = list(finding.ranks[:_MAX_RANKS_NAMED])
+    # If the likeliest culprit has no number, naming the next one would mislead.
+    is_named = not finding.ranks or finding.ranks[0] > UNNAMED
+    ranks = [rank for rank in finding.ranks[:_MAX_RANKS_NAMED] if is_named and rank > UNNAMED]
     lost = {rank: node.host for node in evidence.lost for rank in node.ranks}
     hosts = (evidence.by_rank[r].host if r in evidence.by_rank else lost.get(r) for r in ranks)
-    finding = replace(finding, ranks=ranks, hosts=list(dict.fromkeys(filter(None, hosts))))
+    finding = replace(
+        finding,
+        ranks=ranks,
+        hosts=list(dict.fromkeys(filter(None, (*hosts, *finding.hosts)))),
+        certain=finding.certain and is_named,
+    )
     finding = replace(finding, detector=detector, attempt=evidence.attempt)
     if is_cause(finding):
         dated = finding if finding.began_at else dated_cause(finding, evidence)
@@ -66,8 +73,9 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     causes = (_run(detector, evidence) for detector in detectors.CAUSES)
     found = next(filter(None, causes), [])
     others = [finding for detector in detectors.OTHERS for finding in _run(detector, evidence)]
-    with Guard("relating a failure to the GPUs' errors"):
+    with Guard("relating a failure to what came before it"):
         found = [gpu_error.explain(cause, others, evidence) for cause in found]
+        found = [nonfinite.explain(cause, others) for cause in found]
     return sorted([*found, *others], key=precedence)
 
 
@@ -107,6 +115,8 @@ def _status(evidence: Evidence, cause: Finding | None) -> tuple[str, str]:
     reasons, victims = evidence.stop_reasons, evidence.ended("lost_peer", "timed_out")
     failed = evidence.ended("failed")
     if "cancelled" in reasons and not failed:
+        if cause and cause.kind == "stopped":
+            return "cancelled", cause.summary
         while_hung = f" while hung: {cause.summary}" if cause else ""
         return "cancelled", TOLD_TO_STOP + while_hung
     if cause:

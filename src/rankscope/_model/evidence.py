@@ -16,12 +16,19 @@ from rankscope._model.parts.progress import StepCount
 from rankscope._model.parts.stack import Stack
 
 T = TypeVar("T")
-Condition = Literal["running", "unresponsive", "stopped", "exited", "silent", "unobserved"]
+Condition = Literal[
+    "running", "unresponsive", "stopped", "exited", "silent", "unobserved", "unreported"
+]
 """`unresponsive` holds the GIL or is frozen, `stopped` got SIGSTOP, and `silent` is on a node that
-has gone quiet. `unobserved` has no working probes, so its lack of progress means nothing."""
+has gone quiet. `unobserved` has no working probes, so its lack of progress means nothing.
+`unreported` left no timeout in the log, or no dump, where nearly all other ranks did."""
 Ending = Literal["finished", "failed", "lost_peer", "timed_out", "stopped"]
 """Only `failed` is the rank's own doing. `stopped` was ended by its launcher."""
 
+StopReason = Literal["time_limit", "preemption", "requeue", "cancelled"]
+
+UNNAMED = -1
+"""A process whose rank a log does not give has this number, or a lower one."""
 _NO_STACK, _NO_COLLECTIVES = Stack(), Collectives()
 
 
@@ -61,6 +68,8 @@ class Rank(Struct):
     """It has shown progress that we can see, so the lack of it can mean a hang."""
     parts: Parts = msgspec.field(default_factory=Parts)
     exit: Exit | None = None
+    label: str = ""
+    """What a log calls it, if it gives no rank."""
 
     # Its place in a job that has several kinds of rank, several models, or has been resumed.
     role: str = ""
@@ -87,7 +96,8 @@ class Rank(Struct):
 
     @property
     def name(self) -> str:
-        return f"rank {self.rank} on host {self.host}"
+        who = self.label or (f"rank {self.rank}" if self.rank > UNNAMED else "an unnamed rank")
+        return f"{who} on host {self.host}" if self.host else who
 
     @property
     def ending(self) -> Ending | None:
@@ -116,6 +126,15 @@ class LostNode(Struct):
     node_rank: int | None
     host: str
     ranks: list[int]
+    is_reported: bool = False
+    """The scheduler has said that it failed."""
+
+
+class Stop(Struct):
+    """The job was ended from outside."""
+
+    signal: int | None = None
+    reason: StopReason | None = None
 
 
 @dataclass
@@ -131,10 +150,14 @@ class Evidence:
     final: bool = False
     """The attempt is over."""
     stop_reasons: frozenset[str] = frozenset()
-    """Why launchers stopped their workers: `cancelled`, `rescaled`, `hang` or `error`."""
+    """Why launchers stopped their workers: `cancelled`, `rescaled`, `hang` or `error`.
+
+    It is `stall` where only dumps with pending collectives show that the job was stuck.
+    """
     lost: Sequence[LostNode] = ()
     open_findings: Sequence[Finding] = ()
     """What the detectors found the last time, and has not passed."""
+    stop: Stop | None = None
     _derived: dict[object, object] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -151,6 +174,9 @@ class Evidence:
 
     def ended(self, *endings: Ending) -> list[Rank]:
         return [rank for rank in self.by_rank.values() if rank.ending in endings]
+
+    def has_timed_out(self) -> bool:
+        return "stall" in self.stop_reasons or bool(self.ended("timed_out"))
 
     def was_told_to_stop(self) -> bool:
         """If so, a lost peer is no fault: some launcher always stops its workers first."""

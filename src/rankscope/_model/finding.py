@@ -30,6 +30,15 @@ class Subject(NamedTuple):
     metric: str | None = None
 
 
+class Citation(Struct):
+    """A line of a log that a finding rests on."""
+
+    file: str
+    line: int
+    """From 1. It is 0 for a dump."""
+    text: str
+
+
 class Details(Struct):
     """The facts behind a finding. Users get its fields as `evidence`."""
 
@@ -136,6 +145,7 @@ class Finding(Struct):
     hosts: list[str] = []
     has_passed: bool = False
     """Its detector no longer reports it. One that has ended, like a NaN, may still be reported."""
+    citations: list[Citation] = []
     was_replaced: bool = False
     """It passed because a better account took its place, and not because the job recovered."""
 
@@ -165,6 +175,7 @@ class Finding(Struct):
 
     def public_fields(self) -> dict[str, Plain]:
         """As users get it, in `report --json` and at the webhook."""
-        renamed = {"at": self.noticed_at, "evidence": to_plain(self.details)}
+        lines = {"lines": to_plain(self.citations)} if self.citations else {}
+        renamed = {"at": self.noticed_at, "evidence": to_plain(self.details) | lines}
         fields = msgspec.structs.asdict(self) | renamed
         return {name: fields[name] for name in _PUBLIC_FIELDS.split()}

@@ -11,7 +11,7 @@ from rankscope._base.console import say
 from rankscope._base.records import ERROR, INFO, WARN, SpanRef
 from rankscope._base.state import process
 from rankscope._base.system.threads import Deadline
-from rankscope._diagnosis.signatures import SIGNATURES
+from rankscope._diagnosis import signatures
 from rankscope._model.nodes import Placement
 from rankscope._model.verdict import Verdict
 from rankscope._supervisor.attempt import Attempt, NodeSetup
@@ -34,7 +34,7 @@ class Job:
     @staticmethod
     def on(pipeline: Pipeline, command: Sequence[str], journal: str, report_on: str) -> "Job":
         """A job that is recorded through this pipeline. The last line points to `report_on`."""
-        pipeline.masker.spared = [phrase for each in SIGNATURES for phrase in each.phrases]
+        pipeline.masker.spared = signatures.phrases()
         parts = (pipeline.cleaner, pipeline.tracer, pipeline.registry)
         timeline = Timeline(*parts, pipeline.send_event, pipeline.send_spans)
         chosen = pipeline.settings

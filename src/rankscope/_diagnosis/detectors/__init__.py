@@ -15,8 +15,10 @@ from rankscope._diagnosis.detectors import (
     node_lost,
     nonfinite,
     peer_lost,
+    setup,
     slow_input,
     slowdown,
+    stopped,
     straggler,
     swallowed_error,
 )
@@ -27,6 +29,7 @@ Detector = Callable[[Evidence], Iterable[Finding]]
 
 # Each of these may say why the attempt stalled or failed. Only the first that does so is used.
 CAUSES: list[Detector] = [
+    setup.detect,
     mismatch.detect,
     deadlock.detect,
     hang.detect,
@@ -34,6 +37,7 @@ CAUSES: list[Detector] = [
     node_lost.detect,
     early_exit.detect,
     peer_lost.detect,
+    stopped.detect,
     swallowed_error.detect,
     long_pause.detect,
 ]

@@ -4,7 +4,7 @@ import re
 import signal
 
 from rankscope._base.text import rank_list, size
-from rankscope._diagnosis import errors, exits, signatures
+from rankscope._diagnosis import errors, exits, gpu_memory, signatures
 from rankscope._diagnosis.detectors import memory_growth
 from rankscope._model.codec import replace
 from rankscope._model.evidence import Evidence, Exit, Rank
@@ -19,6 +19,7 @@ _OTHER_HOST_MARGIN_S = 10.0
 _POLL_MARGIN_S = 0.6
 # Errors that a program's own logic raises, which a full disk is unlikely to explain.
 _PLAIN_ERRORS = re.compile(r"(Value|Key|Index|Type|Attribute|Name|Assertion|ZeroDivision)Error")
+_FROM_CUDA = re.compile(r"CUDA error|CUBLAS_|cuDNN|CUDNN_|HIP error")
 
 
 def _slack(each: Exit) -> float:
@@ -26,7 +27,11 @@ def _slack(each: Exit) -> float:
 
 
 def _is_out_of_memory(each: Exit) -> bool:
-    return each.out_of_memory or exits.signature_of(each) is signatures.BY_NAME["host_memory"]
+    return each.out_of_memory or exits.signature_of(each) is signatures.named("host_memory")
+
+
+def _is_setup(each: Exit, rank: Rank) -> bool:
+    return (found := exits.signature_of(each)) is not None and found.is_setup and not rank.steps
 
 
 def _is_vague(each: Exit) -> bool:
@@ -57,6 +62,8 @@ def _hidden_failure(rank: Rank) -> Exit | None:
 
 
 def _likeness(each: Exit) -> tuple[object, ...]:
+    if exits.signature_of(each) is signatures.named("cuda_out_of_memory"):
+        return ("out of GPU memory",)  # Each rank runs out on another line, with other figures.
     text = re.sub(r"0x[0-9a-f]+|\d+", "", errors.gist(each.message))
     return each.error_type or each.code, each.location, text
 
@@ -88,14 +95,24 @@ def _meaning(evidence: Evidence, rank: Rank, ended: Exit) -> tuple[str, FaultCat
         errors.signature_of(uncaught) if ended.error_type and uncaught else None
     )
     signature = None if signatures.is_victim(signature) else signature
+    if signature is signatures.named("cuda_out_of_memory") and (
+        why := gpu_memory.explain(ended.message)
+    ):
+        return f" ({why.words})", "resource", why.advice
     if _is_out_of_memory(ended):
         return _lack_of_memory(evidence, rank)
+    # A failed kernel prints why, and the next call into CUDA raises an error that does not say.
+    printed = signatures.strongest(list(rank.printed))
+    if printed and printed.role == "cause" and not signature and _FROM_CUDA.search(ended.message):
+        said = errors.gist(rank.printed[printed.name])
+        return f" (after printing {said!r})", printed.category, printed.advice
     if signature and signature.meaning:
         short = [signature.meaning, *short]
     is_known = signature is not None and signature.category not in ("resource", "unknown")
     if short and not is_known and not _PLAIN_ERRORS.fullmatch(ended.error_type):
         advice = signature.advice if signature else "The host's shortage is the likely cause."
-        return f" ({'; '.join(short)})", "resource", advice
+        category = signature.category if signature and signature.is_setup else "resource"
+        return f" ({'; '.join(short)})", category, advice
     if signature:
         return "", signature.category, signature.advice
     if ended.error_type:
@@ -137,8 +154,8 @@ def _first_failure(
     rank = evidence.by_rank[first.rank]
     addition, category, advice = _meaning(evidence, rank, first)
     summary = f"{_after_leak(evidence, first)}{rank.name} {exits.describe(first)}{addition}"
-    if (
-        exits.signature_of(first) is signatures.BY_NAME["gloo_sizes"]
+    if exits.signature_of(first) is signatures.named(
+        "gloo_sizes"
     ):  # Only a dump could name the odd rank.
         summary = f"ranks gave one collective unequal tensors, and on the smaller one {summary}"
         return Finding("collective_mismatch", "error", summary, advice, category)
@@ -167,7 +184,8 @@ def _first_failure(
     certain = not (alike or rivals or starting or early or _is_vague(first))
     details = Failure(first.cause, exits.detail(first), first.location)
     ranks = list(dict.fromkeys([first.rank, *alike, *rivals]))
-    return Finding(first.cause, "error", summary, advice, category, ranks, certain, details)
+    kind = "setup" if _is_setup(first, rank) else first.cause
+    return Finding(kind, "error", summary, advice, category, ranks, certain, details)
 
 
 def _named_by_all(evidence: Evidence, first: Exit, alike: list[int]) -> Finding | None:
@@ -187,7 +205,7 @@ def _common_failure(evidence: Evidence, first: Exit, alike: list[int]) -> Findin
     everyone = len(alike) == evidence.world_size
     who = "every rank" if everyone else f"each of {rank_list(alike)}"
     return Finding(
-        "common_failure",
+        "setup" if _is_setup(first, evidence.by_rank[first.rank]) else "common_failure",
         "error",
         f"{_after_leak(evidence, first)}{who} {exits.describe(first)}{addition}",
         f"No one rank or host is to blame. {advice}",

@@ -82,7 +82,7 @@ def detect(evidence: Evidence) -> list[Finding]:
     if evidence.final:
         if known and not all(rank.ending == "finished" for rank in evidence.ranks):
             return [known]
-        if not evidence.ended("timed_out") or evidence.ended("failed"):
+        if not evidence.has_timed_out() or evidence.ended("failed"):
             return []
     elif not evidence.hang_timeout or not any(rank.idle_s >= _STUCK_S for rank in evidence.ranks):
         return []

@@ -36,7 +36,7 @@ def _at_the_end(evidence: Evidence, known: Finding | None) -> list[Finding]:
         return []
     found = known
     # A collective may give up before our own timeout does.
-    gave_up = evidence.ended("timed_out") or known
+    gave_up = evidence.has_timed_out() or known
     if not (known and known.ranks) and gave_up and (absence := find_absence(evidence, 0)):
         found = _finding(evidence, absence)
         found = found if found.ranks or not known else known

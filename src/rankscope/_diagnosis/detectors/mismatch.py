@@ -67,7 +67,7 @@ def _calls_by_seq(histories: list[tuple[Group, list[Rank]]]) -> dict[int, list[_
 
 def _aborted_on_size(rank: Rank) -> bool:
     signature = exits.signature_of(rank.exit) if rank.exit and rank.ending == "failed" else None
-    return signature is signatures.BY_NAME["gloo_sizes"]
+    return signature is signatures.named("gloo_sizes")
 
 
 def _find(evidence: Evidence) -> _Mismatch | None:
@@ -207,7 +207,7 @@ def detect(evidence: Evidence) -> list[Finding]:
     if any(rank.rank in ranks or rank.rank not in involved or not odd for rank in crashed):
         return []  # The crash is the cause: the rank's clean-up did not match, or it never came.
     summary, advice = _describe(mismatch, odd)
-    stalled = not evidence.final or bool(evidence.ended("timed_out"))
+    stalled = not evidence.final or evidence.has_timed_out()
     details = stalls.waits(evidence, ranks, idle if stalled else None)
     certain &= len(ranks) == 1
     if culprits and _raised(culprits[0]) and (error := errors.own_error(culprits[0])):

@@ -13,6 +13,8 @@ def detect(evidence: Evidence) -> list[Finding]:
     name = f"host {node.host}" if node.host else f"node {node.node_rank}"
     more = f", as did {len(others)} more" if others else ""
     summary = f"the launcher on {name}{ranks} went silent without a last word{more}"
+    if node.is_reported:
+        summary = f"the scheduler reports that {name if node.host else 'a node'} failed{more}"
     return [
         Finding(
             "node_lost",
@@ -21,6 +23,7 @@ def detect(evidence: Evidence) -> list[Finding]:
             "Ask the scheduler what became of that host: a reboot, preemption, a kill for memory.",
             ranks=sorted(node.ranks),
             certain=not others,
+            hosts=[each.host for each in evidence.lost if each.host and not each.ranks],
             details=Failure("node_lost", summary),
         )
     ]

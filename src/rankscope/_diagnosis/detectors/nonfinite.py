@@ -1,8 +1,10 @@
 """The loss or a metric was not finite: on which rank, and at which step, that began."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rankscope._base.text import rank_list
+from rankscope._model.codec import replace
 from rankscope._model.evidence import Evidence, Rank
 from rankscope._model.finding import Finding
 from rankscope._model.parts.loss import Episode, Loss, NonFinite, metric_bit
@@ -46,6 +48,20 @@ def detect(evidence: Evidence) -> list[Finding]:
             if evidence.final or finding.key in known or _is_settled(evidence, origin):
                 found.setdefault(origin.first.episode.step, finding)
     return list(found.values())
+
+
+def explain(cause: Finding, others: Sequence[Finding]) -> Finding:
+    """Add to an exception that the loss had stopped being finite, which is the likelier cause."""
+    lasting = (
+        f for f in others if (d := f.details_as(NonFinite)) and not d.metric and d.finite_at is None
+    )
+    bad = next(lasting, None)
+    is_vague = cause.kind in ("exception", "common_failure") and cause.category == "code"
+    if not (bad and is_vague and cause.severity == "error") or cause.includes:
+        return cause
+    summary = f"{cause.summary}; before that, {bad.summary}"
+    advice = f"The error probably follows from the loss. {bad.advice}"
+    return replace(cause, summary=summary, advice=advice, includes=bad.identity)
 
 
 def _matters(evidence: Evidence, each: RankEpisode) -> bool:
@@ -108,8 +124,10 @@ def _finding(evidence: Evidence, origin: Origin) -> Finding:
     what = f"metric {metric!r}" if metric else "the loss"
     summary = f"{what} became {episode.value}{'' if step is None else f' at step {step}'}"
     who = origin.first.rank.name if len(ranks) == 1 else rank_list(ranks)
-    is_named = bool(peers) or evidence.world_size == 1
-    if is_named:
+    is_named = episode.is_ranks_own and (bool(peers) or evidence.world_size == 1)
+    if not episode.is_ranks_own:
+        advice = "Suspect the learning rate, the precision, or a bad batch just before."
+    elif is_named:
         summary += f" on {who}"
         summary += f", and later on {rank_list(origin.later)}" if origin.later else ""
         advice = f"Look at what rank {ranks[0]} was given then: its batch, labels and masks."

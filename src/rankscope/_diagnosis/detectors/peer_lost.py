@@ -20,7 +20,7 @@ def has_restart_bug(evidence: Evidence) -> bool:
 
 def _port_down(evidence: Evidence, victims: Sequence[Rank]) -> Finding | None:
     """Ranks ran out of InfiniBand retries, and one host had warned that its port was down."""
-    clue = signatures.BY_NAME["infiniband_port"]
+    clue = signatures.named("infiniband_port")
     warned = [rank for rank in evidence.by_rank.values() if clue.name in rank.printed]
     cut_off = [rank.rank for rank in victims if "infiniband_retries" in rank.printed]
     if not cut_off or len({rank.host for rank in warned}) != 1:

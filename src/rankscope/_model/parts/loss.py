@@ -25,6 +25,8 @@ class Episode(Struct):
     weight: Weight
     began_at: float = 0.0
     ended_at: float | None = None
+    is_ranks_own: bool = True
+    """False for a value from a log, which may be any rank's, or the mean of all."""
 
 
 class Loss(Part):

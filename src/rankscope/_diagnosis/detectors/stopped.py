@@ -1,0 +1,37 @@
+"""The job was ended from outside, by a signal to its launcher or by the scheduler."""
+
+import signal
+
+from rankscope._diagnosis.exits import signal_name
+from rankscope._model.evidence import Evidence, StopReason
+from rankscope._model.finding import Failure, Finding
+
+_REASONS: dict[StopReason | None, tuple[str, str]] = {
+    "time_limit": (
+        "it reached the scheduler's time limit",
+        "Ask for more time, or save checkpoints and resume. If it was idle by then, it had hung.",
+    ),
+    "preemption": ("it was preempted", "Resume from the last checkpoint."),
+    "requeue": ("the scheduler requeued it", "Check that it resumes from its last checkpoint."),
+    "cancelled": ("it was cancelled", "`sacct -j ID -o state%30` says who cancelled it."),
+}
+_WARNING_SIGNAL = (
+    "Schedulers send this before a time limit or a preemption, and torchrun stops its workers on "
+    "it. To save a checkpoint first, handle that signal in the workers."
+)
+_SIGNALS: dict[int | None, str] = {
+    signal.SIGINT: "Someone pressed Ctrl-C.",
+    signal.SIGHUP: "Its terminal was closed. Start it under `tmux` or `setsid`: `nohup` is not enough.",
+    signal.SIGUSR1: _WARNING_SIGNAL,
+    signal.SIGUSR2: _WARNING_SIGNAL,
+}
+_OTHERWISE = "No rank is to blame. Ask the scheduler why: a time limit, a preemption or a cancel."
+
+
+def detect(evidence: Evidence) -> list[Finding]:
+    if not (evidence.final and (stop := evidence.stop)):
+        return []
+    by_signal = f" by {signal_name(-stop.signal)}" if stop.signal else ""
+    reason, advice = _REASONS.get(stop.reason) or ("", _SIGNALS.get(stop.signal, _OTHERWISE))
+    summary = f"the job was stopped from outside{by_signal}{': ' if reason else ''}{reason}"
+    return [Finding("stopped", "error", summary, advice, certain=True, details=Failure("stopped"))]
