@@ -62,7 +62,8 @@ def encoders(label: str, signal: Signal, make: Callable[[], list], alone: bool =
     encoder = Encoder(Identity(RESOURCE))
 
     def ours(batch: list) -> None:
-        list(map(encoder.encode_log, batch)) if alone else encoder.encode(signal, batch)
+        for part in ([item] for item in batch) if alone else [batch]:
+            encoder.encode(signal, part)
 
     def stock(batch: list) -> None:
         for part in ([item] for item in batch) if alone else [batch]:

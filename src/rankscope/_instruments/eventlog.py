@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import time
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rankscope._base import names
 from rankscope._base.errors import contain, count_dropped
 from rankscope._base.records import ERROR, INFO, WARN, Attributes, SpanRef
-from rankscope._base.system import forks
 from rankscope._base.values import Cleaner, as_number
 from rankscope._telemetry import runtime
-
-if TYPE_CHECKING:
-    from rankscope._instruments.recurring import RecurringEvents
-    from rankscope._telemetry.pipeline import Pipeline
 
 _SEVERITIES = {"FAILED": ERROR, "UNHEALTHY": WARN, "TERMINATED": WARN, "UNKNOWN": WARN}
 _LATEST_MS = 2**63 // 10**6
@@ -45,21 +40,6 @@ def _describe(
             attributes[f"metadata.{key}"] = attributes[key]
         attributes[key] = clean.field(value)
     return name, _SEVERITIES.get(state, INFO) if isinstance(state, str) else INFO, attributes
-
-
-def _recurring_events(pipeline: Pipeline) -> RecurringEvents | None:
-    """Any destination but the journal needs an event as a record."""
-    if not (pipeline.settings.directory and pipeline.sole_destination):
-        return None
-    with forks.importing:
-        from rankscope._export.journal.destination import Journal
-        from rankscope._instruments.recurring import RecurringEvents
-
-    def describe(name: str, source: str, metadata: Attributes) -> tuple[str, int, Attributes]:
-        return _describe(pipeline.cleaner, name, {names.EVENT_SOURCE: label(source)}, metadata)
-
-    journal = pipeline.sole_destination
-    return RecurringEvents(pipeline, journal, describe) if isinstance(journal, Journal) else None
 
 
 def emit(
@@ -111,10 +91,6 @@ def emit_object(event: Any, destination: str | None = None) -> None:
             emit(event.name, fields, body=event.message, state=state, destination=destination)
             return
         name, source, when, metadata = event.name, event.source, event.timestamp, event.metadata
-        if destination is None and (pipeline := runtime.current()):
-            recurring = pipeline.attachment(_recurring_events)
-            if recurring and recurring.write(name, source, _time_ns(when), metadata):
-                return
         fields = {names.EVENT_SOURCE: label(source)}
         emit(name, fields, metadata, milliseconds=when, destination=destination)
     except Exception as error:

@@ -88,7 +88,6 @@ class Pipeline:
         self._only = only
         self._named = {"": only} if only else open_destinations(settings, self.identity)
         self._default = tuple(self._named.values())
-        self.sole_destination = self._default[0] if len(self._default) == 1 else None
         self.registry.observers += [d.observe_values for d in self._default if d.wants_values]
         self._dropped: Counter[tuple[Signal, str]] = Counter()
         self._lost = self._lost_at_last_flush = 0

@@ -10,7 +10,6 @@ from rankscope._base.records import Attributes, Distribution, Exemplar, Kind, Po
 from rankscope._base.settings import Settings
 from rankscope._base.values import INT64
 from rankscope._telemetry.extremes import Extremes, Outline, Run
-from rankscope._telemetry.sorting import ascending
 
 _MAX_EXEMPLARS = 4
 # The periods of gauges' extremes: no shorter than this, nor more than so many a second in all.
@@ -210,7 +209,7 @@ class Registry:
         now, ordered = time.time_ns(), None
         since, feed.folded_ns = min(max(feed.folded_ns, self._all_folded_ns), now), now
         if any(series.kind == "histogram" for series in feed.series):
-            ordered = ascending(run) if feed.tally else sorted(run)  # Calls' times are all floats.
+            ordered = sorted(run)
         for series in feed.series:
             self._add(series, ordered if ordered and series.kind == "histogram" else run)
             if series.extremes:

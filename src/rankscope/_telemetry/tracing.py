@@ -23,11 +23,6 @@ _ANNOUNCE_AFTER_S = 5
 _BATCH = 32
 _CROWDED = 2_000
 _MAX_BACKLOG = 100_000
-# One bit in each of two ids. Samplers read a trace id's low half, which stays random.
-_NEVER_ZERO = 1 << 128 | 1
-
-Parentage = tuple[int, tuple[SpanRef, ...]]
-"""A span's parent's id, and its links."""
 
 
 class Room:
@@ -223,23 +218,6 @@ class Tracer:
         if len(self._ended) >= _BATCH:  # Unlike a timed call, an event may write to the journal.
             self._send(take(self._ended, _BATCH))
         return ref
-
-    def parentage(self) -> Parentage | None:
-        """What `place` would give a span now, unless a current span or a sampler has a say."""
-        if self._sampler or trace.get_current_span() is not trace.INVALID_SPAN:
-            return None
-        outer = self.outer
-        if outer is None:
-            return 0, ()
-        return (outer.span_id, ()) if self._outer_room.left > 0 else (0, (outer,))
-
-    def new_ids(self, parent_id: int) -> tuple[bytes, bytes]:
-        """The trace's id and its own, as OTLP has them, for a span of that `parentage`."""
-        bits = (self._random_bits(192) | _NEVER_ZERO).to_bytes(24, "big")
-        if parent_id and self.outer:
-            self._outer_room.left -= 1
-            return self.outer.trace_id.to_bytes(16, "big"), bits[16:]
-        return bits[:16], bits[16:]
 
     def current(self) -> SpanRef:
         found = trace.get_current_span().get_span_context()

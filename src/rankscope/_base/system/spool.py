@@ -24,7 +24,6 @@ class SpoolWriter:
         fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND)
         fcntl.flock(self.descriptor, fcntl.LOCK_SH)  # Held until the last writer has gone.
         self._inode = inode(self.descriptor)
-        self._seals = fcntl.fcntl(self.descriptor, fcntl.F_GET_SEALS)
         self._unread = 0
 
     def is_ours(self) -> bool:
@@ -35,8 +34,7 @@ class SpoolWriter:
         """False if it is not taken. Its first line end closes an earlier line that was cut."""
         data = f"\n{line}\n".encode()
         try:
-            # The seals tell our file from others at a quarter of the cost of `is_ours`.
-            if fcntl.fcntl(self.descriptor, fcntl.F_GET_SEALS) != self._seals:
+            if not self.is_ours():
                 return False
             self._unread += len(data)
             if self._unread > max_unread:  # That is, if nothing has been read since we last looked.

@@ -26,7 +26,6 @@ from rankscope._export.destination import Destination
 from rankscope._export.journal.layout import Category, writer_alive
 from rankscope._export.journal.writer import Writer
 from rankscope._export.otlp.encoding import Encoder, no_pause
-from rankscope._export.otlp.preserialized import Preserializer
 
 if TYPE_CHECKING:
     from rankscope._export.journal.shipper import ShipperThread
@@ -114,15 +113,11 @@ class Journal(Destination):
             category = Category.LIFECYCLE
         else:
             category = Category.ERRORS if item.severity >= ERROR else Category.EVENTS
-        self.append(category, self._encoder.encode_log(item), 1, None)
+        self._write(category, [item])
 
     def send_logs(self, logs: Sequence[Log]) -> None:
         for is_error, batch in groupby(logs, lambda log: log.severity >= ERROR):
             self._write(Category.ERRORS if is_error else Category.EVENTS, list(batch))
-
-    def preserializer(self) -> Preserializer:
-        """For the resource as it is now. Its formats, once filled in, go to `append`."""
-        return Preserializer(self._identity.attributes)
 
     def _write_lines(self, lines: Lines) -> None:
         if max(lines.severities) >= ERROR:
@@ -148,9 +143,9 @@ class Journal(Destination):
         # The frames of one snapshot share its time, which is how a reader joins them.
         time_ns = batch[0].time_ns if category.signal == "metrics" else None
         for payload, items in requests:
-            self.append(category, payload, items, time_ns)
+            self._append(category, payload, items, time_ns)
 
-    def append(self, category: Category, payload: bytes, items: int, time_ns: int | None) -> None:
+    def _append(self, category: Category, payload: bytes, items: int, time_ns: int | None) -> None:
         """Write a request that is already encoded."""
         if not self._failing:
             try:

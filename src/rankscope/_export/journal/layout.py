@@ -39,8 +39,6 @@ class Category(Enum):
     def __init__(self, label: str, signal: Signal, worth: int) -> None:
         self.label, self.signal, self.worth = label, signal, worth
 
-    __hash__ = object.__hash__  # Enum's own is written in Python, and `record` pays for it.
-
 
 _CATEGORIES = {category.label: category for category in Category}
 

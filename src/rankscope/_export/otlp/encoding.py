@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opentelemetry.proto.logs.v1.logs_pb2 import ScopeLogs
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.metrics.v1 import metrics_pb2
 
 from rankscope import __version__
@@ -18,14 +18,14 @@ from rankscope._base.records import (
     Point,
     Signal,
     Snapshot,
+    Span,
+    count_items,
 )
-from rankscope._export.otlp.fields import add_attributes, set_log, set_point
-from rankscope._export.otlp.messages import SCHEMAS, halve
-from rankscope._export.otlp.templates import Templates
+from rankscope._export.otlp.fields import add_attributes, set_log, set_point, set_span
+from rankscope._export.otlp.messages import SCHEMAS, halve, item_lists
 
 # A quarter of what a gRPC server accepts by default.
 MAX_REQUEST_BYTES = 2**20
-_LINES_AT_ONCE = 256
 
 Pace = Callable[[], None]
 
@@ -34,25 +34,17 @@ def no_pause() -> None:
     pass
 
 
-def _blank_line(lines: Lines, severity: int) -> bytes:
-    """A serialized scope with one record, which lacks only its time and its text."""
-    scope = ScopeLogs()
-    set_log(scope.log_records.add(), Log(0, severity, "", lines.attributes, "", lines.span))
-    return scope.SerializeToString()
-
-
-def _add_lines(scope: Any, lines: Lines, pace: Pace) -> None:
-    # Parsing many blank records at once costs far less than adding each.
-    blanks = {severity: _blank_line(lines, severity) for severity in set(lines.severities)}
-    records = scope.log_records
-    for start in range(0, len(lines.bodies), _LINES_AT_ONCE):
-        part, known = slice(start, start + _LINES_AT_ONCE), len(records)
-        scope.MergeFromString(b"".join(map(blanks.__getitem__, lines.severities[part])))
-        for record, time_ns, text in zip(
-            records[known:], lines.times_ns[part], lines.bodies[part], strict=True
-        ):
-            record.time_unix_nano = record.observed_time_unix_nano = time_ns
-            record.body.string_value = text
+def _add_lines(records: Any, lines: Lines, pace: Pace) -> None:
+    # Copying a record that already has the shared attributes takes under half the time of filling
+    # in a new one, and a job can print hundreds of thousands of lines.
+    blanks = {severity: LogRecord() for severity in set(lines.severities)}
+    for severity, record in blanks.items():
+        set_log(record, Log(0, severity, "", lines.attributes, "", lines.span))
+    for time_ns, severity, body in zip(lines.times_ns, lines.severities, lines.bodies, strict=True):
+        record = blanks[severity]
+        record.time_unix_nano = record.observed_time_unix_nano = time_ns
+        record.body.string_value = body
+        records.append(record)
         pace()
 
 
@@ -72,7 +64,19 @@ def _data_of(metric: Any, point: Point, delta: bool) -> Any:
     return data
 
 
-def _blank_request(signal: Signal, resource: Attributes) -> bytes:
+def _add_snapshot(metrics: Any, snapshot: Snapshot, pace: Pace) -> None:
+    for points in snapshot.by_name():
+        metric = metrics.add(name=points[0].name, unit=points[0].unit)
+        data_points = _data_of(metric, points[0], snapshot.delta).data_points
+        for point in points:
+            target = data_points.add(time_unix_nano=snapshot.time_ns)
+            set_point(target, point)
+            for extreme in snapshot.extremes.get(point.series, ()):
+                target.exemplars.add(time_unix_nano=extreme.time_ns, as_double=extreme.value)
+            pace()
+
+
+def _empty_request(signal: Signal, resource: Attributes) -> bytes:
     schema = SCHEMAS[signal]
     request = schema.request()
     group = getattr(request, schema.resources).add()
@@ -82,76 +86,38 @@ def _blank_request(signal: Signal, resource: Attributes) -> bytes:
     return bytes(request.SerializeToString())
 
 
-class _Blanks:
-    """For one resource: each signal's request with no items in it, and the templates."""
-
-    def __init__(self, resource: Attributes) -> None:
-        self.resource = resource
-        self.requests = {signal: _blank_request(signal, resource) for signal in SCHEMAS}
-        self.templates = Templates(self.requests["logs"])
-
-
 class Encoder:
+    """Encodes one process's telemetry. Any thread may use it."""
+
     def __init__(self, identity: Identity) -> None:
         self._identity = identity
-        self._blanks = _Blanks(identity.attributes)
-        # By series: its last point, and that point serialized. Most have not changed since.
-        self._points: dict[tuple[str, int], tuple[Point, bytes]] = {}
+        self._empty_requests: dict[Signal, tuple[Attributes, bytes]] = {}
 
     def encode(self, signal: Signal, batch: Sequence[Any], pace: Pace = no_pause) -> list[Encoded]:
-        """Requests of at most `MAX_REQUEST_BYTES`, unless a single item is larger."""
-        blanks = self._current()
-        request = SCHEMAS[signal].request.FromString(blanks.requests[signal])
-        if signal == "logs":
-            scope = request.resource_logs[0].scope_logs[0]
-            for item in batch:
-                if type(item) is Log:
-                    blanks.templates.add_log(scope.log_records, item)
-                    pace()
-                else:
-                    _add_lines(scope, item, pace)
-            count = len(scope.log_records)
-        elif signal == "traces":
-            spans = request.resource_spans[0].scope_spans[0].spans
-            for span in batch:
-                blanks.templates.add_span(spans, span)
-                pace()
-            count = len(batch)
-        else:
-            for snapshot in batch:
-                self._add_snapshot(request.resource_metrics[0].scope_metrics[0], snapshot, pace)
-            count = sum(len(snapshot.points) for snapshot in batch)
+        """Return requests of at most `MAX_REQUEST_BYTES`, unless a single item is larger."""
+        request = self._new_request(signal)
+        [(_, items)] = item_lists(signal, request)
+        for item in batch:
+            if isinstance(item, Log):
+                set_log(items.add(), item)
+            elif isinstance(item, Span):
+                set_span(items.add(), item)
+            elif isinstance(item, Lines):
+                _add_lines(items, item, pace)
+            else:
+                _add_snapshot(items, item, pace)
+            pace()
+        count = sum(map(count_items, batch))
         return _fit(signal, Encoded(request.SerializeToString(), count)) if count else []
 
-    def encode_log(self, log: Log) -> bytes:
-        """The same request as `encode` gives for this one record, at less cost."""
-        return self._current().templates.log_request(log)
-
-    def _current(self) -> _Blanks:
-        if self._blanks.resource is not self._identity.attributes:
-            self._blanks = _Blanks(self._identity.attributes)
-        return self._blanks
-
-    def _add_snapshot(self, scope: Any, snapshot: Snapshot, pace: Pace) -> None:
-        for points in snapshot.by_name():
-            metric = scope.metrics.add(name=points[0].name, unit=points[0].unit)
-            add = _data_of(metric, points[0], snapshot.delta).data_points.add
-            for point in points:
-                target = add()
-                self._set_point(target, point)
-                target.time_unix_nano = snapshot.time_ns
-                for extreme in snapshot.extremes.get(point.series, ()):
-                    target.exemplars.add(time_unix_nano=extreme.time_ns, as_double=extreme.value)
-                pace()
-
-    def _set_point(self, target: Any, point: Point) -> None:
-        series = point.series
-        last = self._points.get(series)
-        if last and last[0] is point:
-            target.MergeFromString(last[1])
-            return
-        set_point(target, point)
-        self._points[series] = (point, target.SerializeToString())
+    def _new_request(self, signal: Signal) -> Any:
+        # The resource is larger than most events, so it is encoded again only when it changes.
+        resource = self._identity.attributes
+        encoded_for, payload = self._empty_requests.get(signal, (None, b""))
+        if encoded_for is not resource:
+            payload = _empty_request(signal, resource)
+            self._empty_requests[signal] = resource, payload
+        return SCHEMAS[signal].request.FromString(payload)
 
 
 def _fit(signal: Signal, request: Encoded) -> list[Encoded]:

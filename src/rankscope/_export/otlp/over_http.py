@@ -81,25 +81,14 @@ class HttpTransport:
         self._session.trust_env = False
         if target.compression != "none":
             self._session.headers["content-encoding"] = target.compression
-        self._blank: requests.PreparedRequest | None = None
-
-    def _request(self, payload: bytes) -> requests.PreparedRequest:
-        # Copying a prepared request costs a fraction of preparing one.
-        if self._blank is None:
-            request = requests.Request("POST", self._target.endpoint)
-            self._blank = self._session.prepare_request(request)
-        prepared = self._blank.copy()
-        prepared.prepare_body(_compress(payload, self._target.compression), None)
-        if self._session.cookies:  # As from a load balancer.
-            prepared.prepare_cookies(self._session.cookies)
-        return prepared
 
     def send(self, payload: bytes) -> Reply:
         target = self._target
         client, key = target.client_certificate, target.client_key
         try:
-            response = self._session.send(
-                self._request(payload),
+            response = self._session.post(
+                target.endpoint,
+                _compress(payload, target.compression),
                 timeout=target.timeout,
                 cert=(client, key) if client and key else client,
             )
