@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO := rankscope-runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test test-slow test-gpu lint backends dashboards bench faults peers launchers compat scale soak smoke
+.PHONY: demo test test-slow test-gpu lint backends dashboards bench faults peers launchers compat opentelemetry beside scale soak smoke
 
 # One stamp per extra: `make demo` need not install the test tools.
 $(VENV)/.with-%: pyproject.toml
@@ -93,7 +93,28 @@ launchers: .venv-launchers
 
 compat: .venv-torch-2.4 .venv-torch-2.7 .venv-torch-2.9
 	for each in $^; do $$each/bin/python -m pytest -q -m compat tests/jobs || exit; done
-	$(MAKE) launchers
+	$(MAKE) opentelemetry beside launchers
+
+# The oldest release of OpenTelemetry that pyproject.toml allows, and the newest there is.
+OTEL_oldest := ==$(shell sed -n 's/.*"opentelemetry-sdk>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+OTEL_newest :=
+OTEL_TESTS := $(addprefix tests/processes/test_,delivery.py destinations.py opentelemetry.py) \
+	$(addprefix tests/unit/test_,encoding.py masking.py prof.py values.py)
+
+opentelemetry: opentelemetry-oldest opentelemetry-newest
+
+opentelemetry-%:
+	$(PYTHON) -m venv .venv-otel-$*
+	.venv-otel-$*/bin/python -m pip install --quiet --upgrade --editable . torch==2.13.0 numpy \
+		$(addsuffix $(OTEL_$*),opentelemetry-sdk opentelemetry-exporter-otlp) \
+		pytest pytest-timeout pytest-xdist hypothesis h2 trustme cramjam rotel==0.0.1a15
+	.venv-otel-$*/bin/python -m pytest -q -n 2 $(OTEL_TESTS)
+
+# Installing rankscope must leave these tools, and all that they installed, at their versions.
+beside:
+	$(PYTHON) -m venv --clear .venv-beside
+	.venv-beside/bin/python -m pip install --quiet --no-compile logfire mlflow 'ray[default]' wandb
+	.venv-beside/bin/python tests/beside.py
 
 soak: $(VENV)/.with-dev
 	$(BIN)/python benchmarks/soak.py

@@ -10,7 +10,9 @@ from hypothesis import settings
 
 import rankscope
 from rankscope._base import errors, state
+from rankscope._base.settings import Options
 from rankscope._instruments import handlers, sites
+from rankscope._telemetry import runtime
 from rankscope.testing import capture
 from support import environment, is_foreign, loopback, source
 from support.collector import Collector, Rotel
@@ -28,10 +30,10 @@ def _fresh_process_state(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.0/8,localhost")
     yield
     rankscope.shutdown(0.2)
-    state.process.options, state.process.secrets = None, set()
+    runtime._options, state.process.secrets = Options(), set()
     handlers._handlers.clear()
     sites._unbind_all()
-    state.process.warned.clear()
+    errors.warned.clear()
     errors.take_dropped()
 
 

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from rankscope._instruments.prof import prof, span
     from rankscope._launchers.command.watch import watch
     from rankscope._launchers.torchrun.bridge import instrument_torch
-    from rankscope._telemetry.runtime import configure, flush, shutdown
+    from rankscope._telemetry.configuration import configure
+    from rankscope._telemetry.runtime import flush, shutdown
     from rankscope.events import Event, EventSource, record
     from rankscope.metrics import put_metric
     from rankscope.tail_log import TailLog
@@ -43,7 +44,7 @@ _HOMES = {
     "Event": "events",
     "EventSource": "events",
     "TailLog": "tail_log",
-    "configure": "_telemetry.runtime",
+    "configure": "_telemetry.configuration",
     "flush": "_telemetry.runtime",
     "instrument_torch": "_launchers.torchrun.bridge",
     "prof": "_instruments.prof",

@@ -9,7 +9,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from rankscope._base.state import process
+from rankscope._base import errors
 from rankscope._supervisor.reporting.webhook import Webhook
 from support import BIN, cli, run, until, warnings_in
 from support.jobs import FAULTY, RANKSCOPE_RUN, outcomes
@@ -90,7 +90,7 @@ def test_a_passing_refusal_is_retried_and_a_final_one_is_not(webhook):
             poster.post(text, {})
         until(lambda: len(webhook.posts) == 2 and poster.is_idle())
     assert [post["text"][:7] for _, post in webhook.posts] == ["retried", "xxxxxxx"]
-    assert process.warned == {("webhook", True), ("webhook", False)}
+    assert errors.warned == {("webhook", True), ("webhook", False)}
 
 
 def test_a_hang_across_two_networks_ends_in_a_restart_and_a_finished_job(job, networks):

@@ -11,8 +11,8 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 
 import rankscope
 from rankscope import Event, EventSource
-from rankscope._base.settings import otlp_target
 from rankscope._export.otlp.sender import connect
+from rankscope._export.otlp.targets import otlp_target
 from rankscope._export.otlp.transport import Outcome
 from support import cli, free_address, python, until, warnings_in
 from support.collector import Rotel

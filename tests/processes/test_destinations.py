@@ -2,14 +2,12 @@ import re
 import sys
 
 import pytest
-from opentelemetry.exporter.otlp.proto.common.log_encoder import encode_logs
 from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-from opentelemetry.sdk.logs.export import InMemoryLogRecordExporter
 
 import rankscope
 from rankscope import Event, EventSource
-from support import BIN, ROOT, free_address, python, run, until, warnings_in
+from support import BIN, ROOT, free_address, python, run, sdk_logs, until, warnings_in
 from support.telemetry import Telemetry
 
 EVERYTHING = """
@@ -53,9 +51,9 @@ def test_mistakes_in_code_raise_and_name_the_choices():
     with pytest.raises(ValueError, match="not valid"):
         rankscope.configure(secret_patterns=["("])
     with pytest.raises(TypeError, match="factory"):
-        rankscope.register_destination("mine", logs=InMemoryLogRecordExporter())
+        rankscope.register_destination("mine", logs=sdk_logs.export.InMemoryLogRecordExporter())
     with pytest.raises(ValueError, match="other than"):
-        rankscope.register_destination("otlp", logs=InMemoryLogRecordExporter)
+        rankscope.register_destination("otlp", logs=sdk_logs.export.InMemoryLogRecordExporter)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +127,7 @@ def test_our_encoding_agrees_with_the_stock_encoders(collector, monkeypatch, agg
 
     rankscope.register_destination(
         "encoded",
-        logs=exporter("logs", encode_logs),
+        logs=exporter("logs", sdk_logs.encoder.encode_logs),
         metrics=exporter("metrics", encode_metrics),
         spans=exporter("traces", encode_spans),
     )
@@ -150,16 +148,18 @@ def test_our_encoding_agrees_with_the_stock_encoders(collector, monkeypatch, agg
 def test_the_stock_exporters_work_as_a_registered_destination(collector):
     python(
         """
-    from opentelemetry.exporter.otlp.proto.http.log_exporter import OTLPLogExporter
     from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from support.sdk_logs import over_http
 
+    OTLPLogExporter = over_http.OTLPLogExporter
     rankscope.register_destination(
         "stock", logs=OTLPLogExporter, metrics=OTLPMetricExporter, spans=OTLPSpanExporter
     )
     rankscope.configure("stock")
     """
         + EVERYTHING,
+        PYTHONPATH=ROOT / "tests",
         **collector.env,
     )
     assert (len(collector.logs), len(collector.spans), collector.calls("work")) == (1, 2, 1)
@@ -187,19 +187,18 @@ def test_global_records_through_the_applications_providers_and_leaves_them_in_pl
     python(
         """
         import random
-        from opentelemetry import logs, metrics, trace
-        from opentelemetry.sdk.logs import LoggerProvider
-        from opentelemetry.sdk.logs.export import *
+        from opentelemetry import metrics, trace
         from opentelemetry.sdk.metrics import MeterProvider
         from opentelemetry.sdk.metrics.export import InMemoryMetricReader
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import SimpleSpanProcessor
         from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+        from support.sdk_logs import api as logs, export, sdk
 
-        spans, records = InMemorySpanExporter(), InMemoryLogRecordExporter()
-        tracers, loggers, reader = TracerProvider(), LoggerProvider(), InMemoryMetricReader()
+        spans, records = InMemorySpanExporter(), export.InMemoryLogRecordExporter()
+        tracers, loggers, reader = TracerProvider(), sdk.LoggerProvider(), InMemoryMetricReader()
         tracers.add_span_processor(SimpleSpanProcessor(spans))
-        loggers.add_log_record_processor(SimpleLogRecordProcessor(records))
+        loggers.add_log_record_processor(export.SimpleLogRecordProcessor(records))
         trace.set_tracer_provider(tracers)
         logs.set_logger_provider(loggers)
         metrics.set_meter_provider(MeterProvider([reader]))
@@ -229,6 +228,7 @@ def test_global_records_through_the_applications_providers_and_leaves_them_in_pl
         assert points["rankscope.prof.calls"].value == 100
         assert points["rankscope.prof.duration"].count == 100
         """,
+        PYTHONPATH=ROOT / "tests",
         RANKSCOPE_DESTINATION="global",
         RANK=5,
     )

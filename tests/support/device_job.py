@@ -6,14 +6,14 @@ import time
 import torch
 import torch.distributed as dist
 
-from rankscope._base.state import process
+from rankscope._probes import worker
 from support.fake_cuda import FakeCuda
 
 STEPS, REPLAYS = 77, 3
 rank = int(os.environ["RANK"])
 gpu = FakeCuda(real_time=True).install()
 # Graphs were hooked as torch was imported, before the stand-in took their place.
-[graphs] = (each for each in process.worker._probes if each.name == "cuda_graphs")
+[graphs] = (each for each in worker.current._probes if each.name == "cuda_graphs")
 graphs._hook("CUDAGraph", torch.cuda)
 
 

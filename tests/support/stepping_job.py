@@ -235,8 +235,8 @@ def compiled_to_graphs(model):
 
 
 def counted():
-    state = sys.modules.get("rankscope._base.state")
-    probes = state.process.worker._probes if state else ()
+    worker = sys.modules.get("rankscope._probes.worker")
+    probes = worker.current._probes if worker else ()
     return next((probe.progress() for probe in probes if probe.name == "steps"), 0)
 
 

@@ -4,11 +4,10 @@ import random
 import time
 from types import SimpleNamespace
 
-from rankscope._base import names
+from rankscope._base import errors, names
 from rankscope._base.job.identity import Identity
 from rankscope._base.records import INFO, Lines, Log
 from rankscope._base.settings import Settings
-from rankscope._base.state import process
 from rankscope._cli import main
 from rankscope._export.journal.layout import Category
 from rankscope._export.journal.writer import Writer
@@ -19,7 +18,7 @@ BEGAN = time.time() - 1000
 
 
 def command(capsys, *arguments):
-    process.warned.clear()
+    errors.warned.clear()
     try:
         status = main([str(each) for each in arguments])
     except SystemExit as refusal:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from rankscope._base.state import process
+from rankscope._base.interpreter import patching
 from rankscope._instruments import cuda
 from rankscope._probes.gpu import Gpu
 from rankscope._probes.probe import Moment
@@ -111,7 +111,7 @@ def test_a_fork_leaves_cuda_alone(gpu):
 
 
 def test_the_probe_names_a_device_only_once_it_knows_which(gpu, monkeypatch):
-    monkeypatch.setattr(process, "patched", set())
+    monkeypatch.setattr(patching, "_patched", set())
     monkeypatch.setattr(torch.cuda, "set_device", torch.cuda.set_device)
     probe = Gpu()
 

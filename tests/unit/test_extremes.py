@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rankscope
-from rankscope._telemetry.extremes import Extremes, Outline, Run
+from rankscope._telemetry.extremes import Extremes, Outline, ValueBatch
 from support import until
 
 SECOND = 10**9
@@ -17,7 +17,7 @@ def test_the_extremes_are_real_values_in_order_of_time_and_no_peak_is_lost(runs,
     extremes = Extremes(0)
     for tick, run in enumerate(runs):
         ordered = sorted(run) if is_sorted else None
-        extremes.add(Run(run, tick * SECOND, (tick + 1) * SECOND, ordered), SHORTEST)
+        extremes.add(ValueBatch(run, tick * SECOND, (tick + 1) * SECOND, ordered), SHORTEST)
     kept, everything = extremes.read(), [value for run in runs for value in run]
     assert {min(everything), max(everything)} <= {each.value for each in kept}
     assert all(each.value in runs[(each.time_ns - 1) // SECOND] for each in kept)
@@ -28,7 +28,7 @@ def test_an_old_gauge_adds_two_values_to_an_export_and_none_adds_without_bound()
     def kept(age_s, interval_s):
         extremes = Extremes(0)
         for tick in range(age_s, age_s + interval_s):
-            extremes.add(Run(range(100), tick * SECOND, (tick + 1) * SECOND), SHORTEST)
+            extremes.add(ValueBatch(range(100), tick * SECOND, (tick + 1) * SECOND), SHORTEST)
         return len(extremes.read())
 
     assert kept(age_s=0, interval_s=5) > 100
@@ -40,7 +40,7 @@ def test_an_outline_stays_small_and_keeps_a_spike_that_is_lower_than_the_first_l
     extremes, outline = Extremes(0), Outline(0)
     for at in range(0, 86_400, 30):
         value = {0: 10.0, 40_020: 5.0}.get(at, 1.0)
-        extremes.add(Run([value, 0.9], at * SECOND, (at + 30) * SECOND), SHORTEST)
+        extremes.add(ValueBatch([value, 0.9], at * SECOND, (at + 30) * SECOND), SHORTEST)
         outline.add(extremes.periods), extremes.periods.clear()
     assert len(outline.read()) <= 32 and 5.0 in [each.value for each in outline.read()]
 

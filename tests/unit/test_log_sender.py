@@ -94,7 +94,7 @@ def test_odd_records_are_kept_and_raise_no_warning(sent, tmp_path):
     assert (len(long["message"]), odd["message"]) == (100_000, '"\udc80\n')
     assert [odd["fields"][name] for name in ("loop", "on", "lr")] == ["<list>", True, 0.5]
     assert failed["fields"]["exception.type"] == "Unprintable"
-    assert not errors.process.warned and not errors.take_dropped()
+    assert not errors.warned and not errors.take_dropped()
 
 
 def test_threads_and_forks_send_each_record_once_with_nobody_reading(sent, tmp_path):

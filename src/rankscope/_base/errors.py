@@ -3,23 +3,28 @@
 import logging
 import signal
 import threading
+from collections import deque
 from types import TracebackType
 
 from rankscope._base.console import say
 from rankscope._base.records import Signal, take
-from rankscope._base.state import process
 from rankscope._base.text import printable
 
 THREAD_PREFIX = "rankscope-"
 _MAX_WARNINGS = 200
 
+warned: set[object] = set()
+"""The keys of the warnings that have been given."""
+# Appending to a deque is atomic, so a signal handler can count a drop too.
+_drops: deque[tuple[Signal, str, int]] = deque()
+
 
 def warn_once(message: str, key: object = None) -> None:
     """Log `message`, unless a message with the same `key` (by default, itself) came before."""
     key = message if key is None else key
-    if key in process.warned or len(process.warned) >= _MAX_WARNINGS:
+    if key in warned or len(warned) >= _MAX_WARNINGS:
         return
-    process.warned.add(key)
+    warned.add(key)
     warn(message)
 
 
@@ -96,11 +101,11 @@ class Guard:
 
 def count_dropped(signal: Signal, reason: str, count: int = 1) -> None:
     if count:
-        process.drops.append((signal, reason, count))
+        _drops.append((signal, reason, count))
 
 
 def take_dropped() -> list[tuple[Signal, str, int]]:
-    return take(process.drops, len(process.drops))
+    return take(_drops, len(_drops))
 
 
 def on_own_thread() -> bool:

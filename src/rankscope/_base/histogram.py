@@ -1,4 +1,4 @@
-"""Histograms that take sorted runs of values, at one binary search per occupied bucket."""
+"""Histograms that take sorted batches of values, at one binary search per occupied bucket."""
 
 import math
 import sys
@@ -18,22 +18,22 @@ SECONDS_BOUNDS = tuple(
 DEFAULT_BOUNDS = (0, 5, 10, 25, 50, 75, 100, 250, 500, 750, 1000, 2500, 5000, 7500, 10000)
 
 
-def add_up(total: float, run: Sequence[float]) -> float:
+def add_up(total: float, values: Sequence[float]) -> float:
     """A sum that stops at the largest float, since an infinite one would never recover."""
     try:
-        total += sum(run)
+        total += sum(values)
     except OverflowError:  # Integers that no float can hold together.
-        total += sum(map(float, run))
+        total += sum(map(float, values))
     if -sys.float_info.max <= total <= sys.float_info.max:
         return total
     return -sys.float_info.max if total < 0 else sys.float_info.max
 
 
-def _count_into(buckets: dict[int, int], run: Sequence[float], start: int) -> None:
-    while start < len(run):
-        index = math.ceil(math.log2(run[start]) * _PER_OCTAVE) - 1
+def _count_into(buckets: dict[int, int], values: Sequence[float], start: int) -> None:
+    while start < len(values):
+        index = math.ceil(math.log2(values[start]) * _PER_OCTAVE) - 1
         power = (index + 1) / _PER_OCTAVE
-        end = bisect_right(run, 2**power if power < 1024 else math.inf, start + 1)
+        end = bisect_right(values, 2**power if power < 1024 else math.inf, start + 1)
         buckets[index] = buckets.get(index, 0) + end - start
         start = end
 
@@ -70,26 +70,26 @@ class Histogram:
         self._negative: dict[int, int] = {}
         self._zeros = 0
 
-    def add(self, run: Sequence[float]) -> None:
+    def add(self, values: Sequence[float]) -> None:
         """Add finite values, given in ascending order."""
-        self.count += len(run)
-        self.sum = add_up(self.sum, run)
-        self._min = min(self._min, run[0])
-        self._max = max(self._max, run[-1])
+        self.count += len(values)
+        self.sum = add_up(self.sum, values)
+        self._min = min(self._min, values[0])
+        self._max = max(self._max, values[-1])
         if self._bounds is not None:
             start = 0
             for index, bound in enumerate((*self._bounds, math.inf)):
-                end = bisect_right(run, bound, start)
+                end = bisect_right(values, bound, start)
                 self._positive[index] = self._positive.get(index, 0) + end - start
                 start = end
             return
-        first_positive = bisect_right(run, 0)
+        first_positive = bisect_right(values, 0)
         if first_positive:
-            magnitudes = [-value for value in reversed(run[:first_positive])]
+            magnitudes = [-value for value in reversed(values[:first_positive])]
             zeros = bisect_right(magnitudes, 0)
             self._zeros += zeros
             _count_into(self._negative, magnitudes, zeros)
-        _count_into(self._positive, run, first_positive)
+        _count_into(self._positive, values, first_positive)
 
     def read(self, exemplars: Sequence[Exemplar] = ()) -> Distribution:
         merges = max(_merges_needed(self._positive), _merges_needed(self._negative))

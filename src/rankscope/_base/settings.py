@@ -9,9 +9,6 @@ from typing import NamedTuple
 from rankscope._base.errors import warn_once
 from rankscope._base.records import SIGNALS, Signal
 
-PROTOCOLS = ("http/protobuf", "grpc")
-# What grpcio resolves besides HOST:PORT.
-_GRPC_SCHEMES = ("dns:", "unix:", "unix-abstract:", "ipv4:", "ipv6:")
 _SAMPLERS = [
     prefix + name
     for prefix in ("", "parentbased_")
@@ -35,21 +32,6 @@ class Options(NamedTuple):
     secret_patterns: tuple[re.Pattern[str], ...] = ()
     ships_later: bool = False
     """Load the network's libraries a second from now, or at a flush: workers wait to be started."""
-
-
-class Target(NamedTuple):
-    """Where and how one signal is sent."""
-
-    signal: Signal
-    protocol: str
-    endpoint: str
-    headers: Mapping[str, str]
-    timeout: float
-    compression: str
-    insecure: bool
-    certificate: str | None
-    client_certificate: str | None
-    client_key: str | None
 
 
 class Settings(NamedTuple):
@@ -90,7 +72,7 @@ def env_number(variable: str, default: float, minimum: float = 0.0) -> float:
     return default
 
 
-def _env_choice(variable: str, choices: Collection[str], default: str) -> str:
+def env_choice(variable: str, choices: Collection[str], default: str) -> str:
     text = os.environ.get(variable, "").strip().lower() or default
     if text in choices:
         return text
@@ -99,7 +81,7 @@ def _env_choice(variable: str, choices: Collection[str], default: str) -> str:
 
 
 def _switch(given: bool | None, variable: str, default: str) -> bool:
-    return _SWITCH[_env_choice(variable, _SWITCH, default)] if given is None else given
+    return _SWITCH[env_choice(variable, _SWITCH, default)] if given is None else given
 
 
 def sdk_disabled() -> bool:
@@ -112,7 +94,7 @@ def hang_timeout() -> float:
 
 
 def fails_on_hang() -> bool:
-    return _env_choice("RANKSCOPE_ON_HANG", ("report", "fail"), "report") == "fail"
+    return env_choice("RANKSCOPE_ON_HANG", ("report", "fail"), "report") == "fail"
 
 
 def is_enabled(part: str) -> bool:
@@ -181,12 +163,12 @@ def resolve(options: Options, known_destinations: Collection[str]) -> Settings:
     if sdk_disabled():
         return Settings()
     directory = options.directory or os.environ.get("RANKSCOPE_DIR")
-    temporality = _env_choice(
+    temporality = env_choice(
         "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE",
         ("cumulative", "delta", "lowmemory"),
         "cumulative",
     )
-    aggregation = _env_choice(
+    aggregation = env_choice(
         "OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION",
         ("base2_exponential_bucket_histogram", "explicit_bucket_histogram"),
         "base2_exponential_bucket_histogram",
@@ -194,7 +176,7 @@ def resolve(options: Options, known_destinations: Collection[str]) -> Settings:
     destinations, signals = _destinations(options, known_destinations)
     sampler = None
     if os.environ.get("OTEL_TRACES_SAMPLER", "").strip():
-        sampler = _env_choice("OTEL_TRACES_SAMPLER", _SAMPLERS, "parentbased_always_on")
+        sampler = env_choice("OTEL_TRACES_SAMPLER", _SAMPLERS, "parentbased_always_on")
     by_ratio = sampler and sampler.endswith("ratio")
     return Settings(
         destinations=destinations,
@@ -215,88 +197,3 @@ def resolve(options: Options, known_destinations: Collection[str]) -> Settings:
         secret_patterns=_secret_patterns(options),
         ships_later=options.ships_later,
     )
-
-
-def check_endpoint(endpoint: str, protocol: str) -> None:
-    from urllib.parse import urlsplit
-
-    from rankscope._base.masking.masker import Masker
-
-    if protocol == "grpc" and endpoint.startswith(_GRPC_SCHEMES):
-        return
-    bare = "://" not in endpoint
-    try:
-        url = urlsplit(f"//{endpoint}" if bare else endpoint)
-        if bare and protocol != "grpc":
-            raise ValueError("it has no scheme")
-        if not bare and url.scheme not in ("http", "https"):
-            raise ValueError(f"its scheme is {url.scheme!r}")
-        if not url.hostname or url.port == 0 or any(c.isspace() for c in endpoint):
-            raise ValueError("it has no valid host and port")
-    except ValueError as error:
-        shown = endpoint.rpartition("@")[2] if bare else Masker().mask(endpoint)
-        raise ValueError(
-            f"malformed OTLP endpoint {shown!r}: {error}; "
-            "expected http://HOST:PORT or https://HOST:PORT"
-        ) from None
-
-
-def otlp_target(signal: Signal, endpoint: str | None, protocol: str | None) -> Target | None:
-    """Read the exporter variables as the stock exporters do. None if the signal is turned off."""
-    from opentelemetry.util.re import parse_env_headers
-
-    if os.environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").strip().lower() == "none":
-        return None
-
-    def variable(name: str) -> str:
-        specific = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}"
-        return specific if os.environ.get(specific) else f"OTEL_EXPORTER_OTLP_{name}"
-
-    def value(name: str) -> str | None:
-        return os.environ.get(variable(name), "").strip() or None
-
-    protocol = protocol or _env_choice(variable("PROTOCOL"), PROTOCOLS, "http/protobuf")
-    is_complete = not endpoint and signal.upper() in variable("ENDPOINT")
-    port = 4317 if protocol == "grpc" else 4318
-    endpoint = endpoint or value("ENDPOINT") or f"http://localhost:{port}"
-    check_endpoint(endpoint, protocol)
-    is_local = endpoint.startswith("unix") and not value("CERTIFICATE")
-    insecure = endpoint.startswith("http://") or (protocol == "grpc" and is_local)
-    if protocol == "grpc":
-        if (stated := value("INSECURE")) and not endpoint.startswith("https://"):
-            insecure = stated.lower() == "true"
-    elif not is_complete:
-        endpoint = f"{endpoint.removesuffix('/')}/v1/{signal}"
-    return Target(
-        signal=signal,
-        protocol=protocol,
-        endpoint=endpoint,
-        headers=parse_env_headers(value("HEADERS") or "", liberal=True),
-        # In seconds, like Python's stock exporters and unlike the specification.
-        timeout=env_number(variable("TIMEOUT"), 10.0, minimum=0.001),
-        compression=_env_choice(variable("COMPRESSION"), ("none", "gzip", "deflate"), "none"),
-        insecure=insecure,
-        certificate=value("CERTIFICATE"),
-        client_certificate=value("CLIENT_CERTIFICATE"),
-        client_key=value("CLIENT_KEY"),
-    )
-
-
-def otlp_targets(settings: Settings) -> dict[Signal, Target]:
-    """The signals that can be sent. A malformed endpoint gives a warning and no target."""
-    targets: dict[Signal, Target] = {}
-    for signal in settings.signals.get("otlp", SIGNALS):
-        try:
-            if target := otlp_target(signal, settings.endpoint, settings.protocol):
-                targets[signal] = target
-        except ValueError as error:
-            warn_once(f"{error}. Nothing is sent there.")
-    return targets
-
-
-def collector_id(settings: Settings) -> str:
-    """Equal in two processes that send to the same place in the same way. Empty for nowhere."""
-    import hashlib
-
-    targets = otlp_targets(settings) if "otlp" in settings.destinations else {}
-    return hashlib.sha256(repr(targets).encode()).hexdigest()[:8] if targets else ""

@@ -1,73 +1,64 @@
-"""All that is mutable and belongs to the process as a whole. The rest belongs to a pipeline."""
+"""The mutable state of the process that several modules share.
+
+State that only one module needs is kept in that module.
+"""
+
+from __future__ import annotations
 
 import os
-from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from rankscope._base.masking.masker import Masker
+
+
+class Producer(Protocol):
+    """Something that produces telemetry on a thread of its own, such as a log tailer."""
+
+    progress: int
+    """A number that changes whenever the producer gets work done."""
+
+    def drain(self) -> Callable[[], bool]:
+        """Ask it to send what it holds. The returned function says whether it has done so."""
+
+    def finish(self) -> None:
+        """Ask it to send the rest and stop, because the process is ending."""
+
+    def abandon(self) -> None:
+        """Count what it still holds as dropped."""
 
 
 class ProcessState:
-    """A field typed `Any` holds an object of a higher layer, which alone reads it."""
-
     def __init__(self) -> None:
-        # Who this process is. Forks inherit the first two, and so can tell that they are forks.
+        # These two are set when rankscope is imported, so that every later fork inherits them.
         self.first_pid = os.getpid()
-        self.lone_job_id = os.urandom(8).hex()
-        self.role = ("child", 0)
+        self.fallback_job_id = os.urandom(8).hex()
+
         self.group: tuple[int, int] | None = None
-        """The rank and the size in torch's default process group, once that has been seen."""
+        """The rank and world size in torch's default process group, once the job has made it."""
         self.training_thread: int | None = None
-        """If it is not the main one."""
+        """The id of the thread that trains, if that is not the main thread."""
         self.exit_status: int | None = None
-        """As far as the process can tell, for a supervisor that is not its parent."""
-        self.worker: Any = None
-        self.secret_sender: Any = None
-        self.candidate: Any = None
+        """The status that the process is ending with, for a supervisor that is not its parent."""
         self.proposed_job_id: str | None = None
-
-        # Our own trouble. Appending is atomic, so a signal handler can count a drop too.
-        self.warned: set[object] = set()
-        self.drops: deque[tuple[Any, str, int]] = deque()
-
+        """The job id that `rankscope exec` has handed to a torchrun agent in this process."""
         self.console_mid_line = False
-        """The workers' last output on standard error did not end its line, as a bar does not."""
+        """Whether standard error is in the middle of a line, as it is after a progress bar."""
 
         self.secrets: set[str] = set()
-        self.patched: set[tuple[str, str]] = set()
-
-        # The pipeline, and what it is built from.
-        self.options: Any = None
-        self.settings: Any = None
-        self.pipeline: Any = None
-        self.active: Any = None
-        """The pipeline, if telemetry has somewhere to go."""
-        self.starting_thread: int | None = None
-        self.needs_attention = False
-        """The job's next call must reread the settings, or watch SIGTERM again."""
-        self.provisional = False
-        """A launcher started the pipeline, and the job has not used it yet."""
-        self.variables_at_start: set[tuple[str, str]] = set()
-        self.exit_deadline: Any = None
-        self.signal_watch: Any = None
-        self.grpc_sender: Any = None
-        self.sources: list[Any] = []
+        """The values to mask. The set is replaced and never changed, so `is` detects a new one."""
+        self.masker: Masker | None = None
+        """The running pipeline's masker, which also has the user's secret patterns."""
+        self.sources: list[Producer] = []
+        """The producers that a flush waits for."""
 
         self.on_change: list[Callable[[], None]] = []
-        """Told when the pipeline is replaced, to drop what they cached from the old one."""
+        """Called when the pipeline is replaced, to drop what was cached from the old one."""
         self.on_exit: list[Callable[[int | None], None]] = []
-        """Run once before the last flush, and told which signal, if any, ends the process."""
+        """Called once before the last flush, with the signal that ends the process, if any."""
         self.on_secrets: list[Callable[[], None]] = []
-
-        # What the job has registered. It outlasts any pipeline.
-        self.destinations: dict[str, dict[Any, Callable[[], Any]]] = {}
-        self.metric_handlers: dict[str | None, Any] = {}
-        self.metric_shortcuts: dict[Any, dict[Any, tuple[list[float], float]]] = {}
-        self.sites: dict[tuple[str, str | None, bool | None], Any] = {}
-
-        # Where torch's own events go, if a launcher wants to place them itself.
-        self.torch_event_sink: Callable[[Any], None] | None = None
-        self.observed_logs_specs: tuple[type, ...] = ()
-        self.run_directories: dict[str, str | None] = {}
+        """Called when a new secret is learned."""
 
 
 process = ProcessState()

@@ -87,7 +87,7 @@ class Cleaner:
         self._names: dict[str, str] = {}
         self._labels: dict[str, str] = {}
         self._masked_labels: dict[str, str] = {}
-        self._twins: dict[str, int] = {}
+        self._label_counts: dict[str, int] = {}
 
     def forget(self) -> None:
         """There are new secrets, which what was cleaned before may hold."""
@@ -116,8 +116,8 @@ class Cleaner:
             label = MASK if is_hidden else self.masker.mask_now(text, QUICK_S)
             if label != text and len(self._masked_labels) < _CACHED_NAMES:
                 # A number and not a checksum, from which a weak password could be guessed.
-                twins = self._twins[label] = self._twins.get(label, 0) + 1
-                label = label.replace(MASK, f"{MASK}{twins}", 1) if twins > 1 else label
+                count = self._label_counts[label] = self._label_counts.get(label, 0) + 1
+                label = label.replace(MASK, f"{MASK}{count}", 1) if count > 1 else label
                 self._masked_labels[text] = label
             elif not is_hidden and len(text) <= MAX_NAME and len(self._labels) < _CACHED_NAMES:
                 self._labels[text] = label

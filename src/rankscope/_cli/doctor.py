@@ -14,11 +14,12 @@ from rankscope._base import settings as config
 from rankscope._base.masking import secrets
 from rankscope._base.masking.masker import Masker
 from rankscope._base.records import SIGNALS, Signal
-from rankscope._base.settings import Options, Settings, Target
+from rankscope._base.settings import Options, Settings
 from rankscope._base.text import printable
 from rankscope._export.destinations import KNOWN
 from rankscope._export.otlp.messages import SCHEMAS
 from rankscope._export.otlp.sender import connect
+from rankscope._export.otlp.targets import Target, otlp_target
 from rankscope._export.otlp.transport import Outcome, Reply
 
 _MAX_WAIT_S = 5.0
@@ -80,7 +81,7 @@ def _alternatives(target: Target) -> Iterator[tuple[Target, str]]:
 
 def _diagnose(signal: Signal) -> tuple[bool, str]:
     try:
-        target = config.otlp_target(signal, None, None)
+        target = otlp_target(signal, None, None)
     except ValueError as error:
         return False, str(error)
     if target is None:

@@ -13,6 +13,7 @@ from rankscope._base.errors import describe
 from rankscope._base.job import identity, launch
 from rankscope._base.system.helpers import is_listening, listen
 from rankscope._export.destinations import KNOWN
+from rankscope._export.otlp import targets
 from rankscope._launchers import boot_variables
 from rankscope._launchers.command import parent, plan
 from rankscope._launchers.command.plan import Plan
@@ -44,7 +45,7 @@ def main(command: list[str]) -> int:
         place = launch.place()
         planned = Plan.make(command, _service_name(command), place)
         listener, pipes = listen(), plan.open_pipes()
-        collector_id = settings.collector_id(settings.resolve(settings.Options(), KNOWN))
+        collector_id = targets.collector_id(settings.resolve(settings.Options(), KNOWN))
     except OSError as error:
         say(f"cannot observe this command ({describe(error)}); it runs all the same")
         return _run_unobserved(command)

@@ -13,11 +13,12 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from rankscope._base.errors import take_dropped
 from rankscope._base.records import SIGNALS, Signal
-from rankscope._base.settings import Target, endpoint_in_environment, otlp_target
+from rankscope._base.settings import endpoint_in_environment
 from rankscope._base.text import plural, printable
 from rankscope._cli import CommandError, choice
 from rankscope._export.journal import layout, pruning, reader
 from rankscope._export.journal.shipper import Shipper
+from rankscope._export.otlp.targets import Target, otlp_target
 
 
 def _targets() -> dict[Signal, Target]:

@@ -23,7 +23,7 @@ from rankscope._base.text import printable, seconds
 from rankscope._export.queued import Queued
 
 # Said elsewhere on the line, or the same on every line.
-_UNSAID = (names.EVENT_NAME, names.EVENT_SOURCE, names.FILE_PATH, names.SAMPLED_AS)
+_HIDDEN_ATTRIBUTES = (names.EVENT_NAME, names.EVENT_SOURCE, names.FILE_PATH, names.SAMPLED_AS)
 
 
 def _number(value: float, unit: str = "") -> str:
@@ -41,7 +41,7 @@ def _pairs(attributes: Attributes) -> str:
     return "".join(
         f" {key}={show(value)}"
         for key, value in attributes.items()
-        if key not in _UNSAID and (key, value) != (names.GROUP, names.DEFAULT_GROUP)
+        if key not in _HIDDEN_ATTRIBUTES and (key, value) != (names.GROUP, names.DEFAULT_GROUP)
     )
 
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from rankscope._base.errors import Guard
 from rankscope._base.records import SIGNALS
 from rankscope._base.settings import unknown_name
-from rankscope._base.state import process
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.logs.export import LogRecordExporter
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
     from rankscope._export.destination import Destination
 
 _BUILT_IN = ("null", "console", "otlp", "global")
+# The exporter factories that were given to `register_destination`, by name and signal.
+_registered: dict[str, dict[Signal, Callable[[], Any]]] = {}
 
 
 def register_destination(
@@ -51,7 +52,7 @@ def register_destination(
                 f"expected a factory of exporters, such as `lambda: {type(factory).__name__}()`, "
                 f"not {factory!r}"
             )
-    process.destinations[name] = factories
+    _registered[name] = factories
 
 
 def _make_installed(entry_point: Any) -> Any:
@@ -85,10 +86,10 @@ class KnownDestinations:
     def __contains__(self, name: object) -> bool:
         if not isinstance(name, str):
             return False
-        return name in _BUILT_IN or name in process.destinations or name in _installed()
+        return name in _BUILT_IN or name in _registered or name in _installed()
 
     def __iter__(self) -> Iterator[str]:
-        return iter({*_BUILT_IN, *process.destinations, *_installed()})
+        return iter({*_BUILT_IN, *_registered, *_installed()})
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -119,7 +120,7 @@ def open_destination(name: str, settings: Settings, identity: Identity) -> Desti
         return GlobalProviders(identity)
     from rankscope._export.exporters import Exporters
 
-    factories = process.destinations.get(name) or _installed()[name]
+    factories = _registered.get(name) or _installed()[name]
     return Exporters(name, {s: f for s, f in factories.items() if s in signals}, identity)
 
 

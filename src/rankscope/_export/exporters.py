@@ -5,8 +5,6 @@ from typing import Any, cast
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.logs import LogRecord, SeverityNumber
-from opentelemetry.sdk.logs import ReadableLogRecord
 from opentelemetry.sdk.metrics import Exemplar
 from opentelemetry.sdk.metrics import export as sdk
 from opentelemetry.sdk.resources import Resource
@@ -30,6 +28,7 @@ from rankscope._base.records import (
     each_log,
 )
 from rankscope._export.queued import Queued
+from rankscope._export.sdk_logs import LogRecord, ReadableLogRecord, SeverityNumber
 
 _SCOPE = InstrumentationScope(names.SCOPE, __version__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opentelemetry import logs, metrics, trace
+from opentelemetry import metrics, trace
 from opentelemetry.sdk.trace import Tracer as SdkTracer
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
@@ -15,6 +15,7 @@ from rankscope._base.job.identity import Identity
 from rankscope._base.records import NO_SPAN, Attributes, Point, Signal, Span, SpanRef, each_log
 from rankscope._export.exporters import context_of, log_record, status_of
 from rankscope._export.queued import Queued
+from rankscope._export.sdk_logs import get_logger
 
 
 class _GivenIds(IdGenerator):
@@ -62,7 +63,7 @@ class GlobalProviders(Queued):
     def deliver(self, signal: Signal, batch: list[Any]) -> None:
         place = self._place()
         if signal == "logs":
-            logger = logs.get_logger(names.SCOPE, __version__)
+            logger = get_logger(names.SCOPE, __version__)
             for log in each_log(batch):
                 logger.emit(log_record(log, place))
             return

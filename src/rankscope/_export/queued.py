@@ -34,7 +34,7 @@ def _size(value: Any) -> int:
     return sum(map(_size, value)) if isinstance(value, list) else 30
 
 
-def _weigh(item: Item) -> int:
+def _estimate_bytes(item: Item) -> int:
     """Roughly the bytes that an item takes, in memory or on the wire."""
     if isinstance(item, Log):
         return 150 + len(item.body) + _size(item.attributes)
@@ -63,14 +63,14 @@ class ExportQueue:
         self._name, self._signal, self._deliver, self._end = name, signal, deliver, end
         self._items: deque[tuple[Item, int]] = deque()
         self._requests: deque[tuple[Completion, int]] = deque()
-        self._in_hand: list[Item] = []
+        self._in_flight: list[Item] = []
         self._bytes = self._put = self._taken = 0
         self._arrival, self._hurry = Wakeup(), Wakeup()
         self._closed = False
         start_thread(f"{name}-{signal}", self._run)
 
     def put(self, item: Item) -> None:
-        weight = _weigh(item)
+        weight = _estimate_bytes(item)
         self._items.append((item, weight))
         self._put += 1
         self._bytes += weight
@@ -94,7 +94,7 @@ class ExportQueue:
         return request
 
     def abandon(self) -> None:
-        stranded, self._in_hand = self._in_hand, []
+        stranded, self._in_flight = self._in_flight, []
         while self._items:
             stranded = stranded + self._take(_BATCH_BYTES)
         count_dropped(self._signal, "shutdown", sum(map(count_items, stranded)))
@@ -122,10 +122,12 @@ class ExportQueue:
             self._hurry.wait(_LINGER_S)
             while self._items or self._requests:
                 # One snapshot a request: a backend that refuses an old one must not lose the new.
-                batch = self._in_hand = self._take(1 if self._signal == "metrics" else _BATCH_BYTES)
+                batch = self._in_flight = self._take(
+                    1 if self._signal == "metrics" else _BATCH_BYTES
+                )
                 if batch:
                     self._hand_over(batch)
-                self._in_hand = []
+                self._in_flight = []
                 while self._requests and (self._requests[0][1] <= self._taken or not self._items):
                     self._requests.popleft()[0].done = True
             self.pace.hurried = False
@@ -140,7 +142,7 @@ class ExportQueue:
             self.progress += 1
         except Exception as error:
             contain(f"exporting {self._signal} to {self._name!r}", error)
-            count_dropped(self._signal, "export_failed", sum(map(count_items, self._in_hand)))
+            count_dropped(self._signal, "export_failed", sum(map(count_items, self._in_flight)))
 
 
 class Queued(Destination):

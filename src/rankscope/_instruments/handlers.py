@@ -22,7 +22,7 @@ class MetricHandler(abc.ABC):
 
 
 # By group. The key None stands for every group that has no handler of its own.
-_handlers: dict[str | None, MetricHandler] = process.metric_handlers
+_handlers: dict[str | None, MetricHandler] = {}
 
 
 def set_handler(group: str | None, handler: MetricHandler | None) -> None:

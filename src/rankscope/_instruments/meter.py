@@ -42,7 +42,7 @@ _RESERVED = (
 
 # For calls with no attributes: the pending list, and the least value that may go straight into it.
 # By group, and then by name, or by name and kind if a kind is given.
-_shortcuts = process.metric_shortcuts
+_shortcuts: dict[Any, dict[Any, tuple[list[float], float]]] = {}
 _tensor_type: type | None = None
 
 
@@ -83,7 +83,7 @@ class Meter:
             pipeline.cleaner,
             pipeline.registry,
             pipeline.send_event,
-            lambda: process.active is pipeline,
+            lambda: runtime.started() is pipeline,
         )
 
     def __init__(

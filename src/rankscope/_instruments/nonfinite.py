@@ -11,7 +11,7 @@ from rankscope._base import names
 from rankscope._base.records import WARN, Attributes
 
 if TYPE_CHECKING:
-    from rankscope._telemetry.registry import Feed, Registry, Series
+    from rankscope._telemetry.registry import Feed, MetricSeries, Registry
 
 _MAX_NAMES = _MAX_SERIES = 2_000
 
@@ -23,7 +23,7 @@ class Nonfinite:
         self._registry, self._send_event = registry, send_event
         self._names: set[str] = set()
         self._series: set[object] = set()
-        self._marks: dict[Series, Feed] = {}
+        self._marks: dict[MetricSeries, Feed] = {}
         self.latest: dict[object, Attributes | None] = {}
         """The series whose newest value is not finite. A gauge has its mark of being stale."""
 

@@ -10,6 +10,7 @@ from rankscope._base.errors import count_dropped, on_own_thread, reraise_signal
 from rankscope._base.state import process
 from rankscope._base.system.threads import Condition, Deadline
 from rankscope._instruments import cuda
+from rankscope._telemetry.state import running
 
 # CUDA queues about a thousand launches before it makes the host wait, and each copy is one.
 SLOTS = 2048
@@ -119,8 +120,8 @@ class Readback:
             nonlocal is_owed
             if is_owed and self.collect():
                 is_owed = False
-                if process.pipeline and not self.pending:
-                    process.pipeline.flush(Deadline(_LAST_WAIT_S))
+                if (pipeline := running.pipeline) and not self.pending:
+                    pipeline.flush(Deadline(_LAST_WAIT_S))
             return not is_owed
 
         return is_drained

@@ -333,7 +333,7 @@ class Call:
         self.finish(error)
 
 
-_sites: dict[tuple[str, str | None, bool | None], Site] = process.sites
+_sites: dict[tuple[str, str | None, bool | None], Site] = {}
 
 
 def site_for(key: str, group: str | None, spans: bool | None) -> Site:

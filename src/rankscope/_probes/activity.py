@@ -43,7 +43,7 @@ class Imports(Probe):
         return len(sys.modules)
 
 
-def _place_in_model(innermost_first: list[frames.Frame]) -> object:
+def _place_in_model(innermost_first: list[frames.FrameSnapshot]) -> object:
     """The module that is being called, or the line of a compiled graph. None outside a model."""
     for frame in innermost_first:
         code = frame.f_code

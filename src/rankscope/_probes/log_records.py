@@ -14,9 +14,9 @@ from typing import Literal
 from rankscope._base import names
 from rankscope._base.errors import contain, count_dropped
 from rankscope._base.interpreter import patching
-from rankscope._base.state import process
 from rankscope._base.values import MAX_TEXT
 from rankscope._probes.channel import Channel
+from rankscope._telemetry import runtime
 
 # A record's attributes are in the order of their making: these, the extra ones, the formatter's.
 _STANDARD_COUNT = len(vars(logging.LogRecord("", 0, "", 0, "", (), None)))
@@ -79,7 +79,7 @@ def _message_of(error: object) -> str:
 
 def _current_span() -> str:
     """As JSON. A record with none is given its worker's span by the supervisor."""
-    if pipeline := process.active:
+    if pipeline := runtime.started():
         return _encode(pipeline.tracer.current()) if pipeline.current_context() else "null"
     # Without that module there is no span, and importing it would slow every start.
     current = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)

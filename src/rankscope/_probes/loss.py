@@ -162,7 +162,7 @@ class Loss(Probe):
         if is_turn and pipeline:  # So that no finite value is dated inside a run of NaNs.
             pipeline.registry.fold(pipeline.attachment(_feed))
         is_usual = is_finite and not (self._episodes.loss or self._episodes.has_scaler)
-        self._is_usual = is_usual and pipeline is not None and pipeline is process.active
+        self._is_usual = is_usual and pipeline is not None and pipeline is runtime.started()
         self._step_read = step
 
     # For `put_metric`

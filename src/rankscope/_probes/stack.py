@@ -7,7 +7,7 @@ import time
 from typing import Literal
 
 from rankscope._base.interpreter import stacks
-from rankscope._base.interpreter.frames import Frame
+from rankscope._base.interpreter.frames import FrameSnapshot
 from rankscope._base.state import process
 from rankscope._base.status import Stack
 from rankscope._probes.probe import Moment, Probe
@@ -17,7 +17,7 @@ _THREAD_CPU_CLOCK = 6
 _LIBRARY = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/")
 
 
-def may_wait(frame: Frame | None) -> bool:
+def may_wait(frame: FrameSnapshot | None) -> bool:
     """A quick guess at whether the innermost frame is in a call that waits for a collective."""
     if frame is None:
         return False

@@ -42,10 +42,11 @@ class _SecretSender:
     def __init__(self) -> None:
         self.address = ""
         self._sent: set[Any] = set()
-        process.on_secrets.append(self.send)
-        process.on_change.append(self.send)
 
     def aim(self, address: str) -> None:
+        if self.send not in process.on_secrets:
+            process.on_secrets.append(self.send)
+            process.on_change.append(self.send)
         if address != self.address:
             self.address, self._sent = address, set()
 
@@ -138,7 +139,7 @@ class Worker:
     def _send(self, message: status.Status) -> None:
         if not self._channel or self._pid != os.getpid():
             return
-        process.secret_sender.send()  # In case an earlier try failed.
+        _secret_sender.send()  # In case an earlier try failed.
         self._channel.send(message | {"exit_status": self.exit_status()})
         for each in self._channel.receive():
             self._monitor.request_detail() if "detail" in each else self._on_message(each)
@@ -167,6 +168,11 @@ class Worker:
             self._monitor.report(ending=True, failing=self._errors.ends_in_error())
 
 
+current: Worker | None = None
+"""This process's worker, once `attach` has been called."""
+_secret_sender = _SecretSender()
+
+
 def _fsync(fsync: Callable[[Any], None], file: Any) -> None:
     """Under torchrun the console may be a file, which can be synced. Our pipe cannot."""
     try:
@@ -179,8 +185,7 @@ def _fsync(fsync: Callable[[Any], None], file: Any) -> None:
 
 def prepare(address: str) -> None:
     """What any process needs whose output goes to this supervisor, be it a rank or not."""
-    process.secret_sender = process.secret_sender or _SecretSender()
-    process.secret_sender.aim(address)
+    _secret_sender.aim(address)
     runtime.watch_for_secrets()
     for name in ("fsync", "fdatasync"):
         patching.wrap_builtin(os, name, _fsync)
@@ -190,11 +195,11 @@ def prepare(address: str) -> None:
 def attach(
     address: str, key: int, on_message: Callable[[dict[str, Any]], None] | None = None
 ) -> Worker:
+    global current
     channel = Channel(address, key)
-    worker: Worker = process.worker or Worker()
-    process.worker = worker
-    worker.attach(channel, on_message)
-    return worker
+    current = current or Worker()
+    current.attach(channel, on_message)
+    return current
 
 
 def start() -> Worker | None:

@@ -149,7 +149,7 @@ class Recent:
 
     def __init__(self, writer: str) -> None:
         self.now, self.before = Totals(), Totals()
-        self._writer, self._follower = writer, reader.Follower()
+        self._writer, self._follower = writer, reader.StreamReader()
         self._exports = deque([Totals()], maxlen=_RECENT_SNAPSHOTS)
 
     def update(self, streams: Streams, looks_back: bool) -> None:

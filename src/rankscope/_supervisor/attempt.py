@@ -11,11 +11,11 @@ from typing import NamedTuple
 from rankscope._base import names
 from rankscope._base.errors import Guard, describe, warn_once
 from rankscope._base.job.identity import ASSIGNMENT_VARIABLE, Assignment
-from rankscope._base.settings import collector_id
 from rankscope._base.system import shortages
 from rankscope._base.system.threads import Condition, Deadline, Wakeup, start_thread
 from rankscope._diagnosis.evidence import Rank
 from rankscope._diagnosis.verdict import Verdict
+from rankscope._export.otlp.targets import collector_id
 from rankscope._supervisor.nodes.exchange import Exchange
 from rankscope._supervisor.output.pipes import CONSOLES, Pipe
 from rankscope._supervisor.output.streams import Exporter, Streams

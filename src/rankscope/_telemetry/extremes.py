@@ -25,7 +25,7 @@ class _Period(NamedTuple):
         return _Period(self.start_ns, lowest, highest)
 
 
-class Run(NamedTuple):
+class ValueBatch(NamedTuple):
     """Recording reads no clock, so values count as evenly spread between two folds."""
 
     values: Sequence[float]
@@ -55,12 +55,12 @@ class Extremes:
         self._start_ns = start_ns
         self.periods: list[_Period] = []
 
-    def add(self, run: Run, shortest_ns: int) -> None:
-        width = max((run.until_ns - self._start_ns) // _PERIODS_IN_AGE, shortest_ns)
-        periods, count = self.periods, len(run.values)
-        parts = min(max((run.until_ns - run.since_ns) // width, 1), count)
+    def add(self, batch: ValueBatch, shortest_ns: int) -> None:
+        width = max((batch.until_ns - self._start_ns) // _PERIODS_IN_AGE, shortest_ns)
+        periods, count = self.periods, len(batch.values)
+        parts = min(max((batch.until_ns - batch.since_ns) // width, 1), count)
         for part in range(parts):
-            period = run.period(count * part // parts, count * (part + 1) // parts)
+            period = batch.period(count * part // parts, count * (part + 1) // parts)
             if periods and period.start_ns - periods[-1].start_ns < width:
                 periods[-1] = periods[-1].joined(period)
             else:

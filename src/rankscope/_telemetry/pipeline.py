@@ -3,8 +3,8 @@
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from opentelemetry import context
 
@@ -16,15 +16,13 @@ from rankscope._base.masking.masker import QUICK_S, Masker
 from rankscope._base.records import (
     ERROR,
     Attributes,
-    Lines,
     Log,
     Signal,
-    Span,
     SpanEvent,
     SpanRef,
 )
 from rankscope._base.settings import Settings
-from rankscope._base.system import forks
+from rankscope._base.state import process
 from rankscope._base.system.threads import (
     Completion,
     Condition,
@@ -36,10 +34,9 @@ from rankscope._base.system.threads import (
 from rankscope._base.text import plural
 from rankscope._base.values import Cleaner, label_name
 from rankscope._export.destination import Destination
-from rankscope._export.destinations import open_destination, open_destinations
 from rankscope._telemetry.registry import Registry
+from rankscope._telemetry.router import Router
 from rankscope._telemetry.sampling import sampler_for
-from rankscope._telemetry.slow_patterns import SlowPatterns, mask_log
 from rankscope._telemetry.tracing import MAX_TRACE_SPANS, Tracer
 
 T = TypeVar("T")
@@ -51,44 +48,31 @@ INVALID_VALUE = "invalid_value"
 _NOUNS = {"logs": "log record", "metrics": "metric point", "traces": "span"}
 
 
-class Source(Protocol):
-    """Something with a thread of its own that feeds the pipeline."""
-
-    progress: int
-
-    def drain(self) -> Condition: ...
-
-    def finish(self) -> None: ...
-
-    def abandon(self) -> None: ...
-
-
 class Pipeline:
     current_context = staticmethod(context.get_current)
     """Empty outside any span, and several times quicker to ask than `tracer.current`."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        sources: list[Source],
-        only: Destination | None = None,
-    ) -> None:
+    def __init__(self, settings: Settings, only: Destination | None = None) -> None:
+        """If `only` is given, it takes the place of all destinations."""
         self.settings = settings
         self.masker = Masker(settings.secret_patterns, settings.mask_secrets)
         self.cleaner = Cleaner(self.masker)
         self.identity = identity.Identity({})
         self.describe_process(identity.detect_resource(settings.service_name))
+
+        router = self._router = Router(settings, self.identity, self.masker, only)
+        self.send_log, self.send_logs = router.send_log, router.send_logs
+        self.send_spans, self.congested = router.send_spans, router.congested
         self.registry = Registry(settings)
+        self.registry.observers += [d.observe_values for d in router.defaults if d.wants_values]
         self.tracer = self._make_tracer()
+
         self.before_collect: list[Callable[[Callable[[], None]], None]] = []
+        """Called with a `Pacer` on the background thread, before each collection of metrics."""
         self.before_flush: list[Callable[[], None]] = []
-        """What may call CUDA, and so runs neither on our own threads nor when a signal has come."""
+        """Called before a flush. These may call CUDA, so our threads and signals skip them."""
         self._attachments: dict[object, Any] = {}
-        self._sources = sources
-        self._only = only
-        self._named = {"": only} if only else open_destinations(settings, self.identity)
-        self._default = tuple(self._named.values())
-        self.registry.observers += [d.observe_values for d in self._default if d.wants_values]
+
         self._dropped: Counter[tuple[Signal, str]] = Counter()
         self._lost = self._lost_at_last_flush = 0
         self._requests: deque[Completion] = deque()
@@ -97,8 +81,9 @@ class Pipeline:
         self._pace = Pacer()
         self._closed = False
         self._next_export = time.monotonic() + settings.export_interval
-        self._slow_patterns: list[SlowPatterns] = []
         start_thread("pipeline", self._run)
+
+    # The process's place in the job
 
     def describe_process(self, attributes: Attributes) -> None:
         """Add to the resource."""
@@ -158,56 +143,6 @@ class Pipeline:
             span = self.tracer.note(SpanEvent(time_ns, name, attributes), error)
         self.send_log(Log(time_ns, severity, body, attributes, name, span), destination)
 
-    def send_log(self, item: Log | Lines, destination: str | None = None) -> None:
-        if destination is not None:
-            masked = mask_log(self.masker, item, QUICK_S) if self.masker.deferring else item
-            self._route(destination).send_log(masked)
-        elif self.masker.deferring:
-            self._masking_stage().send_log(item)
-        else:
-            self._export_log(item)
-
-    def send_logs(self, logs: Sequence[Log]) -> None:
-        for target in (self._masking_stage(),) if self.masker.deferring else self._default:
-            target.send_logs(logs)
-
-    def send_spans(self, spans: Sequence[Span]) -> None:
-        if self.masker.deferring:
-            self._masking_stage().send_spans(spans)
-        else:
-            self._export_spans(spans)
-
-    def _export_log(self, item: Log | Lines) -> None:
-        for target in self._default:
-            target.send_log(item)
-
-    def _export_spans(self, spans: Sequence[Span]) -> None:
-        for target in self._default if spans else ():
-            target.send_spans(spans)
-
-    def _masking_stage(self) -> SlowPatterns:
-        if not self._slow_patterns:  # Two threads may each add one, and both are drained.
-            stage = SlowPatterns(self.masker, self._export_log, self._export_spans)
-            self._slow_patterns.append(stage)
-        return self._slow_patterns[0]
-
-    def congested(self) -> bool:
-        """Whether lines had better wait in their files."""
-        return any(target.congested() for target in (*self._slow_patterns, *self._default))
-
-    def _stages(self) -> list[Destination]:
-        return [*self._slow_patterns, *list(self._named.values())]
-
-    def _route(self, name: str) -> Destination:
-        if self._only:
-            return self._only
-        if name not in self._named:
-            with forks.importing:
-                opened = open_destination(name, self.settings, self.identity)
-            if self._named.setdefault(name, opened) is not opened:
-                opened.close()
-        return self._named[name]
-
     # The background thread
 
     def _hurry(self) -> None:
@@ -236,13 +171,15 @@ class Pipeline:
                 prepare(self._pace)
         self.registry.fold_all(self._pace)
         self._count_drops()
-        keen = [target for target in self._default if exporting or target.wants_interim_metrics]
-        if keen and (exporting or self.registry.changed):
+        receivers = [
+            target for target in self._router.defaults if exporting or target.wants_interim_metrics
+        ]
+        if receivers and (exporting or self.registry.changed):
             snapshot = self.registry.snapshot(self._pace, exporting)
-            for target in keen if snapshot.points else ():
+            for target in receivers if snapshot.points else ():
                 with Guard("sending metrics"):
                     target.send_metrics(snapshot, not exporting, self._pace)
-        for target in self._default:
+        for target in self._router.defaults:
             with Guard("maintaining a destination"):
                 target.tick()
 
@@ -262,8 +199,8 @@ class Pipeline:
         return Deadline(
             self.settings.shutdown_timeout,
             lambda: (
-                sum(target.progress for target in self._stages())
-                + sum(source.progress for source in list(self._sources))
+                sum(target.progress for target in self._router.stages())
+                + sum(source.progress for source in list(process.sources))
             ),
         )
 
@@ -275,9 +212,9 @@ class Pipeline:
         collected = self._last_request = Completion()
         self._requests.append(collected)
         self._hurry()
-        drained = deadline.wait(collected, *(source.drain() for source in list(self._sources)))
-        drained &= deadline.wait(*(stage.drain() for stage in self._slow_patterns))
-        targets = list(self._named.values())
+        drained = deadline.wait(collected, *(source.drain() for source in list(process.sources)))
+        drained &= deadline.wait(*(stage.drain() for stage in self._router.masking_queues))
+        targets = self._router.opened()
         drained &= deadline.wait(*(target.drain() for target in targets))
         self._count_drops()
         intact = self._lost == self._lost_at_last_flush
@@ -286,12 +223,12 @@ class Pipeline:
 
     def send_now(self) -> None:
         """Have the destinations deliver what they hold, without waiting for them."""
-        for target in self._default:
+        for target in self._router.defaults:
             target.drain()
 
     def wind_down(self, deadline: Deadline, on_signal: bool = False) -> bool:
         """Flush as the process ends: files are read to their ends and open spans are closed."""
-        for source in list(self._sources):
+        for source in list(process.sources):
             source.finish()
         self.tracer.end_all()
         delivered = self.flush(deadline, on_signal)
@@ -301,7 +238,7 @@ class Pipeline:
 
     def account(self) -> None:
         """Give up on what is still undelivered, and say in one line what did not arrive."""
-        targets = self._stages()
+        targets = self._router.stages()
         for target in targets:
             target.abandon()
         self._count_drops()
@@ -320,10 +257,10 @@ class Pipeline:
         self.account()
         self._closed = True
         self._wakeup.set()
-        for target in self._stages():
+        for target in self._router.stages():
             target.close()
 
     def release_after_fork(self) -> None:
         self.tracer.open.clear()
-        for target in self._named.values():
+        for target in self._router.opened():
             target.release_after_fork()

@@ -9,7 +9,7 @@ from rankscope._base.histogram import DEFAULT_BOUNDS, SECONDS_BOUNDS, Histogram,
 from rankscope._base.records import Attributes, Distribution, Exemplar, Kind, Point, Snapshot
 from rankscope._base.settings import Settings
 from rankscope._base.values import INT64
-from rankscope._telemetry.extremes import Extremes, Outline, Run
+from rankscope._telemetry.extremes import Extremes, Outline, ValueBatch
 
 _MAX_EXEMPLARS = 4
 # The periods of gauges' extremes: no shorter than this, nor more than so many a second in all.
@@ -20,7 +20,7 @@ _folding = threading.local()
 
 
 def outside_fold(action: Callable[[], object]) -> None:
-    """For a signal handler that will wait for a flush: run now, or once the lock is let go."""
+    """For a signal handler that will wait for a flush: call now, or once the lock is let go."""
     deferred = getattr(_folding, "deferred", None)
     if deferred is None:
         action()
@@ -28,7 +28,7 @@ def outside_fold(action: Callable[[], object]) -> None:
         deferred.append(action)
 
 
-class Series:
+class MetricSeries:
     """One instrument with one set of attributes."""
 
     def __init__(
@@ -55,15 +55,15 @@ class Series:
         self._point = None
         self.changed = False
 
-    def add(self, run: Sequence[float]) -> None:
+    def add(self, values: Sequence[float]) -> None:
         """Take in values. A histogram wants them sorted, the others in order of time."""
         if self.kind == "histogram":
             before = self.histogram.sum
-            self.histogram.add(run)
-            self.lifetime_count += len(run)
+            self.histogram.add(values)
+            self.lifetime_count += len(values)
             self.lifetime_sum += self.histogram.sum - before
         else:
-            self.value = add_up(self.value, run) if self.kind == "counter" else run[-1]
+            self.value = add_up(self.value, values) if self.kind == "counter" else values[-1]
         self.changed = True
 
     def add_exemplar(self, exemplar: Exemplar) -> None:
@@ -93,7 +93,7 @@ class Series:
 class Feed:
     """Values on their way into series. `pending.append` is atomic, so recording takes no lock."""
 
-    def __init__(self, series: Sequence[Series], tally: Series | None) -> None:
+    def __init__(self, series: Sequence[MetricSeries], tally: MetricSeries | None) -> None:
         self.pending: list[float] = []
         self.series = series
         self.tally = tally
@@ -103,9 +103,9 @@ class Feed:
 class Registry:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._series: dict[object, Series] = {}
+        self._series: dict[object, MetricSeries] = {}
         self._feeds: list[Feed] = []
-        self._outlines: dict[Series, Outline] = {}
+        self._outlines: dict[MetricSeries, Outline] = {}
         self._shortest_period_ns = _SHORTEST_PERIOD_NS
         self._all_folded_ns = 0
         self._lock = threading.Lock()
@@ -113,15 +113,15 @@ class Registry:
         self.observers: list[Callable[[Point, Sequence[float]], None]] = []
         self._stamp_ns, self._stamped_at = time.time_ns(), time.monotonic_ns()
 
-    def series(self, name: str, kind: Kind, unit: str, attributes: Attributes) -> Series:
+    def series(self, name: str, kind: Kind, unit: str, attributes: Attributes) -> MetricSeries:
         key = (name, frozenset(attributes.items()))
         if key not in self._series:
             bounds = SECONDS_BOUNDS if unit == "s" else DEFAULT_BOUNDS
             explicit = bounds if self._settings.explicit_buckets else None
-            self._series.setdefault(key, Series(name, kind, unit, attributes, explicit))
+            self._series.setdefault(key, MetricSeries(name, kind, unit, attributes, explicit))
         return self._series[key]
 
-    def feed(self, *series: Series, tally: Series | None = None) -> Feed:
+    def feed(self, *series: MetricSeries, tally: MetricSeries | None = None) -> Feed:
         """A feed into `series`. The counter `tally` counts its values."""
         feed = Feed(series, tally)
         for each in series:
@@ -180,7 +180,7 @@ class Registry:
             pace()
         return Snapshot(now, points, self._settings.delta, extremes)
 
-    def _read_extremes(self, series: Series, exporting: bool) -> list[Exemplar]:
+    def _read_extremes(self, series: MetricSeries, exporting: bool) -> list[Exemplar]:
         """Between exports, a loss also has its outline, for a reader that skips most exports."""
         if series.extremes is None:
             return []
@@ -202,23 +202,25 @@ class Registry:
         return self._stamp_ns
 
     def _fold(self, feed: Feed) -> None:
-        run = feed.pending[:]
-        if not run:
+        values = feed.pending[:]
+        if not values:
             return
-        del feed.pending[: len(run)]
+        del feed.pending[: len(values)]
         now, ordered = time.time_ns(), None
         since, feed.folded_ns = min(max(feed.folded_ns, self._all_folded_ns), now), now
         if any(series.kind == "histogram" for series in feed.series):
-            ordered = sorted(run)
+            ordered = sorted(values)
         for series in feed.series:
-            self._add(series, ordered if ordered and series.kind == "histogram" else run)
+            self._add(series, ordered if ordered and series.kind == "histogram" else values)
             if series.extremes:
-                series.extremes.add(Run(run, since, now, ordered), self._shortest_period_ns)
+                series.extremes.add(
+                    ValueBatch(values, since, now, ordered), self._shortest_period_ns
+                )
         if feed.tally:
-            self._add(feed.tally, [len(run)])
+            self._add(feed.tally, [len(values)])
 
-    def _add(self, series: Series, run: Sequence[float]) -> None:
-        series.add(run)
+    def _add(self, series: MetricSeries, values: Sequence[float]) -> None:
+        series.add(values)
         self.changed = True
         for observe in self.observers:
-            observe(Point(series.name, series.kind, series.unit, series.attributes, 0, 0), run)
+            observe(Point(series.name, series.kind, series.unit, series.attributes, 0, 0), values)

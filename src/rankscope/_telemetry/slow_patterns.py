@@ -19,7 +19,7 @@ def mask_log(masker: Masker, item: Log | Lines, limit_s: float) -> Log | Lines:
     )
 
 
-class SlowPatterns(Queued):
+class MaskingQueue(Queued):
     def __init__(
         self,
         masker: Masker,

@@ -15,7 +15,6 @@ from typing import Any
 from rankscope._base.errors import Guard
 from rankscope._base.interpreter import patching
 from rankscope._base.job import identity
-from rankscope._base.state import process
 from rankscope._base.system.descriptors import SharedFile, inode, move_aside
 from rankscope._base.system.threads import start_thread
 from rankscope._telemetry.registry import outside_fold
@@ -28,9 +27,10 @@ _set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_
 # What a scheduler sends to warn a job, and torchrun leaves to kill its agent.
 _AGENT_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGXCPU)
 _forking = threading.local()
+_watcher: "_SignalWatcher | None" = None
 
 
-class _LikeDefault(int):
+class _HiddenHandler(int):
     """A handler that `signal.getsignal` reports as `SIG_DFL`, being an int of that value.
 
     Frameworks chain to, or defer to, any handler that they find. They must not find this one.
@@ -40,17 +40,19 @@ class _LikeDefault(int):
     """Closed with this handler, which tells the supervisor at once that the job has replaced it."""
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if watch := process.signal_watch:
-            outside_fold(lambda: watch.die(number))
+        if watcher := _watcher:
+            outside_fold(lambda: watcher.die(number))
 
 
 def stands_in_for_default(number: int = signal.SIGTERM) -> bool:
-    return isinstance(_signal.getsignal(number), _LikeDefault)
+    return isinstance(_signal.getsignal(number), _HiddenHandler)
 
 
 def sigterm_pipe() -> tuple[int, tuple[int, ...]] | None:
-    handler, watch = _signal.getsignal(signal.SIGTERM), process.signal_watch
-    if not (watch and isinstance(handler, _LikeDefault) and watch.is_in_place(signal.SIGTERM)):
+    handler, watcher = _signal.getsignal(signal.SIGTERM), _watcher
+    if not (
+        watcher and isinstance(handler, _HiddenHandler) and watcher.is_in_place(signal.SIGTERM)
+    ):
         return None
     return handler.pipe.descriptor, inode(handler.pipe.descriptor)
 
@@ -64,7 +66,7 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-class _Watch:
+class _SignalWatcher:
     """A Python handler cannot run while the main thread is inside a collective.
 
     The wake-up descriptor is written at once, so a thread of ours can act in its place. There is
@@ -77,7 +79,7 @@ class _Watch:
         self._has_acted = False
         self._python_handler: int | None = None
         self.numbers = {signal.SIGTERM}
-        self.jobs_descriptor = -1
+        self.job_wakeup_fd = -1
         self.reader, self.writer = map(move_aside, os.pipe())
         os.set_blocking(self.writer, False)
         start_thread("signals", self._listen)
@@ -86,7 +88,7 @@ class _Watch:
     def arm(self) -> None:
         taken = _signal.set_wakeup_fd(self.writer, warn_on_full_buffer=False)
         if taken != self.writer:
-            self.jobs_descriptor = taken
+            self.job_wakeup_fd = taken
         if identity.process_kind() == "agent":
             self.numbers.update(_AGENT_SIGNALS)
         for number in self.numbers:
@@ -94,7 +96,7 @@ class _Watch:
                 self._stand_in(number)
 
     def _stand_in(self, number: int) -> Any:
-        handler = _LikeDefault(signal.SIG_DFL)
+        handler = _HiddenHandler(signal.SIG_DFL)
         handler.pipe = SharedFile()
         if number == signal.SIGTERM and identity.assignment():
             handler.pipe.descriptor = move_aside(os.dup(self.reader))
@@ -144,7 +146,7 @@ class _Watch:
 
     def _act_on(self, numbers: bytes) -> None:
         try:
-            os.write(self.jobs_descriptor, numbers)
+            os.write(self.job_wakeup_fd, numbers)
         except OSError:
             pass  # The job has none, or it is full and so will wake the job anyway.
         for number in self.numbers.intersection(numbers):
@@ -170,46 +172,48 @@ class _Watch:
 
 def _set_wakeup_fd(original: Callable[..., int], descriptor: int, /, **options: Any) -> int:
     previous = original(descriptor, **options)
-    if watch := process.signal_watch:
-        original(watch.writer, warn_on_full_buffer=False)
-        if previous == watch.writer:
-            previous = watch.jobs_descriptor
-        watch.jobs_descriptor = descriptor
+    if watcher := _watcher:
+        original(watcher.writer, warn_on_full_buffer=False)
+        if previous == watcher.writer:
+            previous = watcher.job_wakeup_fd
+        watcher.job_wakeup_fd = descriptor
     return previous
 
 
 def needs_watching() -> bool:
-    return process.signal_watch is None or bool(process.signal_watch.needs_arming())
+    return _watcher is None or _watcher.needs_arming()
 
 
 def watch(before_death: Callable[[int], None], flush: Callable[[], object]) -> None:
     """Call `before_death` if SIGTERM is about to end the process, or `flush` if it is handled."""
+    global _watcher
     if not _on_main_thread() or os.getpid() == 1:  # The kernel spares a container's first process.
         return
-    if process.signal_watch is None:
-        process.signal_watch = _Watch(before_death, flush)
-        process.signal_watch.precede_handler()
-    process.signal_watch.arm()
+    if _watcher is None:
+        _watcher = _SignalWatcher(before_death, flush)
+        _watcher.precede_handler()
+    _watcher.arm()
 
 
 def unwatch(in_child: bool = False) -> None:
     """Put the defaults back, where ours are in place."""
-    if not (watch := process.signal_watch) or not _on_main_thread():
+    global _watcher
+    if not (watcher := _watcher) or not _on_main_thread():
         return
-    process.signal_watch = None
-    for number in filter(stands_in_for_default, watch.numbers):
+    _watcher = None
+    for number in filter(stands_in_for_default, watcher.numbers):
         signal.signal(number, signal.SIG_DFL)
     with Guard("letting go of signals"):
         taken = _signal.set_wakeup_fd(-1)
-        os.close(watch.writer)
+        os.close(watcher.writer)
         if in_child:  # Elsewhere, the listener is still reading it.
-            os.close(watch.reader)
-        _signal.set_wakeup_fd(watch.jobs_descriptor if taken == watch.writer else taken)
+            os.close(watcher.reader)
+        _signal.set_wakeup_fd(watcher.job_wakeup_fd if taken == watcher.writer else taken)
 
 
 def _before_fork() -> None:
     # Until the child has let go of the pipe, a signal for it would wake the parent's thread.
-    numbers = process.signal_watch.numbers if process.signal_watch else set()
+    numbers = _watcher.numbers if _watcher else set()
     _forking.blocked = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
 

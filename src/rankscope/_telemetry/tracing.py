@@ -5,7 +5,7 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry import context, trace
 
@@ -19,17 +19,28 @@ from rankscope._telemetry.sampling import Sampler
 
 MAX_TRACE_SPANS = 10_000
 MAX_SPAN_EVENTS = 128
-_ANNOUNCE_AFTER_S = 5
-_BATCH = 32
-_CROWDED = 2_000
+_MARK_START_AFTER_S = 5
+_BATCH_SPANS = 32
+_HURRY_AT_SPANS = 2_000
 _MAX_BACKLOG = 100_000
 
 
-class Room:
+class SpanQuota:
     """How many more spans this process may add to one trace."""
 
     def __init__(self, left: int) -> None:
         self.left = left
+
+
+class Placement(NamedTuple):
+    """Where in a trace a new span goes."""
+
+    ref: SpanRef
+    parent_id: int
+    links: tuple[SpanRef, ...]
+    parent: "LiveSpan | None"
+    """The parent span, if this process's tracer made it."""
+    room: SpanQuota
 
 
 class LiveSpan(trace.Span):
@@ -139,7 +150,7 @@ class Tracer:
         self._held: deque[tuple[Span, LiveSpan]] = deque()
 
     def move_under(self, outer: SpanRef | None, quota: int) -> None:
-        self.outer, self._outer_room = outer and self.decide(outer, outer.sampled), Room(quota)
+        self.outer, self._outer_room = outer and self.decide(outer, outer.sampled), SpanQuota(quota)
 
     def new_span_id(self) -> int:
         return self._random_bits(64) or 1
@@ -149,29 +160,30 @@ class Tracer:
         sampled = self._sampler is None or self._sampler(ref.trace_id, parent_sampled)
         return ref if ref.sampled == sampled else ref._replace(sampled=sampled)
 
-    def place(
-        self, current: trace.Span
-    ) -> tuple[SpanRef, int, tuple[SpanRef, ...], LiveSpan | None, Room]:
+    def place(self, current: trace.Span) -> Placement:
         """A new span's ids, parent's id, links, parent if it is ours, and the room in its trace."""
         parent, above, room = None, self.outer, self._outer_room
         if type(current) is LiveSpan:
             parent, above, room = current, current.ref, current.room
             if current.tracer is not self:  # Inherited through a fork: not ours to announce.
-                parent, room = None, Room(0) if self._parents_first else room
+                parent, room = None, SpanQuota(0) if self._parents_first else room
         elif current is not trace.INVALID_SPAN:
             theirs = current.get_span_context()
             if theirs.is_valid and (theirs.trace_flags.sampled or self._sampler):
                 ref = SpanRef(theirs.trace_id, theirs.span_id)
-                above, room = self.decide(ref, theirs.trace_flags.sampled), Room(MAX_TRACE_SPANS)
+                above, room = (
+                    self.decide(ref, theirs.trace_flags.sampled),
+                    SpanQuota(MAX_TRACE_SPANS),
+                )
         if above and room.left > 0:
             room.left -= 1
             ref = SpanRef(above.trace_id, self.new_span_id(), above.sampled)
-            return ref, above.span_id, (), parent, room
+            return Placement(ref, above.span_id, (), parent, room)
         links = tuple(ref for ref in dict.fromkeys((self.outer, above)) if ref) if above else ()
         fresh = SpanRef(self._random_bits(128) or 1, self.new_span_id())
         if self._sampler:
             fresh = self.decide(fresh, above.sampled if above else None)
-        return fresh, 0, links, None, Room(MAX_TRACE_SPANS - 1)
+        return Placement(fresh, 0, links, None, SpanQuota(MAX_TRACE_SPANS - 1))
 
     def start(self, name: str, attributes: Attributes, start_ns: int | None = None) -> LiveSpan:
         span = LiveSpan(self, name, attributes, start_ns or time.time_ns())
@@ -215,8 +227,10 @@ class Tracer:
         self._queue(
             Span(event.name, ref, parent_id, when, when, {}, (event,), links, error), parent
         )
-        if len(self._ended) >= _BATCH:  # Unlike a timed call, an event may write to the journal.
-            self._send(take(self._ended, _BATCH))
+        if (
+            len(self._ended) >= _BATCH_SPANS
+        ):  # Unlike a timed call, an event may write to the journal.
+            self._send(take(self._ended, _BATCH_SPANS))
         return ref
 
     def current(self) -> SpanRef:
@@ -232,8 +246,8 @@ class Tracer:
 
     def release(self, everything: bool, pace: Callable[[], None]) -> None:
         """Send the ended spans. One whose ancestor is still open waits a while for it to end."""
-        everything |= len(self._held) >= _CROWDED
-        cutoff = time.monotonic() - (0 if everything else _ANNOUNCE_AFTER_S)
+        everything |= len(self._held) >= _HURRY_AT_SPANS
+        cutoff = time.monotonic() - (0 if everything else _MARK_START_AFTER_S)
         for span, parent in take(self._held, len(self._held)):
             ancestors: list[LiveSpan] = []
             ancestor: LiveSpan | None = parent
@@ -244,7 +258,7 @@ class Tracer:
             if any(live.opened_at > cutoff for live in ancestors):
                 self._held.append((span, parent))
                 continue
-            self._ended.extend(_announcement(live) for live in ancestors[::-1] if _claim(live))
+            self._ended.extend(_start_marker(live) for live in ancestors[::-1] if _claim(live))
             self._ended.append(span)
         self._send_ended(pace)
 
@@ -259,12 +273,12 @@ class Tracer:
             self._held.append((span, parent))
         else:
             self._ended.append(span)
-        if backlog >= _CROWDED:
+        if backlog >= _HURRY_AT_SPANS:
             self._hurry()
 
     def _send_ended(self, pace: Callable[[], None]) -> None:
-        for _ in range(0, len(self._ended), _BATCH):
-            if batch := take(self._ended, _BATCH):
+        for _ in range(0, len(self._ended), _BATCH_SPANS):
+            if batch := take(self._ended, _BATCH_SPANS):
                 self._send(batch)
                 pace()
 
@@ -276,6 +290,6 @@ def _claim(live: LiveSpan) -> bool:
         return False
 
 
-def _announcement(live: LiveSpan) -> Span:
+def _start_marker(live: LiveSpan) -> Span:
     name, start = f"{live.name} (started)", live.start_ns
     return Span(name, live.ref, live.parent_id, start, start, dict(live.attributes), (), live.links)

@@ -12,6 +12,7 @@ from rankscope._base.interpreter import exceptions, patching
 from rankscope._base.job import identity, launch
 from rankscope._base.records import ERROR
 from rankscope._base.state import process
+from rankscope._telemetry.state import running
 
 
 def follow() -> None:
@@ -42,8 +43,8 @@ def _on_group(group: Any) -> None:
     if group is None or process.group is not None:
         return
     process.group = (group.rank(), group.size())
-    if process.pipeline and _is_unwatched():
-        process.pipeline.find_place()
+    if running.pipeline and _is_unwatched():
+        running.pipeline.find_place()
 
 
 def _on_format(*args: Any, **kwargs: Any) -> None:
@@ -58,7 +59,7 @@ def _on_exit(fatal_signal: int | None) -> None:
 
 
 def _record(error: BaseException) -> None:
-    pipeline = process.active
+    pipeline = running.active
     if pipeline and _is_unwatched() and names.RANK in pipeline.identity.attributes:
         body, facts = pipeline.cleaner.text(describe(error)), exceptions.attributes(error)
         pipeline.send_event(

@@ -14,7 +14,7 @@ from rankscope._base.values import shorten
 def _shorten(text: str, limit: int) -> str:
     """Masked first, as the half of a secret that a cut leaves could not be recognized."""
     if len(text) > limit:
-        masker = process.pipeline.masker if process.pipeline else Masker()
+        masker = process.masker or Masker()
         text = masker.mask_now(text, QUICK_S)
     return shorten(text, limit)
 

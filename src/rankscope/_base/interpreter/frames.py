@@ -23,7 +23,7 @@ _ONE_CALL = ((),)
 _CODE = attrgetter("f_code")
 
 
-class Frame(NamedTuple):
+class FrameSnapshot(NamedTuple):
     """Where a frame stood, under the names that a real one has."""
 
     f_code: CodeType
@@ -50,9 +50,11 @@ def _outward(thread: int) -> Iterator[Any]:
     return takewhile(bool, accumulate(links, getattr))
 
 
-def stack(thread: int) -> list[Frame]:
+def stack(thread: int) -> list[FrameSnapshot]:
     """Innermost first."""
-    return list(starmap(Frame, _at_once(map(attrgetter(*Frame._fields), _outward(thread)))))
+    return list(
+        starmap(FrameSnapshot, _at_once(map(attrgetter(*FrameSnapshot._fields), _outward(thread))))
+    )
 
 
 def locals_in(thread: int, code: CodeType, name: str, convert: Callable[[Any], _T]) -> list[_T]:

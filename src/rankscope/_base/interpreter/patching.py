@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 
 from rankscope._base.errors import Guard, warn_once
 from rankscope._base.interpreter.stacks import is_ours
-from rankscope._base.state import process
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # A wrapper that re-raises takes its own frame out of the traceback with this. Assigning to
 # `__traceback__` would fail on an exception that is a frozen dataclass.
 set_traceback = BaseException.with_traceback
+
+_patched: set[tuple[str, str]] = set()
 
 
 def find(owner: object, name: str, feature: str) -> Any:
@@ -139,8 +140,8 @@ def as_pybind_method(wrapper: F, original: Any) -> F:
 
 
 def first_time(owner: str, name: str) -> bool:
-    is_new = (owner, name) not in process.patched
-    process.patched.add((owner, name))
+    is_new = (owner, name) not in _patched
+    _patched.add((owner, name))
     return is_new
 
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from types import FrameType
 
-from rankscope._base.interpreter.frames import Frame, stack
+from rankscope._base.interpreter.frames import FrameSnapshot, stack
 from rankscope._base.state import process
 
 StackFrame = tuple[str, int, str]
@@ -21,7 +21,7 @@ def training_thread() -> int:
     return process.training_thread or threading.main_thread().ident or 0
 
 
-def training_stack() -> list[Frame]:
+def training_stack() -> list[FrameSnapshot]:
     """Innermost first."""
     return stack(training_thread())
 

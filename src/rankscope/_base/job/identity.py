@@ -18,6 +18,9 @@ ASSIGNMENT_VARIABLE = "_RANKSCOPE_ASSIGNMENT"
 
 _PLACE_KEYS = (names.RANK, names.LOCAL_RANK, names.NODE_RANK, names.WORLD_SIZE)
 
+# What `become` declared, and the id of the process that declared it.
+_role = ("child", 0)
+
 
 class Assignment(NamedTuple):
     job_id: str
@@ -37,11 +40,12 @@ class Assignment(NamedTuple):
 
 def become(kind: str) -> None:
     """Declare this process the job's `agent` or a `worker`. Its forks are neither."""
-    process.role = (kind, os.getpid())
+    global _role
+    _role = (kind, os.getpid())
 
 
 def process_kind() -> str:
-    kind, pid = process.role
+    kind, pid = _role
     return kind if pid == os.getpid() else "child"
 
 

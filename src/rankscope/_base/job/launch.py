@@ -60,7 +60,7 @@ def place() -> Place:
     return Place(None if node_rank else local_rank, local_rank, node_rank, number("WORLD_SIZE"))
 
 
-def is_spawn_entry(frame: FrameType | frames.Frame) -> bool:
+def is_spawn_entry(frame: FrameType | frames.FrameSnapshot) -> bool:
     """Whether `torch.multiprocessing.spawn` calls a rank's function, and catches errors, here."""
     code = frame.f_code
     return code.co_name == "_wrap" and code.co_filename.endswith("torch/multiprocessing/spawn.py")
@@ -118,7 +118,7 @@ def family_id() -> str:
 
     # Random, unless the job has set its own, and handed to every process that it starts.
     family = current_process().authkey
-    return _digest(family) if len(family) == 32 else process.lone_job_id
+    return _digest(family) if len(family) == 32 else process.fallback_job_id
 
 
 def _digest(data: bytes) -> str:

@@ -78,7 +78,7 @@ class Masker:
             self._patterns = self._patterns | new
             self.patterns = tuple(self._patterns)
 
-    def _catch_up(self) -> None:
+    def _load_secrets(self) -> None:
         known = process.secrets
         words = {value for value in known if naming.is_plain(value)}
         whole_words = rf"(?<!\w)(?:{'|'.join(map(re.escape, words))})(?!\w)"
@@ -89,7 +89,7 @@ class Masker:
     def _find(self, text: str) -> list[Extent]:
         """Secrets that are known by their value, their name or their shape."""
         if self._known is not process.secrets:
-            self._catch_up()
+            self._load_secrets()
         found = _scan_lines(text) if "\n" in text else _scan(text)
         for value in self._values:
             if value in text:

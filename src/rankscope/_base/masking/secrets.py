@@ -11,8 +11,8 @@ from rankscope._base.masking.scanning.naming import (
     Hint,
     hint_of,
     is_ordinary,
+    is_placeholder,
     is_plain,
-    is_stand_in,
     looks_random,
 )
 from rankscope._base.state import process
@@ -30,7 +30,7 @@ _ASSIGNMENT = (
 def _is_secret(name: str, value: str) -> bool:
     """Such a value is masked wherever it recurs, so a plain word counts only as a password."""
     hint = hint_of(name)
-    if not hint or name == "PWD" or is_stand_in(value) or value in names.OWN_WORDS:
+    if not hint or name == "PWD" or is_placeholder(value) or value in names.OWN_WORDS:
         return False
     if hint is Hint.KEY and re.search(r"(?i)(?:key|token)s$", name):  # SORT_KEYS=a,b
         secret = looks_random(value)

@@ -7,7 +7,7 @@ import _thread
 import logging  # noqa: F401 - First, so that its fork hook, which blocks imports, runs last.
 import os
 
-_PATIENCE_S = 5
+_MAX_WAIT_S = 5
 
 
 class ForkLock:
@@ -17,7 +17,7 @@ class ForkLock:
         self._lock = _thread.RLock()
         self._forking_thread: int | None = None
         os.register_at_fork(
-            before=self._hold, after_in_parent=self._let_go, after_in_child=self._in_child
+            before=self._hold, after_in_parent=self._release, after_in_child=self._in_child
         )
 
     def __enter__(self) -> None:
@@ -27,17 +27,17 @@ class ForkLock:
         self._lock.release()
 
     def _hold(self) -> None:
-        if self._lock.acquire(timeout=_PATIENCE_S):
+        if self._lock.acquire(timeout=_MAX_WAIT_S):
             self._forking_thread = _thread.get_ident()
 
-    def _let_go(self) -> bool:
+    def _release(self) -> bool:
         if held := self._forking_thread == _thread.get_ident():
             self._forking_thread = None
             self._lock.release()
         return held
 
     def _in_child(self) -> None:
-        if not self._let_go():  # Its holder was left behind in the parent.
+        if not self._release():  # Its holder was left behind in the parent.
             self._lock, self._forking_thread = _thread.RLock(), None
 
 

@@ -20,24 +20,24 @@ def listen() -> socket.socket:
     return listener
 
 
-def peer_of(line: socket.socket) -> tuple[int, int]:
+def peer_of(connection: socket.socket) -> tuple[int, int]:
     """The process and the user at its other end. An abstract socket has no permissions."""
-    given = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    given = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, user, _ = _CREDENTIALS.unpack(given)
     return pid, user
 
 
-def connect(line: socket.socket, address: str) -> None:
+def connect(connection: socket.socket, address: str) -> None:
     """To the supervisor, and to no other user who has taken its name. Root sees all anyway."""
-    line.connect(f"\0{address}")
-    if peer_of(line)[1] not in (os.geteuid(), 0):
+    connection.connect(f"\0{address}")
+    if peer_of(connection)[1] not in (os.geteuid(), 0):
         raise PermissionError(errno.EACCES, "another user listens at the supervisor's address")
 
 
 def is_listening(address: str) -> bool:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as line:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as connection:
         try:
-            connect(line, address)
+            connect(connection, address)
         except OSError as error:
             return error.errno == errno.EAGAIN
     return True

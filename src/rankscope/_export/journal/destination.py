@@ -17,15 +17,16 @@ from rankscope._base.errors import (
     reraise_signal,
     warn_once,
 )
-from rankscope._base.job import identity as who
+from rankscope._base.job.identity import Identity, assignment, is_fork, process_kind
 from rankscope._base.records import ERROR, Encoded, Lines, Log, Snapshot, Span, count_items, take
-from rankscope._base.settings import Settings, collector_id, otlp_targets
+from rankscope._base.settings import Settings
 from rankscope._base.system import forks
 from rankscope._base.system.threads import Condition
 from rankscope._export.destination import Destination
 from rankscope._export.journal.layout import Category, writer_alive
 from rankscope._export.journal.writer import Writer
 from rankscope._export.otlp.encoding import Encoder, no_pause
+from rankscope._export.otlp.targets import collector_id, otlp_targets
 
 if TYPE_CHECKING:
     from rankscope._export.journal.shipper import ShipperThread
@@ -43,9 +44,9 @@ class _Unwritten(NamedTuple):
     exported: bool = False
 
 
-def _place(settings: Settings) -> tuple[str, bool]:
+def _choose_directory(settings: Settings) -> tuple[str, bool]:
     """The directory to write in, and whether this process ships it."""
-    directory, collector, assigned = settings.directory, collector_id(settings), who.assignment()
+    directory, collector, assigned = settings.directory, collector_id(settings), assignment()
     assert directory
     if not (assigned and collector and directory == assigned.directory):
         return directory, bool(collector)
@@ -55,7 +56,7 @@ def _place(settings: Settings) -> tuple[str, bool]:
     return os.path.join(directory, f"collector-{collector}"), True
 
 
-def _pick(lines: Lines, errors: bool) -> Lines:
+def _select_lines(lines: Lines, errors: bool) -> Lines:
     rows = [row for row in zip(*lines[:3], strict=True) if (row[1] >= ERROR) == errors]
     times, severities, bodies = zip(*rows, strict=True) if rows else ((), (), ())
     return Lines(times, severities, bodies, lines.attributes, lines.span)
@@ -66,8 +67,8 @@ class Journal(Destination):
 
     wants_interim_metrics = True
 
-    def __init__(self, settings: Settings, identity: who.Identity) -> None:
-        directory, ships = _place(settings)
+    def __init__(self, settings: Settings, identity: Identity) -> None:
+        directory, ships = _choose_directory(settings)
         writer = self._writer = Writer(directory, settings.directory_max_bytes)
         self._settings, self._identity = settings, identity
         self._encoder = Encoder(identity)
@@ -80,11 +81,11 @@ class Journal(Destination):
         self._retrying = threading.Lock()
         self._shipper: ShipperThread | None = None
         try:
-            writer.open(with_reserve=who.process_kind() == "agent")
+            writer.open(with_reserve=process_kind() == "agent")
         except OSError as error:
             self._note_failure(error)
         self._targets = otlp_targets(settings) if ships else None
-        if not (settings.ships_later and who.process_kind() == "agent"):
+        if not (settings.ships_later and process_kind() == "agent"):
             self._start_shipping()
 
     def _start_shipping(self) -> None:
@@ -95,13 +96,13 @@ class Journal(Destination):
 
             if self._targets is not None:
                 # Exit waits for it, so a short-lived fork does not even list the directory.
-                own = self._writer.streams if who.is_fork() else None
+                own = self._writer.streams if is_fork() else None
                 shipper = Shipper(self._writer.directory, self._targets, None, self._ships_for, own)
                 self._shipper = ShipperThread(shipper)
                 self._targets = None
 
     def _ships_for(self, writer: str) -> bool:
-        if writer == self._writer.name or who.process_kind() == "agent":
+        if writer == self._writer.name or process_kind() == "agent":
             return True
         return not writer_alive(self._writer.directory, writer)
 
@@ -121,8 +122,8 @@ class Journal(Destination):
 
     def _write_lines(self, lines: Lines) -> None:
         if max(lines.severities) >= ERROR:
-            self._write(Category.ERRORS, [_pick(lines, errors=True)])
-            lines = _pick(lines, errors=False)
+            self._write(Category.ERRORS, [_select_lines(lines, errors=True)])
+            lines = _select_lines(lines, errors=False)
         self._write(Category.LINES, [lines])
 
     def send_spans(self, spans: Sequence[Span]) -> None:

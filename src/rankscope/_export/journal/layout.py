@@ -24,7 +24,7 @@ _CURSOR = struct.Struct("<QQ")
 
 
 class Category(Enum):
-    """A writer keeps a run of segments for each. When space runs out, low `worth` goes first."""
+    """A writer keeps a run of segments for each. When space runs out, low `priority` goes first."""
 
     LIFECYCLE = ("lifecycle", "logs", 4)
     PHASES = ("phases", "traces", 4)
@@ -36,8 +36,8 @@ class Category(Enum):
     INTERIM = ("interim", "metrics", 0)
     """Snapshots between exports. Only the last is ever used, and only if its writer died."""
 
-    def __init__(self, label: str, signal: Signal, worth: int) -> None:
-        self.label, self.signal, self.worth = label, signal, worth
+    def __init__(self, label: str, signal: Signal, priority: int) -> None:
+        self.label, self.signal, self.priority = label, signal, priority
 
 
 _CATEGORIES = {category.label: category for category in Category}

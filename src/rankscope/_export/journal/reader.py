@@ -19,7 +19,7 @@ from rankscope._export.otlp.messages import SCHEMAS
 _MAX_DEPTH = 3
 _SETTLED_NS = 3 * 10**9
 _FIRST_WINDOW_BYTES = 2**14
-_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_TRANSIENT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class NoJournal(Exception):
@@ -48,7 +48,7 @@ def open_segment(segment: Segment) -> int | None:
     except NewerFormat:
         raise
     except (OSError, UnreadableSegment) as error:
-        if getattr(error, "errno", None) in _PASSING:
+        if getattr(error, "errno", None) in _TRANSIENT:
             raise
         warn_once(f"skipping {segment.path}: {describe(error)}")
         return None
@@ -81,7 +81,7 @@ def read_frames(segment: Segment, last_bytes: int | None = None) -> Iterator[Fra
         os.close(descriptor)
 
 
-class Follower:
+class StreamReader:
     """Reads a stream on from where it last stopped. It keeps no file open, as there can be many."""
 
     def __init__(self) -> None:

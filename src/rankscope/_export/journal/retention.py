@@ -40,12 +40,12 @@ def claim_check(directory: str) -> bool:
     return True
 
 
-def _worth(segment: Segment, is_newest: bool) -> float:
-    if is_newest and segment.category.worth < Category.ERRORS.worth:
-        return Category.EVENTS.worth + 0.5  # A dead rank's last lines and totals.
+def _priority(segment: Segment, is_newest: bool) -> float:
+    if is_newest and segment.category.priority < Category.ERRORS.priority:
+        return Category.EVENTS.priority + 0.5  # A dead rank's last lines and totals.
     if segment.category is Category.METRICS and segment.number % _LANDMARK_EVERY == 0:
         return 0.5
-    return segment.category.worth
+    return segment.category.priority
 
 
 def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
@@ -72,16 +72,17 @@ def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
         if category_bytes[segment.category] <= max_bytes // 16:
             protected.add(segment)
 
-    def precedence(segment: Segment) -> tuple[float, float, int]:
+    def eviction_order(segment: Segment) -> tuple[float, float, int]:
         size, written_at = sizes[segment]
-        worth = _worth(segment, segment in newest)
+        priority = _priority(segment, segment in newest)
         # What the collector has goes before what it has not, unless it explains a failure.
-        is_copy = (
-            worth <= Category.EVENTS.worth and layout.read_cursor(segment).acknowledged >= size
+        is_sent = (
+            priority <= Category.EVENTS.priority
+            and layout.read_cursor(segment).acknowledged >= size
         )
-        return worth + 10 * (segment in protected) - 5 * is_copy, written_at, segment.number
+        return priority + 10 * (segment in protected) - 5 * is_sent, written_at, segment.number
 
-    for segment in sorted(sizes, key=precedence):
+    for segment in sorted(sizes, key=eviction_order):
         if excess <= 0:
             break
         if not (segment in newest and segment.writer in alive) and _evict(segment):

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rankscope._base.errors import Guard, count_dropped, warn_once
 from rankscope._base.records import Signal
-from rankscope._base.settings import Target
 from rankscope._base.system.threads import Completion, Condition, Wakeup, start_thread
 from rankscope._export.journal import frames, layout, reader, retention
 from rankscope._export.journal.frames import Frame, NewerFormat
 from rankscope._export.journal.layout import Category, Cursor, Segment
 from rankscope._export.otlp.encoding import MAX_REQUEST_BYTES
 from rankscope._export.otlp.sender import PendingRequest, Sender
+from rankscope._export.otlp.targets import Target
 
 _POLL_S = 1.0
 # Prometheus drops a whole request for one sample that is too old, so ages are not mixed.
@@ -230,9 +230,9 @@ class Shipper:
 
     def close_cursor(self) -> None:
         """A forked child does so too, or the lock would outlive a parent that is killed."""
-        marks, self._cursor_file = self._cursor_file, None
-        if marks is not None:
-            os.close(marks)
+        descriptor, self._cursor_file = self._cursor_file, None
+        if descriptor is not None:
+            os.close(descriptor)
 
     def close(self) -> None:
         for sender in self.senders.values():

@@ -5,10 +5,11 @@ from typing import Any
 from rankscope._base.errors import count_dropped
 from rankscope._base.job.identity import Identity
 from rankscope._base.records import Encoded, Signal
-from rankscope._base.settings import Settings, otlp_targets
+from rankscope._base.settings import Settings
 from rankscope._base.system.threads import Condition, Wakeup
 from rankscope._export.otlp.encoding import Encoder
 from rankscope._export.otlp.sender import PendingRequest, Sender
+from rankscope._export.otlp.targets import otlp_targets
 from rankscope._export.queued import Queued
 
 

@@ -11,29 +11,38 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
 from rankscope._base.errors import describe
-from rankscope._base.settings import Target
-from rankscope._base.state import process
 from rankscope._base.system import forks
 from rankscope._base.system.descriptors import move_aside
 from rankscope._base.system.helpers import start_helper
 from rankscope._export.otlp.messages import SCHEMAS
+from rankscope._export.otlp.targets import Target
 from rankscope._export.otlp.transport import USER_AGENT, Outcome, Reply, accepted
 
-_PASSING = {"CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS"}
+_TRANSIENT = {
+    "CANCELLED",
+    "DEADLINE_EXCEEDED",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+}
 _LOCKED_OUT = {"UNAUTHENTICATED", "PERMISSION_DENIED", "UNIMPLEMENTED", "MISCONFIGURED"}
 _SCRIPT = os.path.join(os.path.dirname(__file__), "grpc_process.py")
 _START_S = 30.0
 
+_control: socket.socket | None = None
+
 
 def _control_socket() -> socket.socket:
     """Leads to the process, which ends once this process and its forks have all closed it."""
+    global _control
     with forks.importing:  # One thread starts it, and no fork comes in between.
-        if process.grpc_sender is None:
+        if _control is None:
             ours, theirs = socket.socketpair()
             with ours, theirs:
                 start_helper([_SCRIPT, str(theirs.fileno())], [theirs.fileno()]).wait()
-                process.grpc_sender = socket.socket(fileno=move_aside(ours.detach()))
-    return process.grpc_sender  # type: ignore[no-any-return]
+                _control = socket.socket(fileno=move_aside(ours.detach()))
+    return _control
 
 
 def _retry_delay(trailers: dict[str, Any]) -> float | None:
@@ -46,20 +55,20 @@ def _retry_delay(trailers: dict[str, Any]) -> float | None:
     return float(info.retry_delay.ToNanoseconds()) / 1e9 if info.HasField("retry_delay") else None
 
 
-def _read_failure(code: str, said: str, trailers: dict[str, Any]) -> Reply:
+def _read_failure(code: str, details: str, trailers: dict[str, Any]) -> Reply:
     delay = _retry_delay(trailers)
-    oversized = "larger than max" in said or "too large" in said
+    oversized = "larger than max" in details or "too large" in details
     # grpcio gives these words to an answer from something that does not speak gRPC.
-    foreign = "http2 header with status" in said or "Stream removed" in said
+    foreign = "http2 header with status" in details or "Stream removed" in details
     if oversized and code in ("RESOURCE_EXHAUSTED", "OUT_OF_RANGE"):
         outcome = Outcome.TOO_LARGE
-    elif code in _LOCKED_OUT or "CERTIFICATE" in said:
+    elif code in _LOCKED_OUT or "CERTIFICATE" in details:
         outcome = Outcome.LOCKED_OUT
-    elif code in _PASSING or foreign or (code == "RESOURCE_EXHAUSTED" and delay is not None):
+    elif code in _TRANSIENT or foreign or (code == "RESOURCE_EXHAUSTED" and delay is not None):
         outcome = Outcome.LATER
     else:
         outcome = Outcome.REFUSED
-    return Reply(outcome, f"gRPC {code} {said[:300]}".strip(), delay)
+    return Reply(outcome, f"gRPC {code} {details[:300]}".strip(), delay)
 
 
 class GrpcTransport:
@@ -84,12 +93,13 @@ class GrpcTransport:
             pass  # `send` tries again, and says why it cannot.
 
     def _connect(self) -> Connection:
+        global _control
         ours, theirs = socket.socketpair()
         with ours, theirs:
             try:
                 socket.send_fds(_control_socket(), [b"+"], [theirs.fileno()])
             except OSError:  # It was killed.
-                process.grpc_sender = None
+                _control = None
                 raise
             connection = Connection(move_aside(ours.detach()))
         connection.send(self._options)
@@ -101,13 +111,13 @@ class GrpcTransport:
             connection.send_bytes(payload)
             if not connection.poll(self._target.timeout + _START_S):
                 raise TimeoutError("timed out")
-            code, said, trailers, body = connection.recv()
+            code, details, trailers, body = connection.recv()
         except (OSError, EOFError) as error:
             self.close()
             return Reply(Outcome.LATER, f"the gRPC process did not answer ({describe(error)})")
         if code == "OK":
             return accepted(self._target.signal, body)
-        return _read_failure(code, said, trailers)
+        return _read_failure(code, details, trailers)
 
     def close(self) -> None:
         connection, self._connection = self._connection, None

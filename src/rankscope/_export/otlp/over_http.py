@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status
 
 from rankscope._base.errors import describe, on_own_thread
-from rankscope._base.settings import Target
+from rankscope._export.otlp.targets import Target
 from rankscope._export.otlp.transport import (
     USER_AGENT,
     Outcome,
@@ -56,14 +56,14 @@ def _root_cause(error: BaseException) -> BaseException:
     return error
 
 
-def _complaint(response: requests.Response) -> str:
-    said = response.text
+def _error_detail(response: requests.Response) -> str:
+    text = response.text
     if response.headers.get("content-type", "").startswith(_PROTOBUF):
         try:
-            said = Status.FromString(response.content).message
+            text = Status.FromString(response.content).message
         except DecodeError:
-            said = ""
-    return f"HTTP {response.status_code} {response.reason} {said[:200]}".strip()
+            text = ""
+    return f"HTTP {response.status_code} {response.reason} {text[:200]}".strip()
 
 
 class HttpTransport:
@@ -94,10 +94,10 @@ class HttpTransport:
             )
         except (OSError, ValueError) as error:
             cause = _root_cause(error)
-            passing = isinstance(error, requests.RequestException) and not (
+            transient = isinstance(error, requests.RequestException) and not (
                 isinstance(error, ValueError) or "CERTIFICATE" in str(cause)
             )
-            return Reply(Outcome.LATER if passing else Outcome.LOCKED_OUT, describe(cause))
+            return Reply(Outcome.LATER if transient else Outcome.LOCKED_OUT, describe(cause))
         return self._read(response)
 
     def _read(self, response: requests.Response) -> Reply:
@@ -106,7 +106,7 @@ class HttpTransport:
             return Reply(Outcome.LOCKED_OUT, "redirected, as to a login page")
         if status >= 400:
             wait = _retry_after(response.headers.get("retry-after", ""))
-            return Reply(_outcome(status), _complaint(response), wait)
+            return Reply(_outcome(status), _error_detail(response), wait)
         if response.content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
             return Reply(Outcome.LOCKED_OUT, "it answered with a web page, as no collector does")
         return accepted(self._target.signal, response.content)

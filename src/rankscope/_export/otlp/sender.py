@@ -6,8 +6,8 @@ import time
 from rankscope._base.errors import count_dropped, warn_once
 from rankscope._base.masking.masker import Masker
 from rankscope._base.records import Encoded
-from rankscope._base.settings import Target
 from rankscope._export.otlp.messages import halve
+from rankscope._export.otlp.targets import Target
 from rankscope._export.otlp.transport import Outcome, Transport
 
 _FIRST_BACKOFF_S = 0.25

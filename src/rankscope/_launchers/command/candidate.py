@@ -16,12 +16,11 @@ from rankscope._base.system.descriptors import inode
 from rankscope._base.system.helpers import is_listening
 from rankscope._base.system.threads import start_thread
 from rankscope._launchers import remove_boot_variables
-from rankscope._launchers.command import exit_status
-from rankscope._launchers.command.hooks import observe_torch
+from rankscope._launchers.command import exit_status, hooks
 from rankscope._launchers.command.plan import CLAIMED_VARIABLE, COMMAND_VARIABLE, ROOT_VARIABLE
 from rankscope._probes import worker
 from rankscope._probes.channel import notify
-from rankscope._telemetry import runtime
+from rankscope._telemetry import exits, runtime
 
 _LEADERS_KEY = "rankscope/leader"
 _PATIENCE_S, _LOOK_UP_S = 3.0, 30.0
@@ -47,14 +46,14 @@ class Candidate:
         self._pid = 0
         self._place = Place()
         self._has_joined = False
-        process.candidate = self
+        hooks.report_to(self)
 
     def boot(self) -> None:
         if not is_listening(self._address):  # As on another host, or in a job that was submitted.
             self.leave()
             return
         worker.prepare(self._address)
-        observe_torch()
+        hooks.observe_torch()
         place, (pid, above) = launch.place(), json.loads(os.environ.get(CLAIMED_VARIABLE, "[0,[]]"))
         if any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
             return
@@ -120,7 +119,7 @@ class Candidate:
 
     def start_telemetry(self) -> None:
         identity.become("worker")
-        if process.settings is None:
+        if not runtime.settled():
             runtime.start_for_job()
         elif pipeline := runtime.started():
             pipeline.find_place()
@@ -160,7 +159,7 @@ class Candidate:
         found, pause, deadline = None, 0.01, time.monotonic() + _LOOK_UP_S
         with suppress(RuntimeError, ValueError):  # The group, or its store, is gone.
             while found is None and time.monotonic() < deadline:
-                if (store := default_store()) is None or process.exit_deadline:
+                if (store := default_store()) is None or exits.is_exiting():
                     break
                 found = store.get(_LEADERS_KEY).decode() if store.check([_LEADERS_KEY]) else None
                 del store
@@ -179,8 +178,8 @@ class Candidate:
         if self._has_joined or not (self._address and (assigned := identity.assignment())):
             return
         root = os.environ.get(ROOT_VARIABLE)
-        if process.worker:
-            process.worker.detach()
+        if worker.current:
+            worker.current.detach()
         with Guard("flushing"):
             runtime.shutdown()
         reply = self._ask({"notice": "agent", "streams": [inode(1), inode(2)]})

@@ -4,14 +4,24 @@ import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rankscope._base.errors import Guard
 from rankscope._base.interpreter import patching
 from rankscope._base.job import launch
-from rankscope._base.state import process
+
+if TYPE_CHECKING:
+    from rankscope._launchers.command.candidate import Candidate
 
 _SPAWNED_VARIABLE = "_RANKSCOPE_SPAWNED"
+
+_candidate: "Candidate"
+
+
+def report_to(candidate: "Candidate") -> None:
+    """Pass the observed calls to `candidate`. This must come before `observe_torch`."""
+    global _candidate
+    _candidate = candidate
 
 
 def observe_torch() -> None:
@@ -27,7 +37,7 @@ def observe_torch() -> None:
 def _waitpid(waitpid: Callable[..., tuple[int, int]], *args: Any, **kwargs: Any) -> tuple[int, int]:
     result = waitpid(*args, **kwargs)
     with Guard("noting how a child process ended"):
-        process.candidate.on_child_collected(result)
+        _candidate.on_child_collected(result)
     return result
 
 
@@ -49,12 +59,12 @@ def _on_joining(
     **named: Any,
 ) -> None:
     if type(world_size) is int and type(rank) is int:
-        process.candidate.on_joining(world_size, rank, init_method)
+        _candidate.on_joining(world_size, rank, init_method)
 
 
 def _on_joined(result: None, group: Any) -> None:
     if group is not None:
-        process.candidate.on_joined(group)
+        _candidate.on_joined(group)
 
 
 def _observe_spawn(spawn: ModuleType) -> None:
@@ -63,18 +73,16 @@ def _observe_spawn(spawn: ModuleType) -> None:
 
     def on_spawned(fn: Any, index: int, *rest: Any) -> None:
         place = launch.Place(local_rank=index)
-        process.candidate.claim("given", place, launch.number(_SPAWNED_VARIABLE))
+        _candidate.claim("given", place, launch.number(_SPAWNED_VARIABLE))
 
     patching.observe(spawn, "start_processes", before=note_count)
     patching.observe(spawn, "_wrap", before=on_spawned)
 
 
 def _observe_optimizers(module: ModuleType) -> None:
-    patching.observe(
-        module.Optimizer, "__init__", lambda *_, **__: process.candidate.on_optimizer()
-    )
+    patching.observe(module.Optimizer, "__init__", lambda *_, **__: _candidate.on_optimizer())
 
 
 def _observe_agents(module: ModuleType) -> None:
     agent = module.LocalElasticAgent
-    patching.observe(agent, "__init__", lambda *_, **__: process.candidate.become_agent())
+    patching.observe(agent, "__init__", lambda *_, **__: _candidate.become_agent())

@@ -138,13 +138,15 @@ class _Watch(AbstractContextManager[None]):
         """After a `raise SystemExit`, only the supervisor can learn the status, at our end."""
         script = self._outermost
         has_returned = "RETURN" in dis.opname[script.f_code.co_code[script.f_lasti]]
-        is_known = process.worker.has_named_status or process.exit_status is not None
+        assert worker.current
+        is_known = worker.current.has_named_status or process.exit_status is not None
         return process.training_thread is None and not (has_returned or is_known)
 
     def _end(self, error: BaseException | None) -> None:
         if os.getpid() != self._pid or not self._ending.acquire(blocking=False):
             return
-        watched = process.worker
+        watched = worker.current
+        assert watched
         watched.end(error)
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, OSError, ValueError):

@@ -13,7 +13,6 @@ from rankscope._base import names
 from rankscope._base.errors import Guard
 from rankscope._base.interpreter import patching
 from rankscope._base.records import DEBUG, Kind, SpanRef
-from rankscope._base.state import process
 from rankscope._instruments import eventlog
 from rankscope._instruments.meter import record_value
 from rankscope._telemetry import runtime
@@ -43,8 +42,12 @@ class TorchEvent(NamedTuple):
         )
 
 
+event_sink: Callable[[TorchEvent], None] | None = None
+"""Set by a launcher that puts torch's events on its own spans."""
+
+
 def deliver(event: TorchEvent) -> None:
-    (process.torch_event_sink or TorchEvent.emit)(event)
+    (event_sink or TorchEvent.emit)(event)
 
 
 def instrument_torch() -> None:

@@ -14,7 +14,6 @@ from rankscope._base.interpreter import patching
 from rankscope._base.job import identity
 from rankscope._base.masking import secrets
 from rankscope._base.settings import sdk_disabled
-from rankscope._base.state import process
 from rankscope._export.journal.layout import new_run_directory, unique_label
 from rankscope._launchers.torchrun import bridge
 from rankscope._launchers.torchrun.agent import ObservedAgent
@@ -22,12 +21,17 @@ from rankscope._launchers.torchrun.entry import Entry
 from rankscope._supervisor.job import Job
 from rankscope._telemetry import runtime
 
+_observed_specs: tuple[type, ...] = ()
+# For each journal directory that we made, the directory that the user had asked for.
+_given_directories: dict[str, str | None] = {}
+
 
 def observe_agents_with(kind: type) -> None:
     """From now on, observe every agent whose `LogsSpecs` is of this kind."""
-    if not process.observed_logs_specs:
+    global _observed_specs
+    if not _observed_specs:
         patching.wrap(LocalElasticAgent, "run", "observation of the job", _run)
-    process.observed_logs_specs = tuple({*process.observed_logs_specs, kind})
+    _observed_specs = tuple({*_observed_specs, kind})
 
 
 def observe_all_agents() -> None:
@@ -35,7 +39,7 @@ def observe_all_agents() -> None:
 
 
 def _run(run: Any, *args: Any, **kwargs: Any) -> Any:
-    agent, wanted = run.__self__, process.observed_logs_specs
+    agent, wanted = run.__self__, _observed_specs
     specs = next((value for value in vars(agent).values() if isinstance(value, wanted)), None)
     observed, result, error = None, None, None
     with ExitStack() as undo:
@@ -76,9 +80,9 @@ def _attach(agent: Any, specs: Any, undo: ExitStack) -> ObservedAgent | None:
     identity.become("agent")
     options = runtime.options()
     # After an earlier launch in this process, the directory in force is one of our own making.
-    given = process.run_directories.get(options.directory or "", options.directory)
+    given = _given_directories.get(options.directory or "", options.directory)
     root, directory = _choose_directory(given)
-    process.run_directories[directory] = given
+    _given_directories[directory] = given
     pipeline = runtime.apply(options._replace(directory=directory, ships_later=True))
     if pipeline is None:
         return None
@@ -93,7 +97,7 @@ def _attach(agent: Any, specs: Any, undo: ExitStack) -> ObservedAgent | None:
     command = [spec.get_entrypoint_name(), *map(str, spec.args)]
     secrets.learn(secrets.in_arguments(command))
     observed = ObservedAgent(agent, Job.on(pipeline, command, journal, root if journal else ""))
-    process.torch_event_sink = observed.place_event
+    bridge.event_sink = observed.place_event
     for owner, name, feature, around in (
         (spec.rdzv_handler, "next_rendezvous", "rendezvous spans", observed.around_rendezvous),
         (specs, "reify", "worker telemetry", observed.around_reify),

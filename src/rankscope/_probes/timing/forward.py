@@ -88,7 +88,7 @@ class Models:
         cls.__call__ = _timed_call(cls)
         return True
 
-    def look(self, thread: int, outermost_first: Sequence[frames.Frame]) -> bool:
+    def look(self, thread: int, outermost_first: Sequence[frames.FrameSnapshot]) -> bool:
         """At a stack that is in no phase. Returns whether a model was found."""
         module = getattr(sys.modules.get("torch.nn.modules.module"), "Module", None)
         call = getattr(getattr(module, "_wrapped_call_impl", None), "__code__", None)

@@ -11,14 +11,14 @@ from collections import deque
 from collections.abc import Container, Sequence
 from types import CodeType
 
-from rankscope._base.interpreter.frames import Frame
+from rankscope._base.interpreter.frames import FrameSnapshot
 
 _LOSS_WORDS = re.compile(r"loss|criterion|entropy|objective|logit|backward", re.IGNORECASE)
 _TORCH_MATH = ("/torch/nn/", "/torch/_tensor.py", "/torch/functional.py", "/torch/autograd/")
 _REMEMBERED = 32
 
 
-def computes_loss(innermost_first: Sequence[Frame], loop: Container[CodeType]) -> bool:
+def computes_loss(innermost_first: Sequence[FrameSnapshot], loop: Container[CodeType]) -> bool:
     """`loop` holds the functions that led to the backward pass. What called them says nothing."""
     for frame in innermost_first:
         code = frame.f_code

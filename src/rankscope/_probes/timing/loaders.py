@@ -39,7 +39,7 @@ class Loaders:
         others = [each for each in self._iterators if each() not in (None, iterator)]
         self._iterators = [*others[-7:], weakref.ref(iterator)]
 
-    def look(self, innermost_first: Sequence[frames.Frame]) -> bool:
+    def look(self, innermost_first: Sequence[frames.FrameSnapshot]) -> bool:
         """At a stack that is in no phase. From then on, waits on such a queue count as data."""
         if not (queue := _queue_called((frame.f_code for frame in innermost_first[:3]), "get")):
             return False

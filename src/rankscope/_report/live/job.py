@@ -29,7 +29,7 @@ class Node:
         self.folder, self.gauges = folder, Recent(writer)
         self.host, self.attempt, self.alive = "", -1, False
         self.ranks: list[int] = []
-        self._writer, self._events = writer, reader.Follower()
+        self._writer, self._events = writer, reader.StreamReader()
 
     def hear(self) -> bool:
         """Whether it has something new to tell."""

@@ -8,7 +8,7 @@ from operator import itemgetter
 from rankscope._base.records import ERROR
 from rankscope._export.journal.frames import Frame
 from rankscope._export.journal.layout import Category, Segment
-from rankscope._export.journal.reader import Follower
+from rankscope._export.journal.reader import StreamReader
 from rankscope._report.logs.entries import Decoder, Entry, Filter
 from rankscope._report.runs import Run
 
@@ -25,7 +25,7 @@ class Timeline:
 
     def __init__(self, wanted: Filter) -> None:
         self._wanted = wanted
-        self._streams: dict[tuple[str, Category], tuple[Follower, Decoder]] = {}
+        self._streams: dict[tuple[str, Category], tuple[StreamReader, Decoder]] = {}
         self._held: list[tuple[int, int, Entry]] = []
         self._characters, self._serial = 0, itertools.count()
 
@@ -36,7 +36,8 @@ class Timeline:
             (writer, category): segments
             for folder in run.folders
             for (writer, category), segments in folder.streams.items()
-            if category.signal == "logs" and (plain or category.worth >= Category.ERRORS.worth)
+            if category.signal == "logs"
+            and (plain or category.priority >= Category.ERRORS.priority)
         }
         share = min(_READ_AHEAD_BYTES // max(len(found), 1), _MAX_READ_BYTES)
         streams = [self._frames(stream, segments, share) for stream, segments in found.items()]
@@ -50,7 +51,7 @@ class Timeline:
         self, stream: tuple[str, Category], segments: Sequence[Segment], share: int
     ) -> Iterator[tuple[int, Frame, Decoder]]:
         if stream not in self._streams:
-            self._streams[stream] = (Follower(), Decoder(stream[1], self._wanted))
+            self._streams[stream] = (StreamReader(), Decoder(stream[1], self._wanted))
         follower, decoder = self._streams[stream]
         while frames := follower.read(segments, share):
             frames = list(filter(decoder.may_match, frames))

@@ -88,7 +88,7 @@ def looks_random(value: str) -> bool:
     )
 
 
-def is_stand_in(value: str) -> bool:
+def is_placeholder(value: str) -> bool:
     """It says that there is no secret, or where the secret is kept."""
     return not value or re.fullmatch(f"{_PLACEHOLDER}|{_PATH}", value) is not None
 
@@ -96,7 +96,7 @@ def is_stand_in(value: str) -> bool:
 def is_secret(name: str, value: str) -> bool:
     """For a pair that is printed or recorded. Most values under a weak hint are innocent."""
     hint, value = hint_of(name), value[:256]
-    if not hint or is_stand_in(value):
+    if not hint or is_placeholder(value):
         return False
     if hint >= Hint.CREDENTIAL:
         return "://" in value or not name.lower().endswith("webhook")

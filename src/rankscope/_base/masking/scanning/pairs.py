@@ -8,8 +8,8 @@ from rankscope._base.masking.scanning import Extent
 from rankscope._base.masking.scanning.naming import (
     Hint,
     hint_of,
+    is_placeholder,
     is_secret,
-    is_stand_in,
     looks_random,
 )
 
@@ -126,7 +126,7 @@ class _Pair:
         start = quote.end() if quote else start
         head = text[start : start + _JUDGED_LENGTH]
         if name.endswith(("authorization", "auth")) and (scheme := re.match(_SCHEME, head)):
-            if self._is_assignment() and not is_stand_in(head[scheme.end() :].partition(" ")[0]):
+            if self._is_assignment() and not is_placeholder(head[scheme.end() :].partition(" ")[0]):
                 yield self._extent(_HEADER_VALUE if quote else f"{_BARE}*", start + scheme.end())
         elif quote:
             inside = rf"(?:(?!{re.escape(quote[1])})(?:\\.|.))*"
@@ -169,7 +169,7 @@ class _Pair:
         if self._is_assignment():
             return is_secret(self._name, value)
         is_telling = hint_of(self._name) >= Hint.TOKEN
-        return is_telling and looks_random(value) and not is_stand_in(value)
+        return is_telling and looks_random(value) and not is_placeholder(value)
 
 
 def find(text: str) -> list[Extent]:
