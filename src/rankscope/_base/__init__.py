@@ -1,1 +1,1 @@
-"""The parts that everything else stands on. Nothing here imports from the rest of rankscope."""
+"""The lowest layer. Nothing here imports from the rest of rankscope."""

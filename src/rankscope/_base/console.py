@@ -1,6 +1,6 @@
-"""Writing to the console from our threads, without the locks of Python's own streams.
+"""Writing to the console from our threads, without taking the locks of Python's streams.
 
-A fork, a signal or the interpreter's exit can find such a lock held, and then hangs or aborts.
+A fork, a signal handler or the interpreter's exit hangs or aborts if it finds such a lock held.
 """
 
 import os
@@ -32,11 +32,11 @@ def write(stream: TextIO, text: str) -> None:
 
 
 def say(message: str) -> None:
-    """One line on standard error. It is given up if nobody reads, so that exit cannot hang."""
+    """Print one line to standard error. If nobody reads it, give up, so that exit cannot hang."""
     start, process.console_mid_line = "\n" * process.console_mid_line, False
     line = f"{start}rankscope: {printable(message)}\n".encode("utf-8", "backslashreplace")
     try:
-        # In a process that started with it closed, descriptor 2 may be any file.
+        # If the process started with standard error closed, descriptor 2 may be any file.
         if sys.__stderr__ and select.select([], [2], [], _SAY_TIMEOUT_S)[1]:
             os.write(
                 2, line if len(line) <= select.PIPE_BUF else line[: select.PIPE_BUF - 1] + b"\n"

@@ -1,4 +1,4 @@
-"""Our span references as OpenTelemetry's."""
+"""Converting our span references into OpenTelemetry's span contexts."""
 
 from opentelemetry import trace
 

@@ -1,4 +1,4 @@
-"""How rankscope's own trouble is kept from the job: contained, counted and reported once."""
+"""Keeping rankscope's own errors from the job: they are caught, counted and reported once."""
 
 import logging
 import signal
@@ -29,7 +29,7 @@ def warn_once(message: str, key: object = None) -> None:
 
 
 def warn(message: str) -> None:
-    # Not `warnings.warn`, which raises into the job under `-W error`.
+    # `warnings.warn` is not used, because it would raise into the job under `-W error`.
     try:
         logger = logging.getLogger("rankscope")
         if logger.hasHandlers():
@@ -41,12 +41,12 @@ def warn(message: str) -> None:
 
 
 def is_stop_request(error: object) -> bool:
-    """Whether it is what Ctrl-C, or torch's handler of a signal to its agent, raises."""
+    """Return whether the error comes from Ctrl-C, or from a signal to torchrun's agent."""
     return isinstance(error, KeyboardInterrupt) or type(error).__name__ == "SignalException"
 
 
 def reraise_signal(error: BaseException) -> None:
-    """Let pass what one of the job's signal handlers raised. It can surface inside our code."""
+    """Re-raise an error from one of the job's signal handlers, which can run inside our code."""
     if is_stop_request(error):
         raise error
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
@@ -59,7 +59,7 @@ def reraise_signal(error: BaseException) -> None:
 
 
 def _code_of(handler: object) -> object:
-    handler = getattr(handler, "func", handler)  # A partial.
+    handler = getattr(handler, "func", handler)  # Unwrap a `functools.partial`.
     return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
 
 
@@ -72,12 +72,13 @@ def describe(error: BaseException) -> str:
 
 
 def contain(activity: str, error: Exception) -> None:
+    """Warn once that `activity` failed, and let the job go on."""
     reraise_signal(error)
     warn_once(f"{activity} failed: {describe(error)}", key=activity)
 
 
 class Guard:
-    """A block whose failure is reported once and goes no further. Keep the job's code outside."""
+    """A block whose failure is reported once and then ignored. Never run the job's code in one."""
 
     __slots__ = ("_activity",)
 

@@ -1,4 +1,4 @@
-"""Histograms that take sorted batches of values, at one binary search per occupied bucket."""
+"""Histograms that take values in sorted batches, with one binary search per occupied bucket."""
 
 import math
 import sys
@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from rankscope._base.records import Buckets, Distribution, Exemplar
 
-# Each bucket is 4.4% wider than the last, and six orders of magnitude fit before they merge.
+# Each bucket is 4.4% wider than the one before. Buckets are merged if the values span more than six
+# orders of magnitude.
 SCALE = 4
 MAX_BUCKETS = 320
 _PER_OCTAVE = 2**SCALE
@@ -19,10 +20,10 @@ DEFAULT_BOUNDS = (0, 5, 10, 25, 50, 75, 100, 250, 500, 750, 1000, 2500, 5000, 75
 
 
 def add_up(total: float, values: Sequence[float]) -> float:
-    """A sum that stops at the largest float, since an infinite one would never recover."""
+    """Add values to a total. It stops at the largest float, since infinity would be permanent."""
     try:
         total += sum(values)
-    except OverflowError:  # Integers that no float can hold together.
+    except OverflowError:  # The sum of the integers is too large for a float.
         total += sum(map(float, values))
     if -sys.float_info.max <= total <= sys.float_info.max:
         return total
@@ -58,7 +59,7 @@ def _dense(buckets: dict[int, int], merges: int) -> Buckets:
 
 
 class Histogram:
-    """Exponential, or with explicit buckets if given `bounds`."""
+    """A histogram with exponential buckets, or with explicit ones if `bounds` is given."""
 
     def __init__(self, bounds: Sequence[float] | None = None) -> None:
         self.count = 0
@@ -108,7 +109,7 @@ class Histogram:
 
 
 def quantile(reading: Distribution, share: float) -> float:
-    """The value below which `share` of the recorded values lie, to within half a bucket."""
+    """Estimate the value below which `share` of the values lie, to within half a bucket."""
     if reading.bounds is not None:
         edges = [reading.min, *reading.bounds, reading.max]
         buckets = [
@@ -134,7 +135,7 @@ def quantile(reading: Distribution, share: float) -> float:
 
 
 def merge(first: Distribution, second: Distribution) -> Distribution:
-    """One reading of the values of both."""
+    """Combine two histograms into one."""
     scale = min(first.scale, second.scale)
 
     def side(field: str) -> Buckets:

@@ -1,4 +1,4 @@
-"""Telemetry as it travels from an instrument to a destination: plain, clean and immutable."""
+"""The immutable records that carry telemetry from an instrument to a destination."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ Kind = Literal["counter", "gauge", "histogram"]
 
 SIGNALS: tuple[Signal, ...] = ("logs", "metrics", "traces")
 
-# OpenTelemetry's severity numbers. Zero says that the text stated none.
+# These are OpenTelemetry's severity numbers. Zero means that the severity is unknown.
 DEBUG, INFO, WARN, ERROR, FATAL = 5, 9, 13, 17, 21
 SEVERITY_TEXT = {0: "", DEBUG: "DEBUG", INFO: "INFO", WARN: "WARN", ERROR: "ERROR", FATAL: "FATAL"}
 
@@ -34,7 +34,7 @@ class Log(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """Log records from one file, stored by column because they come by the hundred thousand."""
+    """Log records from one file. They are stored by column, because there can be very many."""
 
     times_ns: Sequence[int]
     severities: Sequence[int]
@@ -81,7 +81,7 @@ class Buckets(NamedTuple):
 
 
 class Distribution(NamedTuple):
-    """A histogram's reading. With `bounds`, `positive` holds the counts of explicit buckets."""
+    """A histogram's state. If `bounds` is set, `positive` holds the counts of explicit buckets."""
 
     total: int
     sum: float
@@ -105,16 +105,18 @@ class Point(NamedTuple):
 
     @property
     def series(self) -> tuple[str, int]:
-        """The same for all of a series' points, which share one dictionary of attributes."""
+        """A key for the point's series. All of its points share one dictionary of attributes."""
         return self.name, id(self.attributes)
 
 
 class Snapshot(NamedTuple):
+    """The value of every metric series at one time."""
+
     time_ns: int
     points: Sequence[Point]
     delta: bool = False
     extremes: Mapping[tuple[str, int], Sequence[Exemplar]] = {}
-    """By series, the gauges' highs and lows since the last export."""
+    """Each gauge's highs and lows since the last export, by `Point.series`."""
 
     def by_name(self) -> list[list[Point]]:
         metrics: dict[str, list[Point]] = {}
@@ -147,7 +149,7 @@ def count_items(item: Log | Lines | Span | Snapshot | Encoded) -> int:
 
 
 def take(queue: deque[Any], most: int) -> list[Any]:
-    """Take from a queue that other threads may be filling or emptying too."""
+    """Pop up to `most` items from a queue that other threads may be changing too."""
     taken = []
     try:
         for _ in range(most):

@@ -1,4 +1,4 @@
-"""Settings, from `configure` and the environment. Mistakes in code raise; the others warn."""
+"""Settings from `configure` and the environment. A bad variable gives a warning, not an error."""
 
 import math
 import os
@@ -20,7 +20,7 @@ _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off
 
 
 class Options(NamedTuple):
-    """What was given in code. None leaves a setting to the environment."""
+    """The settings given in code. None leaves a setting to the environment."""
 
     destinations: tuple[str, ...] | None = None
     service_name: str | None = None
@@ -31,13 +31,15 @@ class Options(NamedTuple):
     mask_secrets: bool | None = None
     secret_patterns: tuple[re.Pattern[str], ...] = ()
     ships_later: bool = False
-    """Load the network's libraries a second from now, or at a flush: workers wait to be started."""
+    """Start the shipper at the first tick or flush, so that its imports delay no worker."""
 
 
 class Settings(NamedTuple):
+    """The settings in force, after `resolve` has combined the options and the environment."""
+
     destinations: tuple[str, ...] = ()
     signals: Mapping[str, tuple[Signal, ...]] = {}
-    """Of the destinations that `OTEL_*_EXPORTER` chose, the signals that each gets."""
+    """For each destination that `OTEL_*_EXPORTER` chose, the signals that it gets."""
     directory: str | None = None
     directory_max_bytes: int = 1024 * 2**20
     service_name: str | None = None
@@ -121,7 +123,7 @@ def unknown_name(name: object, known: Collection[str], what: str = "destination"
 def _listed(
     variable: str, known: Collection[str], what: str = "destination"
 ) -> tuple[str, ...] | None:
-    """The known names in a variable. None if it is not set."""
+    """Return the known names in a comma-separated variable, or None if it is not set."""
     listed = [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
     found = []
     for name in listed:

@@ -1,8 +1,8 @@
-"""Making other people's text safe to show."""
+"""Formatting text, numbers and lists of ranks for a terminal."""
 
 import re
 
-# C0 and C1 controls, line separators, and the marks that reorder text.
+# This matches control characters, line separators, and the marks that reorder text.
 _CONTROL = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 _ESCAPE_SEQUENCE = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[(][A-Z])"
@@ -10,7 +10,7 @@ _ESCAPE_SEQUENCE = re.compile(
 
 
 def printable(text: str) -> str:
-    """One line that cannot act on a terminal: control characters are spelled out."""
+    """Spell out control characters, so that the text is one line and cannot act on a terminal."""
     if text.isprintable():
         return text
     return re.sub(_CONTROL, lambda match: ascii(match[0])[1:-1], text)
@@ -35,7 +35,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def rank_list(ranks: list[int], most: int = 8) -> str:
-    """`[0, 1, 2, 5]` as `ranks 0-2, 5`."""
+    """Format `[0, 1, 2, 5]` as `ranks 0-2, 5`."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         if runs and rank == runs[-1][1] + 1:

@@ -1,4 +1,4 @@
-"""Turning whatever the job hands us into values that OTLP can carry. Nothing here raises."""
+"""Converting any Python object into a value that OTLP can carry. Nothing here raises."""
 
 import os
 import re
@@ -26,12 +26,12 @@ _CACHED_NAMES = 4_096
 # Even a record that is over its budget keeps this much of each value.
 _MIN_TEXT = 128
 _LETTER, _ALPHANUMERIC = re.compile("[A-Za-z]"), re.compile("[A-Za-z0-9]")
-# It overwrites these, and then refuses two series that differed in nothing else.
+# Prometheus overwrites these labels, and then refuses two series that differed only in them.
 _TAKEN_BY_PROMETHEUS = ("job", "instance", "__name__")
 
 
 def as_number(value: Any) -> int | float | None:
-    """The plain number in a Python or NumPy scalar or a one-element tensor, if it is one."""
+    """Return the number in a scalar or a one-element tensor, or None for anything else."""
     try:
         if hasattr(value, "item"):
             value = value.item()
@@ -46,7 +46,7 @@ def as_number(value: Any) -> int | float | None:
 
 
 def shorten(text: str, limit: int) -> str:
-    """Cut from the middle, since a traceback has its point at the end."""
+    """Cut text from the middle, since the end of a traceback matters most."""
     if len(text) <= limit:
         return text
     half = (limit - 40) // 2
@@ -70,10 +70,10 @@ def _encodable(text: str, limit: int) -> str:
 
 
 def label_name(key: str) -> str:
-    """A key that Prometheus can take.
+    """Return an attribute key that Prometheus accepts.
 
-    It turns all but ASCII letters and digits into `_`, and refuses the whole request if nothing
-    else is left. A key with no such letter is spelt out instead, so `é` is `u00e9`.
+    Prometheus turns all but ASCII letters and digits into `_`, and refuses the whole request if
+    nothing else is left. Such a key is spelt out instead, so `é` becomes `u00e9`.
     """
     if (_ALPHANUMERIC if key.isascii() else _LETTER).search(key):
         return key
@@ -81,6 +81,8 @@ def label_name(key: str) -> str:
 
 
 class Cleaner:
+    """Makes the job's values safe to export: masked, of limited size, and of OTLP's types."""
+
     def __init__(self, masker: Masker | None = None) -> None:
         self.masker = masker or Masker(enabled=False)
         self._mask = self.masker.mask
@@ -90,7 +92,7 @@ class Cleaner:
         self._label_counts: dict[str, int] = {}
 
     def forget(self) -> None:
-        """There are new secrets, which what was cleaned before may hold."""
+        """Clear the caches, which may hold a secret that has just been learned."""
         self._names, self._labels = {}, {}
 
     def text(self, value: object, limit: int = MAX_TEXT) -> str:
@@ -98,7 +100,7 @@ class Cleaner:
         return text if text.isascii() and len(text) <= limit else _encodable(text, limit)
 
     def name(self, value: object) -> str:
-        """Like `text`, for strings that come again and again."""
+        """Like `text`, but cached, for strings that repeat."""
         if type(value) is not str:
             return self.text(value, MAX_NAME)
         if (name := self._names.get(value)) is None:
@@ -108,14 +110,14 @@ class Cleaner:
         return name
 
     def label(self, value: object, limit: int = MAX_NAME, key: str = "") -> str:
-        """Text that identifies a series. Two that differ only in a masked part stay two."""
+        """Clean text that identifies a series. Texts that differ only in a secret stay distinct."""
         text = value if type(value) is str else _as_text(value)
         is_hidden = bool(key) and self.masker.hides(key, text)
         known = self._masked_labels.get(text) or (None if is_hidden else self._labels.get(text))
         if (label := known) is None:
             label = MASK if is_hidden else self.masker.mask_now(text, QUICK_S)
             if label != text and len(self._masked_labels) < _CACHED_NAMES:
-                # A number and not a checksum, from which a weak password could be guessed.
+                # They are numbered, because a checksum would let a weak password be guessed.
                 count = self._label_counts[label] = self._label_counts.get(label, 0) + 1
                 label = label.replace(MASK, f"{MASK}{count}", 1) if count > 1 else label
                 self._masked_labels[text] = label
@@ -124,7 +126,7 @@ class Cleaner:
         return _encodable(label, limit)
 
     def labels(self, source: Mapping[str, Any], most: int) -> Attributes:
-        """The attributes of a series, whose values must be simple."""
+        """Clean the attributes of a metric series, which may only be numbers and text."""
         labels: Attributes = {}
         for key, value in list(_UNMASKED.attributes(source).items())[:most]:
             simple = isinstance(value, int) or (isinstance(value, float) and value == value)
@@ -135,7 +137,7 @@ class Cleaner:
         return labels
 
     def field(self, value: object) -> Any:
-        """One value, most often a word that has come before."""
+        """Clean one value. Short strings usually repeat, so they are cached."""
         if type(value) is str and len(value) <= _WORD:
             return self._names.get(value) or self.name(value)
         return self._value(value, [MAX_TEXT], ())
@@ -148,7 +150,7 @@ class Cleaner:
             source = cleaned if isinstance(cleaned, dict) else {"value": cleaned}
         budget = [MAX_RECORD]
         result: Attributes = {}
-        # A copy, as another thread may be changing the dictionary.
+        # The items are copied, since another thread may be changing the dictionary.
         for key, value in list(source.items())[:MAX_ATTRIBUTES]:
             kind = type(value)
             if kind is str and key in names.VERBATIM:
@@ -165,7 +167,11 @@ class Cleaner:
     def _value(
         self, value: Any, budget: list[int], parents: tuple[int, ...], name: object = None
     ) -> Any:
-        """`name` is that of the field which holds it, or which holds its list."""
+        """Clean a value of the field `name`.
+
+        `budget[0]` is the number of characters that the record has left. `parents` has the ids of
+        the enclosing containers.
+        """
         budget[0] -= _ITEM_COST
         try:
             if type(value) is not str:

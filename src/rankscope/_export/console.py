@@ -1,4 +1,4 @@
-"""One readable line per item."""
+"""The `console` destination, which prints one readable line for each item."""
 
 import sys
 import time
@@ -22,7 +22,7 @@ from rankscope._base.records import (
 from rankscope._base.text import printable, seconds
 from rankscope._export.queued import Queued
 
-# Said elsewhere on the line, or the same on every line.
+# These attributes are shown elsewhere on the line, or are the same on every line.
 _HIDDEN_ATTRIBUTES = (names.EVENT_NAME, names.EVENT_SOURCE, names.FILE_PATH, names.SAMPLED_AS)
 
 
@@ -81,7 +81,7 @@ class Console(Queued):
         who = "" if rank is None else f"rank {rank} "
         for time_ns, text in self._describe(signal, batch):
             clock = time.strftime("%H:%M:%S", time.localtime(time_ns // 10**9))
-            # A write per line, so that ranks which share a pipe do not cut into each other.
+            # Each line is one write, so that the lines of ranks that share a pipe do not mix.
             console.write(
                 getattr(sys, self._stream),
                 f"{clock}.{time_ns // 10**6 % 1000:03} {who}{printable(text)}\n",
@@ -92,7 +92,8 @@ class Console(Queued):
             yield from ((log.time_ns, _describe_log(log)) for log in each_log(batch))
         elif signal == "traces":
             for span in batch:
-                if not (span.events and span.start_ns == span.end_ns):  # Shown as its event.
+                # A span that only carries an event is left out, since the event has its own line.
+                if not (span.events and span.start_ns == span.end_ns):
                     yield span.end_ns, _describe_span(span)
         else:
             yield from self._changes(batch[0])

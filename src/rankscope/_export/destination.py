@@ -1,4 +1,4 @@
-"""What a destination is."""
+"""The interface that every destination implements."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,8 +7,9 @@ from rankscope._base.system.threads import Condition
 
 
 class Destination:
-    """The `send_` methods run on the job's threads, so they neither raise nor wait."""
+    """The `send_` methods run on the job's threads, so they must neither raise nor wait."""
 
+    # Interim metrics are the snapshots taken between two exports, about once a second.
     wants_interim_metrics = wants_values = False
 
     @property
@@ -17,12 +18,12 @@ class Destination:
         return 0
 
     def observe_values(self, series: Point, values: Sequence[float]) -> None:
-        """Given metric values before they are aggregated, if `wants_values`."""
+        """Receive metric values before they are aggregated. Called only if `wants_values`."""
 
     def send_log(self, item: Log | Lines) -> None: ...
 
     def send_logs(self, logs: Sequence[Log]) -> None:
-        """Many records that are no events."""
+        """Send a batch of log records, none of which is an event."""
         for log in logs:
             self.send_log(log)
 
@@ -31,27 +32,28 @@ class Destination:
     def send_metrics(self, snapshot: Snapshot, interim: bool, pace: Callable[[], None]) -> None: ...
 
     def tick(self) -> None:
-        """Called about once a second on the pipeline's thread."""
+        """Do periodic work. The pipeline's thread calls this about once a second."""
 
     def congested(self) -> bool:
+        """Return whether log records arrive faster than they can be delivered."""
         return False
 
     def drain(self) -> Condition:
-        """Hurry. The result turns true once all that was sent before now has been dealt with."""
+        """Deliver without delay. The returned function says whether all earlier items are done."""
         return lambda: True
 
     def stuck(self) -> bool:
-        """Whether the last drain ended with something kept back."""
+        """Return whether the last drain ended with something undelivered."""
         return False
 
     def abandon(self) -> None:
         """Count what is still in memory as dropped."""
 
     def leftovers(self) -> str | None:
-        """What the user should be told at exit."""
+        """Return a message for the user at exit, if something is still unsent."""
         return None
 
     def close(self) -> None: ...
 
     def release_after_fork(self) -> None:
-        """In a child: let go of whatever would keep the parent's locks held."""
+        """In a forked child, close the files that would keep the parent's locks held."""

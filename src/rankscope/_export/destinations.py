@@ -1,4 +1,4 @@
-"""Where telemetry goes. Each destination's module, and all it imports, loads on first use."""
+"""Finding and opening destinations by name. Each one's module is imported on first use."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _make_installed(entry_point: Any) -> Any:
     exporter = entry_point.load()()
     if not hasattr(exporter, "export"):
         raise TypeError(f"{entry_point.value} is not an exporter that telemetry is pushed to")
-    # The stock exporters draw their jitter from `random`, which would change a seeded job.
+    # The SDK's exporters draw their jitter from `random`, which would change a seeded job.
     for name, module in list(sys.modules.items()):
         if name.startswith("opentelemetry.exporter.") and vars(module).get("random") is random:
             vars(module)["random"] = random.Random()
@@ -69,7 +69,7 @@ def _make_installed(entry_point: Any) -> Any:
 
 
 def _installed() -> dict[str, dict[Signal, Callable[[], Any]]]:
-    """Factories for the exporters under OpenTelemetry's entry points."""
+    """Return factories for the exporters that are installed under OpenTelemetry's entry points."""
     from importlib.metadata import entry_points
 
     found: dict[str, dict[Signal, Callable[[], Any]]] = {}
@@ -81,7 +81,7 @@ def _installed() -> dict[str, dict[Signal, Callable[[], Any]]]:
 
 
 class KnownDestinations:
-    """Their names. Installed packages are searched only for a name that is not ours."""
+    """The names of all destinations. The slow search of installed packages comes last."""
 
     def __contains__(self, name: object) -> bool:
         if not isinstance(name, str):
@@ -125,6 +125,7 @@ def open_destination(name: str, settings: Settings, identity: Identity) -> Desti
 
 
 def open_destinations(settings: Settings, identity: Identity) -> dict[str, Destination]:
+    """Open the configured destinations. A journal also takes the place of `otlp`."""
     opened: dict[str, Destination] = {}
     if settings.directory:
         from rankscope._export.journal.destination import Journal

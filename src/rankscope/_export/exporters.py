@@ -1,4 +1,4 @@
-"""Any SDK exporter, fed with the SDK's own data classes."""
+"""Using any OpenTelemetry exporter as a destination, by converting to the SDK's data classes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
@@ -113,7 +113,7 @@ def _metric(points: Sequence[Point], snapshot: Snapshot) -> sdk.Metric:
 
 
 def to_sdk(signal: Signal, batch: Sequence[Any], attributes: Attributes) -> Any:
-    """The argument that the signal's exporters take."""
+    """Convert a batch into the argument that an SDK exporter's `export` takes."""
     resource = Resource(attributes)
     if signal == "logs":
         return [ReadableLogRecord(log_record(log, {}), resource, _SCOPE) for log in each_log(batch)]

@@ -1,4 +1,4 @@
-"""The `global` destination: recording through the application's own providers."""
+"""The `global` destination, which records through the application's OpenTelemetry providers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from rankscope._export.sdk_logs import get_logger
 
 
 class _GivenIds(IdGenerator):
-    """Hands the SDK the ids that a span already has, which its children and logs refer to."""
+    """Makes the SDK reuse a span's ids, which its children and log records already refer to."""
 
     ref = NO_SPAN
 
@@ -39,11 +39,11 @@ class GlobalProviders(Queued):
         self._identity = identity
         self._ids = _GivenIds()
         self._recorders: dict[str, Callable[[float, Attributes], None]] = {}
-        # No snapshots: their meter provider sees every value, and does its own aggregating.
+        # Metrics need no queue: the meter provider gets every value, and aggregates them itself.
         super().__init__("global", ("logs", "traces"))
 
     def _place(self) -> Attributes:
-        """The rank and the like go on each record, because the resource is the application's."""
+        """Return the `job.*` attributes. Each record has them, as we cannot set the resource."""
         found = self._identity.attributes
         return {key: value for key, value in found.items() if key.startswith("job.")}
 
@@ -69,7 +69,7 @@ class GlobalProviders(Queued):
             return
         tracer = trace.get_tracer(names.SCOPE, __version__)
         if isinstance(tracer, SdkTracer):
-            tracer.id_generator = self._ids  # This tracer is our scope's alone.
+            tracer.id_generator = self._ids  # The application's own tracers are not affected.
         for span in batch:
             self._replay(span, tracer, place)
 

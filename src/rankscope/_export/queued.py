@@ -1,4 +1,4 @@
-"""The queue that keeps a slow destination off the job's threads."""
+"""Queues and threads that keep a slow destination from blocking the job."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -35,7 +35,7 @@ def _size(value: Any) -> int:
 
 
 def _estimate_bytes(item: Item) -> int:
-    """Roughly the bytes that an item takes, in memory or on the wire."""
+    """Estimate the bytes that an item takes, in memory or on the wire."""
     if isinstance(item, Log):
         return 150 + len(item.body) + _size(item.attributes)
     if isinstance(item, Lines):
@@ -49,7 +49,10 @@ def _estimate_bytes(item: Item) -> int:
 
 
 class ExportQueue:
-    """A bounded queue with a thread that empties it. When it is full, the oldest items go."""
+    """A bounded queue with a thread that empties it.
+
+    When it is full, the oldest items are dropped.
+    """
 
     def __init__(
         self,
@@ -121,7 +124,8 @@ class ExportQueue:
             self._arrival.wait()
             self._hurry.wait(_LINGER_S)
             while self._items or self._requests:
-                # One snapshot a request: a backend that refuses an old one must not lose the new.
+                # Metrics go one snapshot at a time, so that a backend that refuses an old snapshot
+                # still gets the new ones.
                 batch = self._in_flight = self._take(
                     1 if self._signal == "metrics" else _BATCH_BYTES
                 )
@@ -146,7 +150,7 @@ class ExportQueue:
 
 
 class Queued(Destination):
-    """A destination that may block. Each signal has its own queue, so none holds up another."""
+    """A destination that may block. Each signal has its own queue, so none delays another."""
 
     def __init__(self, name: str, signals: Iterable[Signal] = SIGNALS) -> None:
         self.queues = {signal: self._queue(name, signal) for signal in signals}
@@ -157,11 +161,11 @@ class Queued(Destination):
         )
 
     def deliver(self, signal: Signal, batch: list[Any]) -> None:
-        """Runs on the signal's thread. If it raises, the batch is counted as dropped."""
+        """Deliver a batch, on the signal's thread. If this raises, the batch counts as dropped."""
         raise NotImplementedError
 
     def end(self, signal: Signal) -> None:
-        """Runs on the signal's thread, after the last batch."""
+        """Clean up after the last batch, on the signal's thread."""
 
     @property
     def progress(self) -> int:

@@ -1,4 +1,7 @@
-"""A gauge's course between two exports: the lowest and highest value of each short period."""
+"""Keeping a gauge's lowest and highest value in each short period between two exports.
+
+They are exported as exemplars, so that a curve shows the spikes that the last value would hide.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -7,8 +10,8 @@ from typing import NamedTuple
 
 from rankscope._base.records import NO_SPAN, Exemplar
 
-# A period is this share of the gauge's age. So a short job has a full curve, and after some
-# minutes an export carries only two values more.
+# A period lasts 1/64 of the gauge's age. A short job thus gets a detailed curve, and after some
+# minutes each export carries only two extra values.
 _PERIODS_IN_AGE = 64
 _MAX_PERIODS = 128
 _OUTLINE_PERIODS, _SHORTEST_OUTLINE_NS = 16, 60 * 10**9
@@ -26,13 +29,16 @@ class _Period(NamedTuple):
 
 
 class ValueBatch(NamedTuple):
-    """Recording reads no clock, so values count as evenly spread between two folds."""
+    """Values recorded between two times.
+
+    They have no time stamps, so they count as evenly spread.
+    """
 
     values: Sequence[float]
     since_ns: int
     until_ns: int
     ordered: Sequence[float] | None = None
-    """The values sorted, if that has been done anyway."""
+    """The same values in ascending order, if a histogram needed them sorted anyway."""
 
     def period(self, start: int, end: int) -> _Period:
         values = self.values[start:end]
@@ -51,6 +57,8 @@ class ValueBatch(NamedTuple):
 
 
 class Extremes:
+    """The extremes of one gauge since its last export."""
+
     def __init__(self, start_ns: int) -> None:
         self._start_ns = start_ns
         self.periods: list[_Period] = []
@@ -74,7 +82,7 @@ class Extremes:
 
 
 class Outline:
-    """The extremes of a gauge's whole life, in 8 to 16 periods of equal length once it is old."""
+    """The extremes of a gauge's whole life, in at most 16 periods of equal length."""
 
     def __init__(self, start_ns: int) -> None:
         self._start_ns, self._width_ns = start_ns, _SHORTEST_OUTLINE_NS

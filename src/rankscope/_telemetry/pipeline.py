@@ -1,4 +1,9 @@
-"""One process's telemetry on its way out. It owns the background thread and the deadlines."""
+"""The pipeline, which connects one process's instruments to its destinations.
+
+Instruments put metric values into its `registry`, make spans with its `tracer`, and pass log
+records to `send_log`. A background thread regularly collects the metrics and ended spans, and sends
+them on. A flush makes that thread collect at once, and then waits for each destination.
+"""
 
 import os
 import time
@@ -41,7 +46,7 @@ from rankscope._telemetry.tracing import MAX_TRACE_SPANS, Tracer
 
 T = TypeVar("T")
 
-# Short enough that, with the work of a tick, the journal's metrics are under a second old.
+# The background thread wakes this often, so that the journal's metrics are under a second old.
 TICK_S = 0.8
 _LAST_COLLECTION_S = 0.1
 INVALID_VALUE = "invalid_value"
@@ -50,7 +55,7 @@ _NOUNS = {"logs": "log record", "metrics": "metric point", "traces": "span"}
 
 class Pipeline:
     current_context = staticmethod(context.get_current)
-    """Empty outside any span, and several times quicker to ask than `tracer.current`."""
+    """OpenTelemetry's current context, which is empty outside any span."""
 
     def __init__(self, settings: Settings, only: Destination | None = None) -> None:
         """If `only` is given, it takes the place of all destinations."""
@@ -86,14 +91,14 @@ class Pipeline:
     # The process's place in the job
 
     def describe_process(self, attributes: Attributes) -> None:
-        """Add to the resource."""
+        """Add attributes to the process's OpenTelemetry resource."""
         cleaned = self.cleaner.attributes(attributes)
         if self.masker.deferring:
             cleaned = self.masker.apply_patterns(cleaned, QUICK_S)
         self.identity.update({label_name(key): value for key, value in cleaned.items()})
 
     def find_place(self) -> None:
-        """Again, since the process has learned more of its place in the job."""
+        """Update the resource and the parent span, after the process has learned its rank."""
         place = identity.place_in_job()
         place.pop(names.SERVICE_NAME, None)
         stated = os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
@@ -102,6 +107,7 @@ class Pipeline:
         self.registry.changed = True
 
     def _span_quota(self) -> int:
+        """Return this process's share of the spans that the job's trace may have."""
         if assigned := identity.assignment():
             return assigned.span_quota if identity.process_kind() == "worker" else 0
         return MAX_TRACE_SPANS // max(int(self.identity.attributes.get(names.WORLD_SIZE, 1)), 1)
@@ -120,7 +126,7 @@ class Pipeline:
     # What the instruments call
 
     def attachment(self, make: Callable[["Pipeline"], T]) -> T:
-        """What `make` builds from this pipeline's parts, once. Instruments keep their state so."""
+        """Return `make(self)`, built only once. Instruments keep per-pipeline state this way."""
         if make not in self._attachments:
             self._attachments.setdefault(make, make(self))
         made: T = self._attachments[make]
@@ -136,7 +142,10 @@ class Pipeline:
         span: SpanRef | None = None,
         destination: str | None = None,
     ) -> None:
-        """Send an event whose parts are clean. Given a `span`, it is a log record alone."""
+        """Send an event, already cleaned and masked, as a log record and as a span event.
+
+        If `span` is given, only the log record is sent, and it refers to that span.
+        """
         attributes[names.EVENT_NAME] = name
         if span is None:
             error = body if severity >= ERROR else None
@@ -161,6 +170,7 @@ class Pipeline:
                 request.done = True
 
     def _collect(self, forced: bool) -> None:
+        """Send ended spans and a snapshot of the metrics. `forced` makes it a full export."""
         exporting = forced or time.monotonic() >= self._next_export
         if exporting:
             self._next_export = time.monotonic() + self.settings.export_interval
@@ -193,7 +203,7 @@ class Pipeline:
     # Flushing and ending
 
     def deadline(self, timeout: float | None) -> Deadline:
-        """A given timeout is firm. The default one is extended while data keeps moving."""
+        """Make a deadline. A given timeout is fixed, and the default extends while data moves."""
         if timeout is not None:
             return Deadline(timeout)
         return Deadline(
@@ -205,7 +215,7 @@ class Pipeline:
         )
 
     def flush(self, deadline: Deadline, on_signal: bool = False) -> bool:
-        """True if all is delivered in time, and nothing was lost since the last flush."""
+        """Return True if all was delivered in time, and nothing was lost since the last flush."""
         for prepare in () if on_signal or on_own_thread() else self.before_flush:
             with Guard("reading a metric"):
                 prepare()
@@ -222,17 +232,17 @@ class Pipeline:
         return drained and intact and not any(target.stuck() for target in targets)
 
     def send_now(self) -> None:
-        """Have the destinations deliver what they hold, without waiting for them."""
+        """Tell the destinations to deliver what they hold, without waiting for them."""
         for target in self._router.defaults:
             target.drain()
 
     def wind_down(self, deadline: Deadline, on_signal: bool = False) -> bool:
-        """Flush as the process ends: files are read to their ends and open spans are closed."""
+        """Flush as the process ends: read tailed files to their ends, and close open spans."""
         for source in list(process.sources):
             source.finish()
         self.tracer.end_all()
         delivered = self.flush(deadline, on_signal)
-        # Even with the deadline spent on the network, the journal should get the last totals.
+        # Even if the network has used up the deadline, the journal should get the last totals.
         Deadline(_LAST_COLLECTION_S).wait(self._last_request)
         return delivered
 

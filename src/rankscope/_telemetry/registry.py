@@ -1,4 +1,8 @@
-"""Metric aggregation. Recording appends to a list; the arithmetic is done later, in bulk."""
+"""Aggregating metrics.
+
+Recording a value only appends it to a `Feed`. Later, the feed is folded: its values are added to
+their series in bulk.
+"""
 
 import threading
 import time
@@ -12,7 +16,8 @@ from rankscope._base.values import INT64
 from rankscope._telemetry.extremes import Extremes, Outline, ValueBatch
 
 _MAX_EXEMPLARS = 4
-# The periods of gauges' extremes: no shorter than this, nor more than so many a second in all.
+# A period of a gauge's extremes is at least this long. With many busy gauges the periods grow, so
+# that all gauges together make at most `_PERIODS_PER_S`.
 _SHORTEST_PERIOD_NS = 40_000_000
 _PERIODS_PER_S = 100
 _MAX_OUTLINES = 16
@@ -20,7 +25,11 @@ _folding = threading.local()
 
 
 def outside_fold(action: Callable[[], object]) -> None:
-    """For a signal handler that will wait for a flush: call now, or once the lock is let go."""
+    """Call `action` now, or after the fold that this thread is in the middle of.
+
+    A signal handler that flushes needs this, since the flush waits for the lock that the fold
+    holds.
+    """
     deferred = getattr(_folding, "deferred", None)
     if deferred is None:
         action()
@@ -29,7 +38,7 @@ def outside_fold(action: Callable[[], object]) -> None:
 
 
 class MetricSeries:
-    """One instrument with one set of attributes."""
+    """The aggregated values of one metric with one set of attributes."""
 
     def __init__(
         self,
@@ -42,7 +51,7 @@ class MetricSeries:
         self.name, self.kind, self.unit, self.attributes = name, kind, unit, attributes
         self._bounds = bounds
         self._point: Point | None = None
-        # A histogram's totals over all intervals, whatever the temporality.
+        # These totals of a histogram are never reset, even with delta temporality.
         self.lifetime_count, self.lifetime_sum = 0, 0.0
         self.extremes: Extremes | None = None
         self.restart(time.time_ns())
@@ -56,7 +65,7 @@ class MetricSeries:
         self.changed = False
 
     def add(self, values: Sequence[float]) -> None:
-        """Take in values. A histogram wants them sorted, the others in order of time."""
+        """Add values. A histogram needs them sorted, and the other kinds in order of time."""
         if self.kind == "histogram":
             before = self.histogram.sum
             self.histogram.add(values)
@@ -67,12 +76,12 @@ class MetricSeries:
         self.changed = True
 
     def add_exemplar(self, exemplar: Exemplar) -> None:
-        """Keep the newest, and the slowest of the rest."""
+        """Add an exemplar, and keep only the largest of the earlier ones."""
         slowest = sorted(self._exemplars, key=lambda kept: kept.value)[1 - _MAX_EXEMPLARS :]
         self._exemplars = (*sorted(slowest), exemplar)
 
     def last_distribution(self) -> Distribution | None:
-        """The histogram as it was last read. Safe without the registry's lock."""
+        """Return the histogram as it was last read. This is safe without the registry's lock."""
         point = self._point
         return point.value if point and isinstance(point.value, Distribution) else None
 
@@ -91,7 +100,7 @@ class MetricSeries:
 
 
 class Feed:
-    """Values on their way into series. `pending.append` is atomic, so recording takes no lock."""
+    """Values that wait to be aggregated. `pending.append` is atomic, so recording takes no lock."""
 
     def __init__(self, series: Sequence[MetricSeries], tally: MetricSeries | None) -> None:
         self.pending: list[float] = []
@@ -122,7 +131,7 @@ class Registry:
         return self._series[key]
 
     def feed(self, *series: MetricSeries, tally: MetricSeries | None = None) -> Feed:
-        """A feed into `series`. The counter `tally` counts its values."""
+        """Make a feed into `series`. If given, the counter `tally` counts the feed's values."""
         feed = Feed(series, tally)
         for each in series:
             if each.kind == "gauge" and each.extremes is None:
@@ -136,7 +145,7 @@ class Registry:
     def record(
         self, name: str, kind: Kind, value: float, attributes: Attributes, unit: str = ""
     ) -> None:
-        """Record one of rankscope's own counters or gauges. For values that come rarely."""
+        """Record one of rankscope's own counters or gauges, for values that come rarely."""
         self._add(self.series(name, kind, unit, attributes), [value])
 
     def fold(self, feed: Feed) -> None:
@@ -164,7 +173,7 @@ class Registry:
         self._all_folded_ns = began_ns
 
     def snapshot(self, pace: Callable[[], None], exporting: bool) -> Snapshot:
-        """Every series' reading. Under delta temporality, `exporting` starts a new interval."""
+        """Read every series. With delta temporality, `exporting` also starts a new interval."""
         points: list[Point] = []
         extremes = {}
         now = self._stamp()
@@ -181,7 +190,11 @@ class Registry:
         return Snapshot(now, points, self._settings.delta, extremes)
 
     def _read_extremes(self, series: MetricSeries, exporting: bool) -> list[Exemplar]:
-        """Between exports, a loss also has its outline, for a reader that skips most exports."""
+        """Return a gauge's extremes since the last export.
+
+        An interim snapshot of a loss also has its outline, so that a reader can draw the whole
+        curve without reading every export.
+        """
         if series.extremes is None:
             return []
         found, outline = series.extremes.read(), self._outlines.get(series)
@@ -193,9 +206,10 @@ class Registry:
         return found
 
     def _stamp(self) -> int:
-        """The time, but never an earlier one than before: a backend refuses such a sample.
+        """Return the time, but never an earlier one than before, which a backend would refuse.
 
-        After the clock has stepped back, stamps advance at half speed until it catches up.
+        After the clock has been set back, the result advances at half speed until the clock catches
+        up.
         """
         before, self._stamped_at = self._stamped_at, time.monotonic_ns()
         self._stamp_ns = max(time.time_ns(), self._stamp_ns + (self._stamped_at - before) // 2)

@@ -1,11 +1,11 @@
-"""`OTEL_TRACES_SAMPLER`: which traces are kept, of those that a function's span budget allows."""
+"""Applying `OTEL_TRACES_SAMPLER`, which decides which traces are exported."""
 
 from collections.abc import Callable
 
 from rankscope._base.settings import Settings
 
 Sampler = Callable[[int, bool | None], bool]
-"""From a trace's id, and whether its parent span was sampled if there is one."""
+"""It takes a trace id, and whether the parent span was sampled (None if there is no parent)."""
 
 
 def sampler_for(settings: Settings) -> Sampler | None:

@@ -1,4 +1,4 @@
-"""Where records wait for a slow secret pattern, so that the job's threads do not."""
+"""Applying the user's secret patterns in the background, when they are too slow for the job."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,7 +30,8 @@ class MaskingQueue(Queued):
         super().__init__("masking", ("logs", "traces"))
 
     def deliver(self, signal: Signal, batch: list[Any]) -> None:
-        while batch:  # What is left in it at exit is counted as dropped.
+        # Items are removed one by one, so that at exit only the unsent ones count as dropped.
+        while batch:
             if signal == "logs":
                 self._send_log(mask_log(self._masker, batch[0], PATIENT_S))
             else:

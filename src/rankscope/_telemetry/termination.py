@@ -1,4 +1,4 @@
-"""Running one last action on a fatal signal, without changing how the process ends."""
+"""Flushing on a fatal signal, without changing how the process ends."""
 
 import _signal
 import ctypes
@@ -24,20 +24,22 @@ _get_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig"
 _set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
     ("PyOS_setsig", ctypes.pythonapi)
 )
-# What a scheduler sends to warn a job, and torchrun leaves to kill its agent.
+# A scheduler sends these signals to warn a job. They kill torchrun's agent, which has no handler
+# for them.
 _AGENT_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGXCPU)
 _forking = threading.local()
 _watcher: "_SignalWatcher | None" = None
 
 
 class _HiddenHandler(int):
-    """A handler that `signal.getsignal` reports as `SIG_DFL`, being an int of that value.
+    """A signal handler that `signal.getsignal` reports as `SIG_DFL`, being an int of that value.
 
-    Frameworks chain to, or defer to, any handler that they find. They must not find this one.
+    Frameworks call any handler that they find, or install none of their own, so ours must be
+    hidden.
     """
 
     pipe: SharedFile
-    """Closed with this handler, which tells the supervisor at once that the job has replaced it."""
+    """It closes when this handler is freed, which tells the supervisor that the job replaced it."""
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if watcher := _watcher:
@@ -45,10 +47,12 @@ class _HiddenHandler(int):
 
 
 def stands_in_for_default(number: int = signal.SIGTERM) -> bool:
+    """Return whether our handler is the signal's Python handler."""
     return isinstance(_signal.getsignal(number), _HiddenHandler)
 
 
 def sigterm_pipe() -> tuple[int, tuple[int, ...]] | None:
+    """Return the descriptor and inode of our SIGTERM handler's pipe, if the handler is in place."""
     handler, watcher = _signal.getsignal(signal.SIGTERM), _watcher
     if not (
         watcher and isinstance(handler, _HiddenHandler) and watcher.is_in_place(signal.SIGTERM)
@@ -67,10 +71,11 @@ def _on_main_thread() -> bool:
 
 
 class _SignalWatcher:
-    """A Python handler cannot run while the main thread is inside a collective.
+    """Handles signals on a thread, since a Python handler cannot run during a collective.
 
-    The wake-up descriptor is written at once, so a thread of ours can act in its place. There is
-    only one such descriptor, and event loops want it too: we keep it, and pass its bytes on.
+    Python writes each signal's number to the wake-up descriptor at once, and the thread reads it. A
+    process has only one such descriptor, and event loops use it too, so the bytes are passed on to
+    the job's.
     """
 
     def __init__(self, before_death: Callable[[int], None], flush: Callable[[], object]) -> None:
@@ -86,6 +91,7 @@ class _SignalWatcher:
         patching.wrap_builtin(signal, "set_wakeup_fd", _set_wakeup_fd)
 
     def arm(self) -> None:
+        """Take the wake-up descriptor, and handle those signals that have no handler."""
         taken = _signal.set_wakeup_fd(self.writer, warn_on_full_buffer=False)
         if taken != self.writer:
             self.job_wakeup_fd = taken
@@ -108,13 +114,15 @@ class _SignalWatcher:
         return stands_in_for_default(number) and _get_c_handler(number) == self._python_handler
 
     def precede_handler(self) -> None:
-        """Flush ahead of a SIGTERM handler that was there before us."""
+        """If the job already has a SIGTERM handler, make it flush first."""
         c_handler, handler = _get_c_handler(signal.SIGTERM), signal.getsignal(signal.SIGTERM)
         if c_handler in (None, signal.SIG_IGN):
             return
-        if _is_loader_worker():  # torch's handler, set from C, leaves with no chance to flush.
+        # torch gives a loader's worker a C handler, which exits without a chance to flush.
+        if _is_loader_worker():
             previous = self._stand_in(signal.SIGTERM)
-            if c_handler == self._python_handler:  # It was the job's own after all.
+            # The handler was a Python one of the job's, so put it back.
+            if c_handler == self._python_handler:
                 _signal.signal(signal.SIGTERM, previous)
         elif callable(handler) and not identity.is_fork():
 
@@ -125,10 +133,11 @@ class _SignalWatcher:
             signal.signal(signal.SIGTERM, flush_first)
 
     def needs_arming(self) -> bool:
-        """True if the job has put the real default back after a handler of its own."""
+        """Return True if the job has removed its own handler and restored the default."""
         c_handler = _get_c_handler(signal.SIGTERM)
         if c_handler != self._python_handler and stands_in_for_default() and _is_loader_worker():
-            _set_c_handler(signal.SIGTERM, self._python_handler)  # torch set its own after ours.
+            # torch has installed its C handler over ours, so put ours back.
+            _set_c_handler(signal.SIGTERM, self._python_handler)
             return False
         return c_handler is None
 
@@ -137,7 +146,8 @@ class _SignalWatcher:
             self._flush()
 
     def _listen(self) -> None:
-        # A blocking read would take a signal without the GIL, and hide it from the supervisor.
+        # Poll first. A blocking read would empty the pipe even while another thread holds the GIL,
+        # and the supervisor could then not see that a signal is waiting.
         poller = select.poll()
         poller.register(self.reader, select.POLLIN)
         with Guard("listening for signals"):
@@ -148,7 +158,7 @@ class _SignalWatcher:
         try:
             os.write(self.job_wakeup_fd, numbers)
         except OSError:
-            pass  # The job has none, or it is full and so will wake the job anyway.
+            pass  # The job has no such descriptor, or it is full and will wake the job anyway.
         for number in self.numbers.intersection(numbers):
             if self.is_in_place(number):
                 self.die(number)
@@ -157,20 +167,23 @@ class _SignalWatcher:
                     start_thread("flush", self._flush_guarded)
 
     def die(self, number: int) -> None:
+        """Flush, and then let the signal end the process as it would have without us."""
         with self._dying:
-            if self._has_acted:  # A second signal, while the first is being handled.
+            if self._has_acted:  # A second signal came while the first was being handled.
                 return
             self._has_acted = True
             try:
                 self._before_death(number)
             finally:
-                if _is_loader_worker():  # As torch's handler does when the parent ends a worker.
+                # torch's own handler also ends a loader's worker with status 0.
+                if _is_loader_worker():
                     exit_at_once(0)
                 _set_c_handler(number, None)
                 os.kill(os.getpid(), number)
 
 
 def _set_wakeup_fd(original: Callable[..., int], descriptor: int, /, **options: Any) -> int:
+    """Replace `signal.set_wakeup_fd`: note the job's descriptor, and keep ours installed."""
     previous = original(descriptor, **options)
     if watcher := _watcher:
         original(watcher.writer, warn_on_full_buffer=False)
@@ -187,7 +200,8 @@ def needs_watching() -> bool:
 def watch(before_death: Callable[[int], None], flush: Callable[[], object]) -> None:
     """Call `before_death` if SIGTERM is about to end the process, or `flush` if it is handled."""
     global _watcher
-    if not _on_main_thread() or os.getpid() == 1:  # The kernel spares a container's first process.
+    # Process 1 of a container is not killed by SIGTERM, so it needs no handler.
+    if not _on_main_thread() or os.getpid() == 1:
         return
     if _watcher is None:
         _watcher = _SignalWatcher(before_death, flush)
@@ -196,7 +210,7 @@ def watch(before_death: Callable[[int], None], flush: Callable[[], object]) -> N
 
 
 def unwatch(in_child: bool = False) -> None:
-    """Put the defaults back, where ours are in place."""
+    """Remove our signal handlers, and give the wake-up descriptor back to the job."""
     global _watcher
     if not (watcher := _watcher) or not _on_main_thread():
         return
@@ -206,13 +220,14 @@ def unwatch(in_child: bool = False) -> None:
     with Guard("letting go of signals"):
         taken = _signal.set_wakeup_fd(-1)
         os.close(watcher.writer)
-        if in_child:  # Elsewhere, the listener is still reading it.
+        if in_child:  # In the parent, the listening thread is still reading it.
             os.close(watcher.reader)
         _signal.set_wakeup_fd(watcher.job_wakeup_fd if taken == watcher.writer else taken)
 
 
 def _before_fork() -> None:
-    # Until the child has let go of the pipe, a signal for it would wake the parent's thread.
+    # Block the signals during a fork. Until the child has closed the pipe, a signal to the child
+    # would wake the parent's thread.
     numbers = _watcher.numbers if _watcher else set()
     _forking.blocked = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 

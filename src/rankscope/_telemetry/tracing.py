@@ -1,4 +1,4 @@
-"""Spans: where each belongs, how large a trace may grow, and when a span can be sent."""
+"""Making spans: which trace each belongs to, how large a trace may grow, and when to send."""
 
 import os
 import random
@@ -57,7 +57,8 @@ class LiveSpan(trace.Span):
         self.events: list[SpanEvent] = []
         self.dropped_events = 0
         self.error: str | None = None
-        # Ending and announcing race for the span's id. Whichever pops this first has it.
+        # A span's id goes to whichever comes first: its end, or its start marker (see
+        # `Tracer.release`). Popping from this list decides that atomically.
         self.unclaimed = [True]
 
     def note(self, event: SpanEvent) -> None:
@@ -123,7 +124,7 @@ class LiveSpan(trace.Span):
 
 
 class Tracer:
-    """Makes spans without the SDK's tracer, whose ids come from the job's own `random` state.
+    """Makes spans without the SDK's tracer, which draws ids from the job's own `random` state.
 
     With `parents_first`, no span is sent before its parent, so a trace stays whole after a kill.
     """
@@ -150,22 +151,24 @@ class Tracer:
         self._held: deque[tuple[Span, LiveSpan]] = deque()
 
     def move_under(self, outer: SpanRef | None, quota: int) -> None:
+        """Make `outer` the parent of up to `quota` top-level spans and their children."""
         self.outer, self._outer_room = outer and self.decide(outer, outer.sampled), SpanQuota(quota)
 
     def new_span_id(self) -> int:
         return self._random_bits(64) or 1
 
     def decide(self, ref: SpanRef, parent_sampled: bool | None) -> SpanRef:
-        """`ref`, saying whether the spans that we add to its trace are exported."""
+        """Return `ref`, with the sampler's decision on whether its trace is exported."""
         sampled = self._sampler is None or self._sampler(ref.trace_id, parent_sampled)
         return ref if ref.sampled == sampled else ref._replace(sampled=sampled)
 
     def place(self, current: trace.Span) -> Placement:
-        """A new span's ids, parent's id, links, parent if it is ours, and the room in its trace."""
+        """Place a new span under `current`, or in a new, linked trace if that trace is full."""
         parent, above, room = None, self.outer, self._outer_room
         if type(current) is LiveSpan:
             parent, above, room = current, current.ref, current.room
-            if current.tracer is not self:  # Inherited through a fork: not ours to announce.
+            # The span came through a fork, so the parent process is the one to send it.
+            if current.tracer is not self:
                 parent, room = None, SpanQuota(0) if self._parents_first else room
         elif current is not trace.INVALID_SPAN:
             theirs = current.get_span_context()
@@ -194,7 +197,8 @@ class Tracer:
         if self.open.pop(live, False) is False:
             return
         ref, parent_id = live.ref, live.parent_id
-        if not _claim(live):  # Its id has gone to its announcement.
+        # The start marker has taken the span's id, so the span becomes the marker's child.
+        if not _claim(live):
             ref, parent_id = ref._replace(span_id=self.new_span_id()), ref.span_id
         span = Span(
             live.name,
@@ -229,11 +233,12 @@ class Tracer:
         )
         if (
             len(self._ended) >= _BATCH_SPANS
-        ):  # Unlike a timed call, an event may write to the journal.
+        ):  # An event may take the time to send a batch. A timed call leaves that to the pipeline.
             self._send(take(self._ended, _BATCH_SPANS))
         return ref
 
     def current(self) -> SpanRef:
+        """Return the span that a log record made now belongs to."""
         found = trace.get_current_span().get_span_context()
         if found.is_valid:
             return SpanRef(found.trace_id, found.span_id, found.trace_flags.sampled)
@@ -245,7 +250,11 @@ class Tracer:
             live.end()
 
     def release(self, everything: bool, pace: Callable[[], None]) -> None:
-        """Send the ended spans. One whose ancestor is still open waits a while for it to end."""
+        """Send the spans that have ended.
+
+        A span with an open ancestor waits a few seconds. If the ancestor is still open then, a
+        start marker of zero length is sent in its place, so that the span has a parent.
+        """
         everything |= len(self._held) >= _HURRY_AT_SPANS
         cutoff = time.monotonic() - (0 if everything else _MARK_START_AFTER_S)
         for span, parent in take(self._held, len(self._held)):

@@ -1,4 +1,4 @@
-"""A process that no supervisor watches: it finds out its own rank, and records its own end."""
+"""Finding the rank and recording the uncaught error of a process that has no supervisor."""
 
 import os
 import sys
@@ -30,7 +30,7 @@ def _is_unwatched() -> bool:
 
 
 def find_group(pace: object = None) -> None:
-    """`mp.spawn` and Lightning give a rank its number only as they make the process group."""
+    """Learn the rank from torch's process group: `mp.spawn` and Lightning set no `RANK`."""
     c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
     if process.group is None and hasattr(c10d, "new_group") and _is_unwatched():
         with Guard("finding this process's rank"):
@@ -48,6 +48,7 @@ def _on_group(group: Any) -> None:
 
 
 def _on_format(*args: Any, **kwargs: Any) -> None:
+    """Record the error that `mp.spawn` has caught, as it formats the traceback."""
     error = sys.exc_info()[1]
     if error and error.__traceback__ and launch.is_spawn_entry(error.__traceback__.tb_frame):
         _record(error)

@@ -1,1 +1,1 @@
-"""Looking into the job's Python, and wrapping its functions, without changing what they do."""
+"""Reading the job's stacks and wrapping its functions, without changing what they do."""

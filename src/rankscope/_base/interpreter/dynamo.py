@@ -1,7 +1,7 @@
 """Keeping `torch.compile` away from our code.
 
-Around a graph break, it compiles each Python function that is called. Ours would then be traced
-once, and never run.
+Around a graph break, it compiles each Python function that is called. Our hooks would then be
+traced once, and never run.
 """
 
 from collections.abc import Callable
@@ -16,11 +16,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 _codes: set[CodeType] = set()
 _skip: Callable[[CodeType], None] | None = None
 set_compiler: Callable[[object], object] = bool
-"""For this thread. None turns it off. Returns the one before."""
+"""Sets this thread's compiler, or turns it off if given None. Returns the previous one."""
 
 
 def never_compiled(function: F) -> F:
-    """It runs as written, unless compiled code inlines it. What it calls is not covered."""
+    """Exempt a function from compilation.
+
+    Compiled code may still inline it or compile its callees.
+    """
     _codes.add(function.__code__)
     if _skip:
         _skip(function.__code__)
@@ -29,7 +32,7 @@ def never_compiled(function: F) -> F:
 
 @never_compiled
 def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call it with the compiler off, and keep its failure from the job."""
+    """Call a function with the compiler off, and keep its errors from the job."""
     compiler = set_compiler(None)
     try:
         return function(*arguments)

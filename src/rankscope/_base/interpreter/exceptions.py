@@ -1,4 +1,4 @@
-"""An exception of the job's, as text. Holding the exception itself would hold its tensors."""
+"""Turning the job's exceptions into text. Keeping an exception would keep its tensors alive."""
 
 import traceback
 
@@ -12,7 +12,7 @@ from rankscope._base.values import shorten
 
 
 def _shorten(text: str, limit: int) -> str:
-    """Masked first, as the half of a secret that a cut leaves could not be recognized."""
+    """Mask before cutting, because half of a secret would not be recognized."""
     if len(text) > limit:
         masker = process.masker or Masker()
         text = masker.mask_now(text, QUICK_S)

@@ -24,7 +24,7 @@ _CODE = attrgetter("f_code")
 
 
 class FrameSnapshot(NamedTuple):
-    """Where a frame stood, under the names that a real one has."""
+    """A copy of a frame's position, with the same attribute names as a real frame."""
 
     f_code: CodeType
     f_lasti: int
@@ -32,7 +32,11 @@ class FrameSnapshot(NamedTuple):
 
 
 def _at_once(builtins_only: Iterator[_T]) -> list[_T]:
-    """No bytecode runs between off and on, so the job cannot see the switch or lose its own."""
+    """Run an iterator to its end with the garbage collector off.
+
+    No bytecode runs in between, so the job can neither see the collector off nor change its setting
+    meanwhile.
+    """
     was_on: list[bool] = []
     note = map(was_on.append, starmap(gc.isenabled, _ONE_CALL))
     off: Iterator[Any] = filter(None, chain(note, starmap(gc.disable, _ONE_CALL)))
@@ -40,32 +44,35 @@ def _at_once(builtins_only: Iterator[_T]) -> list[_T]:
     try:
         return list(chain(off, builtins_only, on))
     finally:
-        list(on)  # Used up already, unless something raised.
+        list(on)  # Turn the collector back on if something raised. Otherwise `on` is empty.
 
 
 def _outward(thread: int) -> Iterator[Any]:
-    """It lets go of the last frame only once it has been run to its end."""
+    """Iterate over a thread's frames. It must be exhausted, or it keeps a frame alive."""
     innermost = map(methodcaller("get", thread), starmap(sys._current_frames, _ONE_CALL))
     links: Iterator[Any] = chain(innermost, repeat("f_back"))
     return takewhile(bool, accumulate(links, getattr))
 
 
 def stack(thread: int) -> list[FrameSnapshot]:
-    """Innermost first."""
+    """Return a thread's stack, innermost frame first."""
     return list(
         starmap(FrameSnapshot, _at_once(map(attrgetter(*FrameSnapshot._fields), _outward(thread))))
     )
 
 
 def locals_in(thread: int, code: CodeType, name: str, convert: Callable[[Any], _T]) -> list[_T]:
-    """Of an argument of each call of `code`, innermost first, what a built-in such as `id` says."""
+    """Return `convert(argument)` for each running call of `code`, innermost first.
+
+    `name` is the argument's name, and `convert` must be a built-in such as `id`.
+    """
     calls = compress(_outward(thread), map(partial(is_, code), map(_CODE, _outward(thread))))
     values = map(methodcaller("get", name), map(attrgetter("f_locals"), calls))
     return _at_once(map(convert, values))
 
 
 def innermost_code() -> dict[int, tuple[CodeType, CodeType | None]]:
-    """By thread, the code that runs and the code that called it."""
+    """Return, for each thread, the code that is running and the code that called it."""
 
     def each(view: str) -> Iterator[Any]:
         return chain.from_iterable(map(methodcaller(view), starmap(sys._current_frames, _ONE_CALL)))
@@ -78,8 +85,9 @@ def innermost_code() -> dict[int, tuple[CodeType, CodeType | None]]:
 
 
 def handled_error(thread: int, convert: Callable[[Any], _T]) -> _T:
-    """What a built-in such as `id` makes of the exception that a thread is handling, or of None."""
+    """Apply a built-in such as `id` to the exception that a thread is handling, or to None."""
     found = map(methodcaller("get", thread), starmap(sys._current_exceptions, _ONE_CALL))
-    if sys.version_info < (3, 12):  # It gives what `sys.exc_info` does.
+    # Before 3.12, each value is a tuple like that of `sys.exc_info`.
+    if sys.version_info < (3, 12):
         found = map(itemgetter(1), chain(filter(None, found), [(None, None)]))
     return _at_once(map(convert, found))[0]

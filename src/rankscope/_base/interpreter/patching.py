@@ -1,4 +1,4 @@
-"""Wrapping other people's functions. A name that is missing costs its feature, and one warning."""
+"""Wrapping functions of torch and Python. A missing one disables its feature, with a warning."""
 
 import functools
 import sys
@@ -19,6 +19,7 @@ _patched: set[tuple[str, str]] = set()
 
 
 def find(owner: object, name: str, feature: str) -> Any:
+    """Return `owner.name`, or warn that `feature` is unavailable and return None."""
     found = getattr(owner, name, None)
     if found is None:
         version = getattr(sys.modules.get("torch"), "__version__", "")
@@ -40,7 +41,7 @@ def wrap(owner: object, name: str, feature: str, around: Callable[..., Any]) -> 
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
-    """Call back once the job has imported a module, which we must not import first."""
+    """Call back once the job has imported a module, without importing it ourselves."""
     import wrapt
 
     def guarded(module: ModuleType) -> None:
@@ -74,9 +75,9 @@ def wrap_method(owner: type, name: str, around: Callable[..., Any]) -> None:
 
 
 class _Builtin:
-    """Stands in for a built-in function.
+    """Replaces a built-in function, and passes for it.
 
-    A Python function would not do: stored on a class, it would be given `self`.
+    A Python function would not do, because it is given `self` when it is stored on a class.
     """
 
     def __init__(self, original: Any, around: Callable[..., Any], name: str) -> None:
@@ -129,10 +130,11 @@ def wrap_in_place(function: Any, around: Callable[..., Any]) -> None:
 
 
 def as_pybind_method(wrapper: F, original: Any) -> F:
-    """Name a wrapper, and its code, after the method of a C++ class that it stands in for.
+    """Give a wrapper, and its code, the name of the C++ method that it replaces.
 
-    On a Python subclass, pybind11 takes it for an override, and calls it back without end. It does
-    not if the calling frame has the method's name, and the instance as its first argument.
+    On a Python subclass, pybind11 would take the wrapper for an override and call it in an endless
+    loop. It does not if the calling frame has the method's name, and the instance as its first
+    argument.
     """
     wrapper.__code__ = wrapper.__code__.replace(co_name=original.__name__)
     functools.update_wrapper(wrapper, original)
@@ -140,6 +142,7 @@ def as_pybind_method(wrapper: F, original: Any) -> F:
 
 
 def first_time(owner: str, name: str) -> bool:
+    """Return True only on the first call with these names, so that a patch is applied once."""
     is_new = (owner, name) not in _patched
     _patched.add((owner, name))
     return is_new
@@ -151,7 +154,7 @@ def observe(
     before: Callable[..., None] | None = None,
     after: Callable[..., None] | None = None,
 ) -> None:
-    """Be told of each call of a Python function. `after` is given the result first."""
+    """Call `before` and `after` around a Python function. `after` also gets the result, first."""
     original = getattr(owner, name, None)
     where = f"{getattr(owner, '__module__', '')}.{owner.__name__}".lstrip(".")
     if original is None or not first_time(where, f"{name} {(before or after).__module__}"):
@@ -173,6 +176,6 @@ def observe(
                 after(result, *args, **kwargs)
         return result
 
-    if isinstance(owner, ModuleType):  # For pickle.
+    if isinstance(owner, ModuleType):  # pickle finds a function through its `__module__`.
         wrapper.__module__ = owner.__name__
     setattr(owner, name, wrapper)

@@ -1,4 +1,4 @@
-"""Python stacks: taking them, reading printed ones, and finding the user's own line."""
+"""Taking Python stacks, parsing printed ones, and finding the user's own code in them."""
 
 import re
 import threading
@@ -9,7 +9,7 @@ from rankscope._base.interpreter.frames import FrameSnapshot, stack
 from rankscope._base.state import process
 
 StackFrame = tuple[str, int, str]
-"""File, line and function. A list of them has the outermost first."""
+"""A file, a line and a function name. In a list of them, the outermost frame comes first."""
 
 MAX_FRAMES = 24
 _PRINTED = re.compile(r'File "(.+)", line (\d+),? in (.+)')
@@ -22,12 +22,12 @@ def training_thread() -> int:
 
 
 def training_stack() -> list[FrameSnapshot]:
-    """Innermost first."""
+    """Return the training thread's stack, innermost frame first."""
     return stack(training_thread())
 
 
 def walk(frame: FrameType | None) -> Iterable[FrameType]:
-    """Only for the calling thread's own frames. Another's need `frames.stack`."""
+    """Yield a frame and its callers. For another thread's frames, use `frames.stack`."""
     while frame:
         yield frame
         frame = frame.f_back
@@ -40,12 +40,12 @@ def training_frames() -> list[StackFrame]:
 
 
 def frames_in(text: str) -> list[StackFrame]:
-    """The frames of a printed traceback or stack, in the order in which they stand."""
+    """Parse the frames of a printed traceback or stack, in their printed order."""
     return [(file, int(line), name) for file, line, name in _PRINTED.findall(text)]
 
 
 def frames_in_dump(text: str) -> list[StackFrame]:
-    """The frames of the first stack that `faulthandler` wrote."""
+    """Parse the current thread's stack, or else the first, in the output of `faulthandler`."""
     start = text.find("Current thread")
     return frames_in(text[max(start, 0) :].partition("\n\n")[0])[::-1]
 
@@ -59,19 +59,19 @@ def is_users(file: str) -> bool:
 
 
 def users_frame(frames: Sequence[StackFrame]) -> StackFrame | None:
-    """The innermost frame of the user's own code, or failing that the innermost."""
+    """Return the innermost frame of the user's own code, or else the innermost of all."""
     own = (frame for frame in reversed(frames) if is_users(frame[0]))
     return next(own, frames[-1] if frames else None)
 
 
 def locate(frames: Sequence[StackFrame]) -> str:
-    """As `train.py:41`."""
+    """Format the user's innermost frame as `train.py:41`."""
     frame = users_frame(frames)
     return f"{frame[0].rpartition('/')[2]}:{frame[1]}" if frame else ""
 
 
 def describe_place(frames: Sequence[StackFrame]) -> str:
-    """As `train.py:41 in load`, with the user's own caller if there is one."""
+    """Format the user's innermost frame as `train.py:41 in load`, with its caller if any."""
     own = [frame for frame in frames if is_users(frame[0])][-2:] or list(frames[-1:])
     places = [
         f"{file.rpartition('/')[2]}:{line}{'' if name.startswith('<') else f' in {name}'}"

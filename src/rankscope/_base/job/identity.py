@@ -1,4 +1,4 @@
-"""Who this process is, and where it stands in the job."""
+"""This process's identity: its role, its rank, and its OpenTelemetry resource."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from rankscope._base.job import launch
 from rankscope._base.records import Attributes, SpanRef
 from rankscope._base.state import process
 
-# How an agent tells a worker about the job. Both ends are ours, so the format is free to change.
+# An agent passes an `Assignment` to its workers in this variable. The format is private.
 ASSIGNMENT_VARIABLE = "_RANKSCOPE_ASSIGNMENT"
 
 _PLACE_KEYS = (names.RANK, names.LOCAL_RANK, names.NODE_RANK, names.WORLD_SIZE)
@@ -23,19 +23,21 @@ _role = ("child", 0)
 
 
 class Assignment(NamedTuple):
+    """What a launcher tells a worker about its job."""
+
     job_id: str
     attempt: int
     service_name: str
     directory: str
     collector_id: str
-    """Identifies where the agent ships that journal. Empty if it does not."""
+    """A hash of the collector that the agent ships `directory` to. Empty if it does not ship."""
     span_quota: int
     address: str
     """The supervisor's socket, in the abstract namespace."""
     local_rank: int | None
     """None under `rankscope exec`, where each process has to say whether it is a rank."""
     place: Sequence[int | None] = ()
-    """Where the launcher's variables do not give it."""
+    """The fields of a `launch.Place`, if the launcher's variables do not give them."""
 
 
 def become(kind: str) -> None:
@@ -61,7 +63,7 @@ def assignment() -> Assignment | None:
 
 
 def outer_span() -> SpanRef | None:
-    """The span that `TRACEPARENT` names."""
+    """Return the span that `TRACEPARENT` names."""
     header = os.environ.get("TRACEPARENT", "").strip()
     if not header:
         return None
@@ -111,13 +113,17 @@ def place_in_job() -> Attributes:
             names.PROCESS_KIND: process_kind(),
         }
     else:
-        # The job's next run may get the same id, as from one address and port. This it will not.
+        # A later run can get the same job id, if the id is an address and port. The family id tells
+        # the two runs apart.
         place[names.JOB_ID], place[names.PROCESS_FAMILY] = launch.best_job_id(), launch.family_id()
     return {key: value for key, value in place.items() if value is not None}
 
 
 class Identity:
-    """The process's resource. `attributes` is replaced, never changed, so it can key a cache."""
+    """The process's resource.
+
+    `attributes` is replaced and never changed, so `is` detects a change.
+    """
 
     def __init__(self, attributes: Attributes) -> None:
         self.attributes = attributes
@@ -145,7 +151,8 @@ def detect_resource(service_name: str | None) -> Attributes:
         resource |= OTELResourceDetector().detect().attributes
     if service_name:
         resource[names.SERVICE_NAME] = service_name
-    # A job's processes share one environment, and Prometheus tells them apart by this alone.
+    # The instance id is always made unique. A job's processes share their variables, and Prometheus
+    # tells them apart by this id alone.
     given = resource.get(names.SERVICE_INSTANCE)
     resource[names.SERVICE_INSTANCE] = f"{given}-{uuid.uuid4()}" if given else str(uuid.uuid4())
     resource[names.PID] = os.getpid()

@@ -1,4 +1,4 @@
-"""What launchers and schedulers tell a process of its place in the job, and of the job's name."""
+"""Reading a process's rank and job id from the variables that launchers and schedulers set."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from rankscope._base.errors import warn_once
 from rankscope._base.interpreter import frames
 from rankscope._base.state import process
 
-# In the order of `Place`. An inner launcher comes before one that may have started it.
+# Each launcher's variables, in the order of the fields of `Place`.
 _TORCH = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE")
 _OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "", "OMPI_COMM_WORLD_SIZE")
 _MPICH = ("PMI_RANK", "MPI_LOCALRANKID", "", "PMI_SIZE")
@@ -21,6 +21,8 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 class Place(NamedTuple):
+    """A process's position in the job. None means unknown."""
+
     rank: int | None = None
     local_rank: int | None = None
     node_rank: int | None = None
@@ -37,7 +39,7 @@ def number(variable: str) -> int | None:
 
 
 def _is_outside_srun() -> bool:
-    """A batch script has the task count of the whole allocation, and is none of those tasks."""
+    """Return whether this is a Slurm batch script, which has `SLURM_NTASKS` but is no task."""
     step = number("SLURM_STEP_ID")
     if step is None:
         return os.environ.get("ENVIRONMENT") == "BATCH"
@@ -45,6 +47,7 @@ def _is_outside_srun() -> bool:
 
 
 def place() -> Place:
+    """Read the position from the innermost launcher: torchrun, then MPI, then Slurm."""
     environ = os.environ
     if "RANK" in environ:
         return Place(*map(number, _TORCH))
@@ -61,12 +64,13 @@ def place() -> Place:
 
 
 def is_spawn_entry(frame: FrameType | frames.FrameSnapshot) -> bool:
-    """Whether `torch.multiprocessing.spawn` calls a rank's function, and catches errors, here."""
+    """Return whether this is the frame in which `mp.spawn` calls a rank's function."""
     code = frame.f_code
     return code.co_name == "_wrap" and code.co_filename.endswith("torch/multiprocessing/spawn.py")
 
 
 def spawn_index() -> int | None:
+    """Return this process's index if `mp.spawn` started it."""
     main = threading.main_thread().ident or 0
     entry = next(filter(is_spawn_entry, frames.stack(main)), None)
     return next(iter(frames.locals_in(main, entry.f_code, "i", int)), None) if entry else None
@@ -86,21 +90,23 @@ def new_job_id() -> str:
 
 
 def launchers_job_id() -> str | None:
-    """A name that all of the job's processes can see, and that its next run will not have."""
+    """Return the launcher's id for the job, which all ranks share and a later run does not."""
     environ = os.environ
     if environ.get("TORCHELASTIC_RUN_ID", "none") != "none":
         return environ["TORCHELASTIC_RUN_ID"]
-    if _OPEN_MPI[0] in environ:  # The first is a key, so it is not shown.
+    # The first of these variables is a secret key, so only a hash is used.
+    if _OPEN_MPI[0] in environ:
         parts = ("OMPI_MCA_orte_precondition_transports", "PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR")
         if given := "".join(environ.get(name, "") for name in parts):
             return f"mpi-{_digest(os.fsencode(given))}"
-    if "SLURM_JOB_ID" in environ:  # After MPI, whose ranks on one node are outside Slurm's step.
+    # MPI is tried first, because its ranks on one node run outside Slurm's step.
+    if "SLURM_JOB_ID" in environ:
         return f"{environ['SLURM_JOB_ID']}.{environ.get('SLURM_STEP_ID', 'batch')}"
     return None
 
 
 def best_job_id() -> str:
-    """For a process that nothing of ours has started."""
+    """Return a job id for a process that no rankscope launcher has started."""
     if named := launchers_job_id():
         return named
     environ = os.environ
@@ -113,10 +119,10 @@ def best_job_id() -> str:
 
 
 def family_id() -> str:
-    """Shared by a process and its `multiprocessing` children, such as a loader's workers."""
+    """Return an id that a process shares with its `multiprocessing` children."""
     from multiprocessing import current_process
 
-    # Random, unless the job has set its own, and handed to every process that it starts.
+    # Children inherit this key. It is 32 random bytes, unless the job has set its own.
     family = current_process().authkey
     return _digest(family) if len(family) == 32 else process.fallback_job_id
 

@@ -16,12 +16,13 @@ from rankscope._base.state import process
 from rankscope._base.text import without_colour
 
 MASK = "***"
-# The CPU time that the user's patterns may take over one text: on the job's thread, and on ours.
+# The user's patterns may take this much CPU time on one text: `QUICK_S` on the job's thread, and
+# `PATIENT_S` on a background thread.
 QUICK_S, PATIENT_S = 0.002, 1.0
 
 
 def _replace(text: str, extents: list[Extent]) -> str:
-    """All at once, since masking part of a secret would hide the rest from another rule."""
+    """Mask all extents together, since masking part of a secret would hide it from other rules."""
     parts: list[str] = []
     done = 0
     for start, end in sorted(extents):
@@ -38,6 +39,7 @@ def _scan(text: str) -> list[Extent]:
 
 
 def _scan_lines(text: str) -> list[Extent]:
+    """Scan one line of each kind first, and the whole text only if that finds something."""
     sample = b"\n".join(set(without_numbers(text))).decode()
     found = pairs.find(text) if pairs.find(sample) else []
     return found + (shapes.find(text) if shapes.may_find(sample) else [])
@@ -51,7 +53,7 @@ def _occurrences(value: str, text: str) -> Iterator[Extent]:
 
 
 def _compile(pattern: re.Pattern[str]) -> Any:
-    """With `regex`, which unlike `re` can let go of the GIL and give up."""
+    """Compile with `regex`, which unlike `re` can release the GIL and time out."""
     import regex
 
     flags = (regex.RegexFlag[flag.name or ""] for flag in re.RegexFlag if flag & pattern.flags)
@@ -61,10 +63,10 @@ def _compile(pattern: re.Pattern[str]) -> Any:
 class Masker:
     def __init__(self, patterns: Sequence[re.Pattern[str]] = (), enabled: bool = True) -> None:
         self.deferring = False
-        """A pattern has proved slow. `mask` now leaves all of them to `apply_patterns`."""
+        """Set once a user's pattern was too slow. `mask` then leaves them to `apply_patterns`."""
         self.patterns: tuple[re.Pattern[str], ...] = ()
         self.spared: Sequence[str] = ()
-        """Stock error texts. A password that is one of their words must not hide the error."""
+        """Known error messages, which stay readable even if a password is one of their words."""
         self._enabled = enabled
         self._patterns: dict[re.Pattern[str], Any] = {}
         self._known: set[str] | None = None
@@ -87,7 +89,7 @@ class Masker:
         self._known = known
 
     def _find(self, text: str) -> list[Extent]:
-        """Secrets that are known by their value, their name or their shape."""
+        """Find the secrets that are known by their value, their name or their shape."""
         if self._known is not process.secrets:
             self._load_secrets()
         found = _scan_lines(text) if "\n" in text else _scan(text)
@@ -108,7 +110,7 @@ class Masker:
     def _mask_secrets(self, text: str) -> str:
         if not self._enabled or len(text) < secrets.MIN_LENGTH:
             return text
-        plain = without_colour(text)  # A colour may stand between a name and its value.
+        plain = without_colour(text)  # A colour code may stand between a name and its value.
         in_blocks = Blocks().find(plain) if "\n" in plain or "PRIVATE" in plain else []
         masked = _replace(plain, in_blocks + self._find(plain))
         return text if masked == plain else masked
@@ -125,31 +127,31 @@ class Masker:
         return text
 
     def hides(self, name: object, value: str) -> bool:
-        """Whether a field's name gives its value away as a secret."""
+        """Return whether a field's name shows that its value is a secret."""
         return self._enabled and type(name) is str and naming.is_secret(name, value)
 
     def mask_now(self, text: str, limit_s: float = PATIENT_S) -> str:
-        """For text that does not pass through a pipeline's queues."""
+        """Mask text completely, even with slow patterns, for callers outside the pipeline."""
         text = self.mask(text)
         return self.apply_patterns(text, limit_s) if self.deferring else text
 
     def mask_lines(self, lines: list[str], blocks: Blocks) -> list[str]:
-        """The next lines of a stream. `blocks` remembers what its earlier lines have begun."""
+        """Mask a stream's next lines. `blocks` remembers a secret that earlier lines began."""
         if not self._enabled:
             return lines
         text = "\n".join(lines)
         masked = _replace(text, blocks.find(text) + self._find(text))
         lines = lines if masked is text else masked.split("\n")
-        # One at a time, as a pattern may be anchored to a line's ends.
+        # Patterns are applied line by line, as they may be anchored to a line's ends.
         return list(map(self._mask_patterns, lines)) if self._patterns else lines
 
     def mask_blocks(self, text: str, blocks: Blocks) -> str:
-        """The next of a series of texts, if it goes on with a secret that an earlier one began."""
+        """Mask a text if it is part of a secret that spans several texts, such as a PEM key."""
         found = blocks.find(text) if self._enabled else []
         return _replace(text, found + self._find(text)) if found else text
 
     def mask_fragment(self, before: str, fragment: str, is_cut: bool) -> str:
-        """Part of a line. `before` has gone out already, and if `is_cut`, more was to follow."""
+        """Mask part of a line. `before` was already sent, and `is_cut` says the rest is missing."""
         if not self._enabled:
             return fragment
         line, skipped = before + fragment, len(before)
@@ -168,7 +170,7 @@ class Masker:
         return found
 
     def mask_data(self, value: Any, key: object = None) -> Any:
-        """Evidence, or a finding: every string in it but the words that detectors go by."""
+        """Mask every string in evidence or a finding, except the words that detectors read."""
         if isinstance(value, str):
             return self._mask_own(value) if key in names.OWN_FIELDS else self.mask_now(value)
         if isinstance(value, dict):
@@ -178,19 +180,19 @@ class Masker:
         return value
 
     def _mask_own(self, word: Any) -> Any:
-        """Our words are short. A password or a pattern that matches one must not change it."""
+        """Mask a key or a word of ours. Short ones stay, even if a password or pattern matches."""
         is_long = type(word) is str and len(word) >= shapes.MIN_LENGTH
         return self._mask_secrets(word) if is_long else word
 
     def command(self, arguments: Sequence[str]) -> str:
-        """A command line. Here a secret's place gives it away, however short it is."""
+        """Mask and join a command line. A secret option's value is masked however short it is."""
         for value in secrets.in_arguments(arguments) if self._enabled else ():
             alone = re.compile(rf"""(?<![^\s=:"']){re.escape(value)}(?![^\s"',;&}}])""")
             arguments = [alone.sub(MASK, argument) for argument in arguments]
         return shlex.join(map(self.mask_now, arguments))
 
     def apply_patterns(self, value: Any, limit_s: float) -> Any:
-        """Mask a clean value. A text on which a pattern runs out of time is masked whole."""
+        """Apply the user's patterns to a cleaned value. A line that times out is masked whole."""
         if isinstance(value, list):
             return [self.apply_patterns(item, limit_s) for item in value]
         if isinstance(value, dict):
@@ -212,7 +214,8 @@ class Masker:
         if text in names.OWN_WORDS:
             return text
         began = time.thread_time()
-        # `regex` counts all threads' CPU time against its timeout, so ask our own clock.
+        # `regex` counts all threads' CPU time against its timeout, so retry until this thread has
+        # really used its share.
         while time.thread_time() - began < limit_s / 2:
             try:
                 for pattern in self._patterns.values():

@@ -1,4 +1,4 @@
-"""The secrets that this process knows by value: those of its variables and its command line."""
+"""Learning the values of secrets from this process's variables and command line."""
 
 import os
 import re
@@ -20,7 +20,7 @@ from rankscope._base.state import process
 # Shorter values ("1", "true") would mask innocent text.
 MIN_LENGTH = 6
 
-# Left for `re` to compile, as that would be a millisecond of every import.
+# This is compiled on first use, since compiling would add a millisecond to every import.
 _ASSIGNMENT = (
     r"""(?<![\w.-])([\w.-]{1,80})["']?(?:=|: ?)["']?([^\s"',;&}]+)"""
     r"""|(?<!\S)(-[\w.-]{1,80}) +["']?([^\s"'-][^\s"';]*)"""
@@ -28,11 +28,12 @@ _ASSIGNMENT = (
 
 
 def _is_secret(name: str, value: str) -> bool:
-    """Such a value is masked wherever it recurs, so a plain word counts only as a password."""
+    """Judge a named value. It is masked everywhere, so a plain word counts only as a password."""
     hint = hint_of(name)
     if not hint or name == "PWD" or is_placeholder(value) or value in names.OWN_WORDS:
         return False
-    if hint is Hint.KEY and re.search(r"(?i)(?:key|token)s$", name):  # SORT_KEYS=a,b
+    # A plural is often harmless, as in SORT_KEYS=a,b.
+    if hint is Hint.KEY and re.search(r"(?i)(?:key|token)s$", name):
         secret = looks_random(value)
     elif hint is Hint.KEY:
         secret = not is_ordinary(value)
@@ -42,26 +43,28 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def in_variable(name: str, value: str) -> Iterator[str]:
+    """Yield the secrets in an environment variable."""
     if name.startswith("OTEL_") and name.endswith("_HEADERS"):
         from urllib.parse import unquote
 
         for header in value.split(","):
             given = header.partition("=")[2].strip()
-            # "Bearer abc" is also quoted as plain "abc".
+            # The token of "Bearer abc" may also be printed alone.
             found = (given, unquote(given).rpartition(" ")[2])
             yield from (each for each in found if not is_plain(each))
     elif _is_secret(name, value):
-        # Output is masked line by line, so a key of several lines is as many secrets.
+        # Output is masked line by line, so each line of a long key is a secret of its own.
         yield from (line.strip() for line in value.splitlines())
-        if name.upper().endswith("S"):  # A list, whose items are used one at a time.
+        # A plural names a list, whose items may be printed one at a time.
+        if name.upper().endswith("S"):
             items = re.findall(r"""[^\s,;:"'\[\]{}]+""", value)
             yield from (item for item in items if item != value and not is_ordinary(item))
-        elif "=" in value:  # A connection string, of which one part is the password.
+        elif "=" in value:  # It may be a connection string, of which one part is the password.
             yield from in_arguments([value])
 
 
 def in_arguments(arguments: Sequence[str]) -> Iterator[str]:
-    """Values given as `--name VALUE` or `name=VALUE`, also inside a shell command or JSON."""
+    """Yield secrets given as `--name VALUE` or `name=VALUE`, also in a shell command or JSON."""
     for before, argument in zip(["", *arguments], arguments, strict=False):
         pairs = [(a or c, b or d) for a, b, c, d in re.findall(_ASSIGNMENT, argument)]
         if whole := re.fullmatch(r"(-[\w.-]+)=(.+)", argument):
@@ -72,12 +75,12 @@ def in_arguments(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def in_trace(line: str) -> Iterator[str]:
-    """Those of a command that a shell has printed under `set -x`, before any Python has them."""
+    """Yield the secrets in a line that a shell printed under `set -x`."""
     if not any(hint_of(name) for name in re.findall(r"[\w-]+", line)):
         return
     try:
         words = shlex.split(line)
-    except ValueError:  # A quoted value that goes on in the next line.
+    except ValueError:  # A quoted value continues on the next line.
         words = [line]
     yield from in_arguments(words)
     for word in words:
@@ -86,7 +89,7 @@ def in_trace(line: str) -> Iterator[str]:
 
 
 def learn(values: Iterable[str]) -> None:
-    """Mask these from now on. They are kept in memory alone."""
+    """Mask these values from now on. They are kept only in memory."""
     if new := {value for value in values if len(value) >= MIN_LENGTH} - process.secrets:
         process.secrets = process.secrets | new
         for notify in process.on_secrets:

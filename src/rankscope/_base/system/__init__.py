@@ -1,1 +1,1 @@
-"""Threads, descriptors and helper processes that are safe inside someone else's program."""
+"""Threads, descriptors and helper processes that are safe to use inside the user's program."""

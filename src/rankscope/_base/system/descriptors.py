@@ -1,4 +1,4 @@
-"""File descriptors that we keep open inside somebody else's process."""
+"""File descriptors that rankscope keeps open inside the user's process."""
 
 import fcntl
 import os
@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 
 def move_aside(descriptor: int) -> int:
-    """Renumber it far from the job's own.
+    """Move a descriptor to a high number, and return that number.
 
-    A job that closes every descriptor then cannot be given ours for a file that we would write to.
+    If the job closes all descriptors, its next files then do not get a number that we still write
+    to.
     """
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     floor = (limit if 0 < limit < 1024 else 1024) * 3 // 4
@@ -22,7 +23,7 @@ def move_aside(descriptor: int) -> int:
 
 
 def inode(descriptor: int) -> tuple[int, ...]:
-    """Equal for all descriptors of one file or pipe, in any process. Empty if it is closed."""
+    """Return an id that all descriptors of one file or pipe share. It is empty for a closed one."""
     try:
         return os.fstat(descriptor)[1:3]
     except OSError:
@@ -30,7 +31,7 @@ def inode(descriptor: int) -> tuple[int, ...]:
 
 
 class SharedFile:
-    """Closed when the last reference goes, so no thread can use a recycled descriptor."""
+    """A descriptor that closes with its last reference, so no thread can use a recycled number."""
 
     descriptor = -1
 
@@ -38,4 +39,4 @@ class SharedFile:
         try:
             close(self.descriptor)
         except OSError:
-            pass  # Never opened, or the job has closed it.
+            pass  # It was never opened, or the job has closed it.

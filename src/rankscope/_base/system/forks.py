@@ -1,17 +1,17 @@
-"""Work that a fork must not catch half done.
+"""Making a fork wait for work that it must not interrupt.
 
 A child that is forked while another thread imports a module hangs if it needs that module.
 """
 
 import _thread
-import logging  # noqa: F401 - First, so that its fork hook, which blocks imports, runs last.
+import logging  # noqa: F401 - Its fork hook blocks imports. Registered first, it runs after ours.
 import os
 
 _MAX_WAIT_S = 5
 
 
 class ForkLock:
-    """A reentrant lock that a fork waits for, though not for ever. The child can always take it."""
+    """A reentrant lock that a fork waits for, up to a few seconds. The child can always take it."""
 
     def __init__(self) -> None:
         self._lock = _thread.RLock()
@@ -37,9 +37,9 @@ class ForkLock:
         return held
 
     def _in_child(self) -> None:
-        if not self._release():  # Its holder was left behind in the parent.
+        if not self._release():  # The thread that holds the lock does not exist in the child.
             self._lock, self._forking_thread = _thread.RLock(), None
 
 
-# Held around an import that may run on any thread at any time.
+# Hold this lock around any import that may run on a background thread.
 importing = ForkLock()

@@ -1,4 +1,4 @@
-"""Starting a process of our own that must outlast whatever ends the job, and reaching it."""
+"""Starting helper processes that outlive the job, and connecting to the supervisor's socket."""
 
 import errno
 import os
@@ -9,11 +9,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-_CREDENTIALS = struct.Struct("3i")  # Process, user and group.
+_CREDENTIALS = struct.Struct("3i")  # The process id, user id and group id.
 
 
 def listen() -> socket.socket:
-    """For workers to reach their supervisor. In the abstract namespace, it needs no disk."""
+    """Open the supervisor's socket. It is in Linux's abstract namespace, so it needs no disk."""
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(f"\0rankscope/{os.urandom(8).hex()}")
     listener.listen(1024)
@@ -21,14 +21,17 @@ def listen() -> socket.socket:
 
 
 def peer_of(connection: socket.socket) -> tuple[int, int]:
-    """The process and the user at its other end. An abstract socket has no permissions."""
+    """Return the peer's process id and user id.
+
+    An abstract socket has no permissions of its own.
+    """
     given = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, user, _ = _CREDENTIALS.unpack(given)
     return pid, user
 
 
 def connect(connection: socket.socket, address: str) -> None:
-    """To the supervisor, and to no other user who has taken its name. Root sees all anyway."""
+    """Connect to the supervisor. Refuse if the listener is neither our user nor root."""
     connection.connect(f"\0{address}")
     if peer_of(connection)[1] not in (os.geteuid(), 0):
         raise PermissionError(errno.EACCES, "another user listens at the supervisor's address")
@@ -50,9 +53,10 @@ def address_of(listener: socket.socket) -> str:
 def start_helper(
     arguments: Sequence[str], descriptors: Sequence[int], keep_console: bool = False
 ) -> "subprocess.Popen[bytes]":
-    """Run Python, deaf to every signal but SIGKILL: a scheduler signals a job's every process."""
+    """Start Python with all signals blocked, since a scheduler signals every process of a job."""
     console = None if keep_console else subprocess.DEVNULL
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # It is inherited.
+    # The child inherits the mask.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         return subprocess.Popen(
             [sys.executable, *arguments],

@@ -1,4 +1,4 @@
-"""What the host has run out of. It often explains an error that does not say."""
+"""Describing resources that have run out, which often explains an unclear error."""
 
 import errno
 import os
@@ -8,7 +8,7 @@ from rankscope._base.text import size
 
 
 def full_disks(folders: list[str]) -> list[str]:
-    """This can block for as long as a network file system does."""
+    """Describe the folders whose disk is full. A network file system can make this block."""
     found: dict[int, str] = {}
     for folder in folders:
         try:

@@ -1,7 +1,7 @@
-"""Lines from a worker to its supervisor, through a file in memory that both have open.
+"""A spool passes lines from a worker to its supervisor through a shared file in memory.
 
-A pipe holds 1 MiB at most, which a burst fills while the supervisor waits for a core. What is in a
-spool also outlives a worker that crashes, as a queue in the worker would not.
+A pipe holds at most 1 MiB, which a burst can fill while the supervisor waits for a core. Unlike a
+queue in the worker, a spool also survives the worker's crash.
 """
 
 import fcntl
@@ -22,22 +22,27 @@ class SpoolWriter:
         self.descriptor = move_aside(os.memfd_create("rankscope-spool", os.MFD_ALLOW_SEALING))
         fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
         fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND)
-        fcntl.flock(self.descriptor, fcntl.LOCK_SH)  # Held until the last writer has gone.
+        # The reader learns from this lock whether any writer is left.
+        fcntl.flock(self.descriptor, fcntl.LOCK_SH)
         self._inode = inode(self.descriptor)
         self._unread = 0
 
     def is_ours(self) -> bool:
-        """The job may have closed our descriptor, and been given its number for another file."""
+        """Check that the job has not closed our descriptor and reused its number."""
         return inode(self.descriptor) == self._inode
 
     def write(self, line: str, max_unread: int) -> bool:
-        """False if it is not taken. Its first line end closes an earlier line that was cut."""
+        """Write a line. Return False if the spool is full or closed.
+
+        The leading newline ends any earlier line that was cut short.
+        """
         data = f"\n{line}\n".encode()
         try:
             if not self.is_ours():
                 return False
             self._unread += len(data)
-            if self._unread > max_unread:  # That is, if nothing has been read since we last looked.
+            # The count assumes that nothing was read, so measure what is really unread.
+            if self._unread > max_unread:
                 self._unread = os.fstat(self.descriptor).st_blocks * 512
             return self._unread <= max_unread and os.write(self.descriptor, data) == len(data)
         except OSError:
@@ -50,7 +55,7 @@ class SpoolWriter:
 
 class SpoolReader:
     def __init__(self, passed: int) -> None:
-        try:  # Opened anew, because a descriptor that was passed shares the writers' lock.
+        try:  # Open the file again, because the passed descriptor shares the writers' lock.
             self._descriptor = os.open(f"/proc/self/fd/{passed}", os.O_RDWR)
         finally:
             os.close(passed)
@@ -65,7 +70,7 @@ class SpoolReader:
         return False
 
     def batches(self) -> Iterator[list[bytes]]:
-        """The whole lines that have been written by now."""
+        """Yield the complete lines that have been written so far."""
         size = os.fstat(self._descriptor).st_size
         while self._offset < size and (
             data := os.pread(self._descriptor, _READ_BYTES, self._offset)
@@ -76,7 +81,7 @@ class SpoolReader:
             yield list(filter(None, whole))
 
     def _free(self) -> None:
-        """Give back the memory of what has been read, which also tells the writers of it."""
+        """Free the pages that have been read. Writers see this as room in the spool."""
         if length := self._offset // mmap.PAGESIZE * mmap.PAGESIZE - self._freed:
             with suppress(OSError), mmap.mmap(self._descriptor, length, offset=self._freed) as read:
                 read.madvise(mmap.MADV_REMOVE)

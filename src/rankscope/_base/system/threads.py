@@ -1,4 +1,4 @@
-"""Threads and waits. Nothing here takes a lock that a signal handler could find already held."""
+"""Starting threads and waiting for them, without any lock that a signal handler could find held."""
 
 import threading
 import time
@@ -10,13 +10,13 @@ from rankscope._base.interpreter import patching
 
 Condition = Callable[[], bool]
 
-# However steady the progress, a wait ends after this many timeouts.
+# Even with steady progress, a wait ends after this many timeouts.
 _MAX_EXTENSIONS = 15
 _WORK_SLICE_S = 0.0003
 
 
 class _OwnThread(threading.Thread):
-    """One of ours. A job that joins or counts all of its threads must not find it."""
+    """A thread of rankscope's. It is hidden from a job that joins or counts all of its threads."""
 
 
 def _without_own(list_all: Callable[[], list[threading.Thread]]) -> list[threading.Thread]:
@@ -50,7 +50,7 @@ class Wakeup:
 
 
 class Completion:
-    """Of work that was asked of another thread. Calling it says whether the work is done."""
+    """Marks work that another thread was asked to do. Calling it returns whether it is done."""
 
     done = False
 
@@ -70,7 +70,7 @@ class Deadline:
         self._latest = now + timeout * _MAX_EXTENSIONS
 
     def wait(self, *conditions: Condition) -> bool:
-        # Only waiting is charged, and not what the job does between two waits.
+        # Only time spent waiting counts, and not what the job does between two waits.
         idle = time.monotonic() - self._waited_until
         self._end, self._latest = self._end + idle, self._latest + idle
         try:
@@ -93,9 +93,9 @@ class Deadline:
 
 
 class Pacer:
-    """Hands the GIL back during background work.
+    """Background work calls this often, to release the GIL every 0.3 ms.
 
-    A thread that wants the GIL otherwise waits out the whole switch interval, 5 ms.
+    Otherwise the job's thread would wait for Python's whole switch interval of 5 ms.
     """
 
     def __init__(self) -> None:

@@ -1,1 +1,1 @@
-"""The journal: OTLP requests in local files, so that they outlive a process or an outage."""
+"""The journal keeps OTLP requests in local files, so that they outlive a crash or an outage."""

@@ -1,4 +1,4 @@
-"""The journal as a destination: written on the caller's thread, shipped on another."""
+"""The journal as a destination. The caller's thread writes it, and another thread ships it."""
 
 import os
 import shlex
@@ -37,6 +37,8 @@ _MAX_UNWRITTEN_LIFECYCLE = 1_000
 
 
 class _Unwritten(NamedTuple):
+    """An encoded request that could not be written, and waits in memory."""
+
     category: Category
     payload: bytes
     items: int
@@ -45,25 +47,27 @@ class _Unwritten(NamedTuple):
 
 
 def _choose_directory(settings: Settings) -> tuple[str, bool]:
-    """The directory to write in, and whether this process ships it."""
+    """Return the directory to write in, and whether this process ships it to the collector."""
     directory, collector, assigned = settings.directory, collector_id(settings), assignment()
     assert directory
     if not (assigned and collector and directory == assigned.directory):
         return directory, bool(collector)
     if collector == assigned.collector_id:
         return directory, False
-    # The worker chose a collector of its own, and the agent would send this to the job's.
+    # This worker has its own collector. It needs its own directory, because the agent ships the
+    # shared one to the job's collector.
     return os.path.join(directory, f"collector-{collector}"), True
 
 
 def _select_lines(lines: Lines, errors: bool) -> Lines:
+    """Return only the error lines, or only the others."""
     rows = [row for row in zip(*lines[:3], strict=True) if (row[1] >= ERROR) == errors]
     times, severities, bodies = zip(*rows, strict=True) if rows else ((), (), ())
     return Lines(times, severities, bodies, lines.attributes, lines.span)
 
 
 class Journal(Destination):
-    """What cannot be written waits in memory for the next try, and then is exported directly."""
+    """A request that cannot be written waits in memory. If a retry fails, it is sent directly."""
 
     wants_interim_metrics = True
 
@@ -76,7 +80,8 @@ class Journal(Destination):
         self._failing = self._has_gaps = self._released = False
         self._unwritten: deque[_Unwritten] = deque()
         self._unwritten_bytes = 0
-        # These hold the verdict, so they wait until exit, when there is a reserve to write into.
+        # Lifecycle events hold the verdict, so they are kept until exit, when the writer frees the
+        # disk space that it has reserved.
         self._lifecycle: deque[_Unwritten] = deque()
         self._retrying = threading.Lock()
         self._shipper: ShipperThread | None = None
@@ -95,13 +100,15 @@ class Journal(Destination):
             from rankscope._export.journal.shipper import Shipper, ShipperThread
 
             if self._targets is not None:
-                # Exit waits for it, so a short-lived fork does not even list the directory.
+                # A fork ships only its own files, because listing the directory would slow its
+                # exit.
                 own = self._writer.streams if is_fork() else None
                 shipper = Shipper(self._writer.directory, self._targets, None, self._ships_for, own)
                 self._shipper = ShipperThread(shipper)
                 self._targets = None
 
     def _ships_for(self, writer: str) -> bool:
+        """The agent ships every writer's files. Others ship their own, and dead writers'."""
         if writer == self._writer.name or process_kind() == "agent":
             return True
         return not writer_alive(self._writer.directory, writer)
@@ -141,13 +148,13 @@ class Journal(Destination):
             contain("encoding for the journal", error)
             count_dropped(category.signal, "journal_failed", sum(map(count_items, batch)))
             return
-        # The frames of one snapshot share its time, which is how a reader joins them.
+        # All frames of one snapshot get its time, which is how a reader groups them.
         time_ns = batch[0].time_ns if category.signal == "metrics" else None
         for payload, items in requests:
             self._append(category, payload, items, time_ns)
 
     def _append(self, category: Category, payload: bytes, items: int, time_ns: int | None) -> None:
-        """Write a request that is already encoded."""
+        """Write an encoded request, or keep it in memory if writing fails."""
         if not self._failing:
             try:
                 self._writer.append(category, payload, items, time_ns)
@@ -204,7 +211,8 @@ class Journal(Destination):
         try:
             self._write_unwritten()
             self._failing = False
-            self._write_unwritten()  # What another thread added just then.
+            # Another thread may have added more before `_failing` was cleared.
+            self._write_unwritten()
             self._writer.mark_incomplete(self._has_gaps)
         except OSError as error:
             reraise_signal(error)

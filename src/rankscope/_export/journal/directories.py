@@ -1,4 +1,4 @@
-"""Making our directories: private to the user, and ignored by git."""
+"""Making journal directories that are private to the user and ignored by git."""
 
 import os
 from contextlib import suppress
@@ -8,7 +8,7 @@ from rankscope._export.journal.layout import DEFAULT_ROOT
 
 GITIGNORE = ".gitignore"
 _HEADER = "# Written by rankscope.\n"
-# A directory that the user has named may also hold files of theirs, which must still show.
+# A directory that the user named may also hold their own files, which git must still see.
 _OUR_FILES = "/.gitignore\n/.checked\n/*.rsj\n/*.rsj.sent\n/*_*_????????.lock\n"
 
 
@@ -23,7 +23,7 @@ def make(directory: str | Path, is_all_ours: bool = False) -> None:
 
 
 def _ignore(directory: Path, patterns: str) -> None:
-    """Raises if it has a `.gitignore` already."""
+    """Write a `.gitignore`. Raise `FileExistsError` if the directory already has one."""
     with open(directory / GITIGNORE, "x") as file:
         file.write(_HEADER + patterns)
 

@@ -1,4 +1,7 @@
-"""The bytes of a segment file, as docs/journal.md describes them."""
+"""The binary format of a segment file, as docs/journal.md describes it.
+
+A segment is a file header followed by frames. Each frame holds one OTLP request.
+"""
 
 import os
 import struct
@@ -35,10 +38,12 @@ class Frame(NamedTuple):
 
 
 class Damage(NamedTuple):
+    """A range of bytes in a segment that is not a valid frame."""
+
     start: int
     end: int
     items: int
-    """How many were lost, or 1 if that cannot be known."""
+    """The number of items lost, or 1 if that cannot be known."""
     torn: bool
     """The file ends inside this frame, as it does while the frame is being written."""
 
@@ -50,7 +55,8 @@ def pack(payload: bytes, items: int, time_ns: int) -> bytes:
 
 def check_header(descriptor: int, path: str) -> None:
     head = os.pread(descriptor, _FILE_HEADER.size, 0)
-    if FILE_HEADER.startswith(head):  # Whole, or the writer was killed while creating it.
+    # The header is complete, or its writer was killed while writing it.
+    if FILE_HEADER.startswith(head):
         return
     if len(head) == _FILE_HEADER.size:
         magic, version = _FILE_HEADER.unpack(head)
@@ -59,13 +65,16 @@ def check_header(descriptor: int, path: str) -> None:
                 f"{path} has journal format {version}, and this rankscope reads up to "
                 f"format {VERSION}; upgrade rankscope"
             )
-    # One bad bit in the header should not cost the frames behind it.
+    # If a frame follows, only the header is damaged, and the frames can still be read.
     if os.pread(descriptor, len(_MARKER), _FILE_HEADER.size) != _MARKER:
         raise UnreadableSegment(f"{path} is not a journal segment")
 
 
 def scan(descriptor: int, offset: int = 0) -> Iterator[Frame | Damage]:
-    """Everything from `offset` on. After damage, it resumes at the next sound frame."""
+    """Yield the frames and damage from `offset` on.
+
+    After damage, resume at the next valid frame.
+    """
     offset = max(offset, len(FILE_HEADER))
     read = _buffered(descriptor)
     while head := read(offset, _HEADER.size):
@@ -112,7 +121,7 @@ def _buffered(descriptor: int) -> Callable[[int, int], bytes]:
 
 
 def _next_frame(read: Callable[[int, int], bytes], offset: int) -> int:
-    """Where the next sound frame header starts, or else where the file ends."""
+    """Return the offset of the next valid frame header, or else of the end of the file."""
     while True:
         block = read(offset, _READ_BYTES)
         found = block.find(_MARKER)

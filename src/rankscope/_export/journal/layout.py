@@ -1,4 +1,8 @@
-"""The files of a journal directory: what they are called, and what they say about their writer."""
+"""The names of a journal's files, and the locks and cursors beside them.
+
+Each process is a writer. It appends to one stream for each category, and a stream is a numbered
+series of segment files.
+"""
 
 import fcntl
 import os
@@ -15,7 +19,7 @@ from rankscope._base.records import Signal
 
 DEFAULT_ROOT = "rankscope-runs"
 TASKS = ".tasks"
-"""Under a root: a folder for each job in which its separate tasks leave each other news."""
+"""The folder, under a journal's root, through which a job's separate tasks exchange messages."""
 SEGMENT_SUFFIX, CURSOR_SUFFIX, LOCK_SUFFIX = ".rsj", ".sent", ".lock"
 HEARTBEAT_S = 5.0
 _SEGMENT_NAME = re.compile(r"(.+)\.([a-z]+)\.([0-9]{6,18})\.rsj")
@@ -24,7 +28,7 @@ _CURSOR = struct.Struct("<QQ")
 
 
 class Category(Enum):
-    """A writer keeps a run of segments for each. When space runs out, low `priority` goes first."""
+    """What a stream holds. When space runs out, the lowest `priority` is deleted first."""
 
     LIFECYCLE = ("lifecycle", "logs", 4)
     PHASES = ("phases", "traces", 4)
@@ -34,7 +38,7 @@ class Category(Enum):
     LINES = ("lines", "logs", 0)
     METRICS = ("metrics", "metrics", 0)
     INTERIM = ("interim", "metrics", 0)
-    """Snapshots between exports. Only the last is ever used, and only if its writer died."""
+    """Snapshots between two exports. Only the last one is sent, and only if its writer died."""
 
     def __init__(self, label: str, signal: Signal, priority: int) -> None:
         self.label, self.signal, self.priority = label, signal, priority
@@ -82,9 +86,10 @@ def by_stream(segments: Iterable[Segment]) -> Streams:
 def streams(
     directory: str, foreign: list[str] | None = None, skipped: set[str] | None = None
 ) -> Streams:
-    """A directory's segments by writer and category, oldest first. Other files go to `foreign`.
+    """Return a directory's segments by writer and category, oldest first.
 
-    The writers in `skipped` are left out, and those that have no files left are taken from it.
+    The paths of other files are appended to `foreign`. Writers in `skipped` are left out, and one
+    that has no files left is removed from that set.
     """
     segments, present = [], set()
     with os.scandir(directory) as entries:
@@ -106,12 +111,12 @@ def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
     except BlockingIOError:
         return False
     except OSError:
-        pass  # A file system without locks. Delivery is at least once, so repeats do no harm.
+        pass  # The file system has no locks. At worst, a request is then sent twice.
     return True
 
 
 def unlock(descriptor: int) -> None:
-    """Closing is not enough: a child that was forked meanwhile shares the lock."""
+    """Unlock explicitly. Closing is not enough, because a forked child shares the lock."""
     try_lock(descriptor, fcntl.LOCK_UN)
 
 
@@ -120,12 +125,15 @@ def lock_path(directory: str, writer: str) -> str:
 
 
 def writer_alive(directory: str, writer: str) -> bool:
+    """A live writer holds a lock on its lock file, and touches the file every few seconds."""
     try:
         descriptor = os.open(lock_path(directory, writer), os.O_RDONLY)
-    except OSError as error:  # For want of descriptors, say, we cannot tell.
+    # After other errors, such as too many open files, assume that it is alive.
+    except OSError as error:
         return not isinstance(error, FileNotFoundError | PermissionError)
     try:
-        # Not every shared file system shows one host the locks of another, or has locks at all.
+        # Some shared file systems have no locks, or do not show them to other hosts. The file's age
+        # decides there.
         locks_tell = writer.startswith(f"{host_label()}_")
         try:
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -139,7 +147,7 @@ def writer_alive(directory: str, writer: str) -> bool:
 
 
 def is_incomplete(directory: str, writer: str) -> bool:
-    """Whether the writer had records that it could not write."""
+    """Return whether the writer had records that it could not write."""
     try:
         return os.stat(lock_path(directory, writer)).st_size > 0
     except OSError:
@@ -147,11 +155,11 @@ def is_incomplete(directory: str, writer: str) -> bool:
 
 
 class Cursor(NamedTuple):
-    """How far a segment has been sent."""
+    """How far a segment has been sent, as offsets in bytes."""
 
     acknowledged: int = 0
     offered: int = 0
-    """The end of the request in flight, so that a repeat is the very same request."""
+    """The end of the request in flight, so that a retry sends exactly the same request."""
 
     def pack(self) -> bytes:
         fields = _CURSOR.pack(*self)
@@ -159,7 +167,7 @@ class Cursor(NamedTuple):
 
     @staticmethod
     def unpack(data: bytes) -> "Cursor":
-        """A damaged cursor means sending again, which is safe."""
+        """Read a cursor. A damaged one starts from the beginning, which only sends data again."""
         if len(data) < _CURSOR.size:
             return Cursor()
         cursor = Cursor(*_CURSOR.unpack_from(data))

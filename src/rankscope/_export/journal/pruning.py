@@ -1,4 +1,4 @@
-"""Removing whole journals, and knowing first what of them is still unsent."""
+"""Removing whole journals, and measuring beforehand how much of them is unsent."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from rankscope._export.journal.retention import STAMP, remove
 
 
 def was_shipped(segments: Iterable[Segment]) -> bool:
-    """Whether they had an endpoint. A shipper makes its cursor before its first try."""
+    """Return whether shipping was ever tried. A shipper makes its cursor file before it tries."""
     return any(os.path.exists(segment.path + layout.CURSOR_SUFFIX) for segment in segments)
 
 
@@ -37,7 +37,7 @@ def remove_writers(directory: str, found: layout.Streams) -> None:
 
 
 def _is_left_over(path: Path) -> bool:
-    """Our stamp, our `.gitignore`, or the lock of a writer that ended with nothing written."""
+    """Return whether this is our time stamp, our `.gitignore`, or a dead writer's lock file."""
     is_lock = layout.LOCK_NAME.fullmatch(path.name)
     return (
         path.name == STAMP
@@ -47,7 +47,7 @@ def _is_left_over(path: Path) -> bool:
 
 
 def remove_empty(journals: Iterable[str], roots: Iterable[str]) -> None:
-    """Those that hold only what is left over, then those above them. The roots are the user's."""
+    """Remove journal directories that have no data left, and their parents below `roots`."""
     kept = [Path(root).resolve() for root in roots]
     for directory in map(Path, journals):
         with contextlib.suppress(OSError):

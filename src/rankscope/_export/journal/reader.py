@@ -1,4 +1,4 @@
-"""Finding journals and reading them. Damage costs only itself, with a message."""
+"""Finding and reading journals. Damaged data is skipped with a warning."""
 
 import errno
 import math
@@ -35,7 +35,10 @@ def report_damage(segment: Segment, damage: Damage) -> None:
 
 
 def open_segment(segment: Segment) -> int | None:
-    """A descriptor for a sound segment. Raises `NewerFormat` or a passing error, or warns."""
+    """Open a segment, or return None if it is gone or unreadable.
+
+    Raises `NewerFormat`, or an `OSError` if the process is short of descriptors or memory.
+    """
     try:
         descriptor = os.open(segment.path, os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -43,7 +46,7 @@ def open_segment(segment: Segment) -> int | None:
         except BaseException:
             os.close(descriptor)
             raise
-    except FileNotFoundError:  # Evicted since it was listed.
+    except FileNotFoundError:  # The size cap has deleted it since it was listed.
         return None
     except NewerFormat:
         raise
@@ -56,7 +59,7 @@ def open_segment(segment: Segment) -> int | None:
 
 
 def _is_being_written(segment: Segment, damage: Damage, descriptor: int) -> bool:
-    """Its writer may have finished the frame, and ended, since we read the first part."""
+    """Return whether a partial frame is still being written, or was finished since our read."""
     return damage.torn and (
         layout.writer_alive(segment.directory, segment.writer)
         or os.fstat(descriptor).st_size > damage.end
@@ -64,7 +67,7 @@ def _is_being_written(segment: Segment, damage: Damage, descriptor: int) -> bool
 
 
 def read_frames(segment: Segment, last_bytes: int | None = None) -> Iterator[Frame]:
-    """All of them, or those that lie within the segment's `last_bytes`."""
+    """Yield all of a segment's frames, or those within its `last_bytes`."""
     descriptor = open_segment(segment)
     if descriptor is None:
         return
@@ -82,13 +85,13 @@ def read_frames(segment: Segment, last_bytes: int | None = None) -> Iterator[Fra
 
 
 class StreamReader:
-    """Reads a stream on from where it last stopped. It keeps no file open, as there can be many."""
+    """Reads a stream from where it last stopped. It keeps no file open, as there can be many."""
 
     def __init__(self) -> None:
         self._number, self._offset = -1, 0
 
     def read(self, segments: Sequence[Segment], most_bytes: int) -> list[Frame]:
-        """The next frames, until they exceed `most_bytes`. None at all means that it is read."""
+        """Return the next frames, about `most_bytes` of them. An empty list means the end."""
         for segment in segments:
             if segment.number > self._number:
                 self._number, self._offset = segment.number, 0
@@ -134,7 +137,7 @@ def decode(category: Category, frame: Frame) -> Any:
 
 
 def newest_first(segments: Sequence[Segment]) -> Iterator[tuple[Segment, Frame]]:
-    """A stream's frames from its end. The cost is that of what is taken, however long it is."""
+    """Yield a stream's frames from its end, reading little more of it than is consumed."""
     for segment in reversed(segments):
         window, reached, size = _FIRST_WINDOW_BYTES, math.inf, size_of(segment)
         while True:
@@ -147,7 +150,7 @@ def newest_first(segments: Sequence[Segment]) -> Iterator[tuple[Segment, Frame]]
 
 
 def snapshots(segments: Sequence[Segment]) -> Iterator[list[tuple[Segment, Frame]]]:
-    """The frames of each snapshot in a metrics stream, the newest snapshot first."""
+    """Yield the frames of each snapshot in a metrics stream, the newest snapshot first."""
     for _, found in groupby(newest_first(segments), key=lambda each: each[1].time_ns):
         yield list(found)[::-1]
 
@@ -157,7 +160,7 @@ def last_snapshot(segments: Sequence[Segment]) -> list[tuple[Segment, Frame]]:
 
 
 def final_interim(found: Streams, writer: str) -> list[tuple[Segment, Frame]]:
-    """A writer's last interim snapshot, if no export came after it."""
+    """Return a writer's last interim snapshot, unless an export came after it."""
     interim = last_snapshot(found.get((writer, Category.INTERIM), ()))
     exported = last_snapshot(found.get((writer, Category.METRICS), ())) if interim else []
     return [] if exported and exported[0][1].time_ns >= interim[0][1].time_ns else interim
@@ -168,17 +171,18 @@ def find_directories(roots: Sequence[str]) -> list[str]:
 
 
 class Listings:
-    """What each directory held, for a reader that comes back. Most have not changed by then."""
+    """A cache of directory listings, for a reader that polls."""
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[int, Streams, list[str]]] = {}
 
     def of(self, directory: str) -> tuple[Streams, list[str]]:
-        """Its streams, and the directories in it."""
+        """Return the directory's streams and its subdirectories."""
         changed_at, known = os.stat(directory).st_mtime_ns, self._known.get(directory)
         if known and known[0] == changed_at:
             return known[1:]
-        # A second change within the same tick of the file system's clock would not show.
+        # A fresh listing is not cached, because the directory's coarse time stamp would not show a
+        # second change soon after the first.
         is_settled = time.time_ns() - changed_at > _SETTLED_NS
         others: list[str] = []
         found, inner = layout.streams(directory, others), []
@@ -192,7 +196,7 @@ class Listings:
 
 
 def find_journals(roots: Sequence[str], listings: Listings | None = None) -> dict[str, Streams]:
-    """The directories at or under `roots` that hold segments, and their streams."""
+    """Return the directories at or under `roots` that hold segments, with their streams."""
     journals: dict[str, Streams] = {}
     for root in roots:
         if not os.path.isdir(root):

@@ -1,4 +1,4 @@
-"""Keeping a journal directory under its cap by deleting what matters least."""
+"""Keeping a journal directory under its size cap, by deleting the least important segments."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from rankscope._export.journal.layout import Category, Segment
 _BLOCK_BYTES = 4096
 _CHECK_EVERY_S = 60.0
 STAMP = ".checked"
-# One metrics segment in this many outlasts its neighbours, so a long job keeps its curves.
+# One metrics segment in this many is kept longer, so that a long job's curves stay whole.
 _LANDMARK_EVERY = 16
 
 
@@ -28,7 +28,7 @@ def remove(segment: Segment) -> bool:
 
 
 def claim_check(directory: str) -> bool:
-    """True for one of a directory's writers each minute, so that a new one need not list it."""
+    """Return True for about one of a directory's writers each minute, which then checks the cap."""
     stamp = os.path.join(directory, STAMP)
     try:
         if abs(time.time() - os.stat(stamp).st_mtime) < _CHECK_EVERY_S:
@@ -42,14 +42,15 @@ def claim_check(directory: str) -> bool:
 
 def _priority(segment: Segment, is_newest: bool) -> float:
     if is_newest and segment.category.priority < Category.ERRORS.priority:
-        return Category.EVENTS.priority + 0.5  # A dead rank's last lines and totals.
+        # The newest segment has a dead rank's last lines and totals.
+        return Category.EVENTS.priority + 0.5
     if segment.category is Category.METRICS and segment.number % _LANDMARK_EVERY == 0:
         return 0.5
     return segment.category.priority
 
 
 def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
-    """Returns the segments that remain."""
+    """Delete segments until the directory fits in `max_bytes`. Return those that remain."""
     sizes: dict[Segment, tuple[int, float]] = {}
     found = layout.streams(directory)
     for segments in found.values():
@@ -64,7 +65,8 @@ def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
         return sizes
     newest = {segments[-1] for segments in found.values()}
     alive = {name for name in {name for name, _ in found} if layout.writer_alive(directory, name)}
-    # No category may crowd out the recent part of a lesser one: the last lines explain a failure.
+    # The newest segments of every category are protected, up to a sixteenth of the cap, because
+    # even the last plain lines can explain a failure.
     category_bytes = dict.fromkeys(Category, 0)
     protected: set[Segment] = set()
     for segment in sorted(sizes, key=lambda segment: -sizes[segment][1]):
@@ -75,7 +77,7 @@ def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
     def eviction_order(segment: Segment) -> tuple[float, float, int]:
         size, written_at = sizes[segment]
         priority = _priority(segment, segment in newest)
-        # What the collector has goes before what it has not, unless it explains a failure.
+        # A segment that was already sent is deleted sooner, unless it may explain a failure.
         is_sent = (
             priority <= Category.EVENTS.priority
             and layout.read_cursor(segment).acknowledged >= size
@@ -94,7 +96,7 @@ def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
 
 
 def _evict(segment: Segment) -> bool:
-    """False if it is being sent right now, and so would count as both sent and lost."""
+    """Delete a segment and count its unsent items. Return False if it is being sent right now."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(FileNotFoundError):
             cursor = stack.enter_context(open(segment.path + layout.CURSOR_SUFFIX, "r+b"))

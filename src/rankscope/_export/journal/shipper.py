@@ -18,9 +18,10 @@ from rankscope._export.otlp.sender import PendingRequest, Sender
 from rankscope._export.otlp.targets import Target
 
 _POLL_S = 1.0
-# Prometheus drops a whole request for one sample that is too old, so ages are not mixed.
+# Prometheus drops a whole request if one sample is too old, so a request spans at most this.
 _METRICS_WINDOW_NS = 60 * 10**9
-# A thread that was writing as its segment filled up may still add one frame.
+# A full segment counts as finished only after this long, since a thread that was writing as it
+# filled up may still add one frame.
 _SETTLE_S = 30.0
 _REQUESTS_PER_TURN = 8
 _ORDER = {category: position for position, category in enumerate(Category)}
@@ -31,6 +32,7 @@ def _is_live(frame: Frame) -> bool:
 
 
 def _fits(batch: Sequence[Frame], frame: Frame, signal: Signal) -> bool:
+    """Return whether a frame can go into the same request as the frames before it."""
     first = batch[0]
     if frame.end - first.start > MAX_REQUEST_BYTES:
         return False
@@ -47,7 +49,11 @@ class Shipper:
         serves: Callable[[str], bool] = lambda writer: True,
         streams: Callable[[], dict[layout.Stream, list[Segment]]] | None = None,
     ) -> None:
-        """`on_sent` is told the bytes and the items of each request that is done with."""
+        """`on_sent` is called with the bytes and items of each finished request.
+
+        Only writers for which `serves` is true are shipped. `streams` replaces listing the
+        directory.
+        """
         self.directory = directory
         self.senders = {signal: Sender(target) for signal, target in targets.items()}
         self.sent = 0
@@ -61,7 +67,7 @@ class Shipper:
         self._cursor_file: int | None = None
 
     def ship(self) -> set[Signal]:
-        """Give every stream a turn. Returns the signals that still have something unsent."""
+        """Send some of every stream. Return the signals that still have something unsent."""
         try:
             found = self._list()
         except (FileNotFoundError, NotADirectoryError):
@@ -88,14 +94,14 @@ class Shipper:
         return layout.streams(self.directory, skipped=self._finished_writers)
 
     def pause(self, behind: set[Signal]) -> float:
-        """Seconds until it is worth calling `ship` again."""
+        """Return the seconds until it is worth calling `ship` again."""
         return min(self.senders[signal].pause() for signal in behind)
 
     def locked_out(self, behind: set[Signal]) -> bool:
         return all(self.senders[signal].locked_out for signal in behind)
 
     def _forget_finished(self, found: dict[layout.Stream, list[Segment]]) -> None:
-        """Of a dead writer that is all sent, keep only the name, however long the job runs."""
+        """Forget all but the name of a dead writer that is fully sent, to bound memory."""
         unfinished = {
             writer
             for (writer, category), segments in found.items()
@@ -111,6 +117,7 @@ class Shipper:
             self._finished &= present
 
     def _ship_final_snapshot(self, found: dict[layout.Stream, list[Segment]], writer: str) -> bool:
+        """Send a dead writer's last interim snapshot, which has totals that it never exported."""
         if layout.writer_alive(self.directory, writer):
             return True
         try:
@@ -124,7 +131,7 @@ class Shipper:
         return True
 
     def _ship_segment(self, segment: Segment, is_newest: bool, start: int = 0) -> bool:
-        """False if some of it is still unsent."""
+        """Send from one segment. Return False if some of it is still unsent."""
         if segment in self._finished:
             return True
         path = segment.path
@@ -146,14 +153,14 @@ class Shipper:
             self._finished.add(segment)
             return True
         try:
-            # On a full or read-only disk, it is sent all the same and only this process knows.
+            # On a full or read-only disk there is no cursor file, and progress is kept in memory.
             with contextlib.suppress(OSError):
                 flags = os.O_RDWR | os.O_CREAT
                 self._cursor_file = os.open(path + layout.CURSOR_SUFFIX, flags, 0o600)
             if self._cursor_file is not None and not layout.try_lock(self._cursor_file):
                 return False
             if os.fstat(source).st_nlink == 0 and os.path.exists(path + layout.CURSOR_SUFFIX):
-                retention.remove(segment)  # Evicted just now, and counted as lost.
+                retention.remove(segment)  # The size cap just deleted it, and counted it as lost.
                 return True
             return self._send_from(segment, source, start)
         finally:
@@ -195,10 +202,10 @@ class Shipper:
             )
 
     def _request(self, segment: Segment, batch: Sequence[Frame]) -> PendingRequest:
-        """The same request as last time for a retry, since it knows which of its pieces arrived."""
+        """Build a request. A retry reuses the last one, which knows which pieces arrived."""
         signal, place = segment.category.signal, (segment.path, batch[0].start)
         if signal not in self._pending or self._pending[signal][:2] != place:
-            # Serialized requests, joined, are one request with all of their contents.
+            # In protobuf, concatenated messages parse as one message with all their contents.
             payload = b"".join(frame.payload for frame in batch)
             request = PendingRequest(payload, sum(frame.items for frame in batch))
             self._pending[signal] = (*place, request)
@@ -207,7 +214,7 @@ class Shipper:
     def _batches(
         self, segment: Segment, source: int, cursor: Cursor
     ) -> Iterator[tuple[list[Frame], int]]:
-        """Runs of frames that make one request each, and their ends. Damage is an empty run."""
+        """Yield the frames of each request and their end offset. Damage yields no frames."""
         signal = segment.category.signal
         writing = layout.writer_alive(self.directory, segment.writer)
         batch: list[Frame] = []
@@ -229,7 +236,7 @@ class Shipper:
             yield batch, batch[-1].end
 
     def close_cursor(self) -> None:
-        """A forked child does so too, or the lock would outlive a parent that is killed."""
+        """Close the cursor file. A forked child must too, or its lock could outlive the parent."""
         descriptor, self._cursor_file = self._cursor_file, None
         if descriptor is not None:
             os.close(descriptor)
@@ -240,6 +247,8 @@ class Shipper:
 
 
 class ShipperThread:
+    """Runs a `Shipper` in the background."""
+
     def __init__(self, shipper: Shipper) -> None:
         self.shipper = shipper
         self.stuck = False
@@ -272,7 +281,7 @@ class ShipperThread:
                 stuck = bool(behind)
                 if behind:
                     finished = self.shipper.locked_out(behind)
-                    # With no back-off and no progress, another shipper holds the segment.
+                    # Without progress, wait a little anyway: another shipper may hold the segment.
                     floor = 0.0 if self.shipper.sent > sent_before else 0.05
                     pause = min(max(self.shipper.pause(behind), floor), _POLL_S)
             if finished:

@@ -1,4 +1,4 @@
-"""Appending to one process's segments."""
+"""Appending frames to one process's segment files."""
 
 import errno
 import itertools
@@ -37,7 +37,7 @@ class _OpenSegment(_PrivateFile):
         try:
             written = os.write(self.descriptor, data)
             if written != len(data):
-                # The frame will be written again, so its stump must not count as damage.
+                # Remove the partial frame, which would read as damage. It is retried later.
                 os.ftruncate(self.descriptor, os.fstat(self.descriptor).st_size - written)
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         except OSError:
@@ -49,7 +49,7 @@ class _OpenSegment(_PrivateFile):
 
 
 class Writer:
-    """Takes no lock: one `write` in append mode is atomic, and a signal handler may record."""
+    """It takes no lock, because a signal handler may record. One appending `write` is atomic."""
 
     def __init__(self, directory: str, max_bytes: int) -> None:
         self.directory = directory
@@ -67,6 +67,7 @@ class Writer:
         self._incomplete = False
 
     def open(self, with_reserve: bool = False) -> "Writer":
+        """Make the directory and the lock file. `with_reserve` sets some disk space aside."""
         directories.make(self.directory)
         with suppress(FileNotFoundError):
             os.unlink(self._lock_path)
@@ -80,7 +81,7 @@ class Writer:
         return self
 
     def release_reserve(self) -> None:
-        """Give back the disk that was set aside, so that a full one can still take the verdict."""
+        """Free the reserved space, so that the verdict can be written even on a full disk."""
         self._reserve = None
 
     def append(
@@ -93,28 +94,30 @@ class Writer:
         file.items += items
 
     def _roll(self, category: Category) -> _OpenSegment:
+        """Start the category's next segment."""
         segment = Segment(self.directory, self.name, category, next(self._numbers[category]))
         file = _OpenSegment(segment)
         if (full := self._open.get(category)) and full.items:
             self._unchecked_bytes += full.size
             if category is not Category.INTERIM:
                 self._filled[full.segment] = (full.size, full.items)
-        # Two threads may roll at once. Readers take the highest number for the open one.
+        # Two threads may roll at once. The higher number wins, as readers expect.
         if self._open.setdefault(category, file).segment.number < segment.number:
             self._open[category] = file
         if category is Category.INTERIM:
             retention.remove(segment._replace(number=segment.number - 2))
-        if self._unchecked_bytes > self._max_bytes // 8:  # A burst has outrun `maintain`.
+        # A burst of writes came before the next call of `maintain`.
+        if self._unchecked_bytes > self._max_bytes // 8:
             self._enforce_cap()
         return file
 
     def streams(self) -> dict[layout.Stream, list[Segment]]:
-        """This writer's own segments, as `layout.streams` gives a whole directory's."""
+        """Return this writer's segments, in the form that `layout.streams` returns."""
         segments = {*list(self._filled), *(file.segment for file in list(self._open.values()))}
         return layout.by_stream(segments)
 
     def maintain(self) -> None:
-        """Show that the writer lives, and keep the directory under its cap."""
+        """Touch the lock file to show that the writer is alive, and enforce the size cap."""
         if self._lock is None:
             return
         if self._lock.is_deleted():
@@ -132,14 +135,14 @@ class Writer:
         self._filled = {key: value for key, value in list(self._filled.items()) if key in kept}
 
     def mark_incomplete(self, incomplete: bool) -> None:
-        """Tell readers that something is missing, in a way that needs no room on the disk."""
+        """Mark that records are missing. The mark is the lock file's size, which takes no space."""
         self._incomplete = incomplete
         with suppress(OSError):
             os.truncate(self._lock_path, int(incomplete))
 
     def reopen(self, sent_to: Callable[[str], int]) -> list[tuple[Category, bytes, int]]:
-        """Make the directory again if need be. Returns the unsent frames that went with it."""
-        with suppress(OSError):  # The job has closed our descriptors.
+        """Make the directory again if it was deleted. Return the unsent frames that were saved."""
+        with suppress(OSError):  # The job may have closed our descriptors.
             if self._lock and not self._lock.is_deleted():
                 return []
         self.open()
@@ -151,7 +154,8 @@ class Writer:
                     count_dropped(segment.category.signal, "journal_failed", items)
         for category, file in lost.items():
             with suppress(OSError):
-                if file.is_deleted():  # The open file still has them.
+                # A deleted file can still be read through its open descriptor.
+                if file.is_deleted():
                     found = frames.scan(file.descriptor, sent_to(file.segment.path))
                     orphans += [
                         (category, f.payload, f.items) for f in found if isinstance(f, frames.Frame)

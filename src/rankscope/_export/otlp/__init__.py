@@ -1,1 +1,1 @@
-"""OTLP: filling its generated messages, and sending them over HTTP or gRPC."""
+"""Encoding telemetry as OTLP, and sending it over HTTP or gRPC."""

@@ -1,4 +1,4 @@
-"""OTLP straight from memory, for a process with no journal."""
+"""The `otlp` destination of a process that has no journal. It sends from memory."""
 
 from typing import Any
 
@@ -38,7 +38,8 @@ class Otlp(Queued):
                     self._wakeups[signal].wait(wait)
                 elif sender.deliver(request):
                     break
-                elif sender.locked_out:  # With no journal to keep it in, waiting gains nothing.
+                # Without a journal, the data cannot be kept until the user fixes the settings.
+                elif sender.locked_out:
                     count_dropped(signal, "refused", request.remaining)
                     sender.hurry()
                     break

@@ -1,4 +1,4 @@
-"""Records into OTLP export requests, by filling the generated messages in place."""
+"""Encoding log records, spans and metrics as OTLP export requests."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ from rankscope._base.records import (
 from rankscope._export.otlp.fields import add_attributes, set_log, set_point, set_span
 from rankscope._export.otlp.messages import SCHEMAS, halve, item_lists
 
-# A quarter of what a gRPC server accepts by default.
+# This is a quarter of what a gRPC server accepts by default.
 MAX_REQUEST_BYTES = 2**20
 
 Pace = Callable[[], None]
@@ -49,6 +49,7 @@ def _add_lines(records: Any, lines: Lines, pace: Pace) -> None:
 
 
 def _data_of(metric: Any, point: Point, delta: bool) -> Any:
+    """Return the part of a metric message that holds points of this kind."""
     if point.kind == "gauge":
         return metric.gauge
     if isinstance(point.value, Distribution):
@@ -121,6 +122,7 @@ class Encoder:
 
 
 def _fit(signal: Signal, request: Encoded) -> list[Encoded]:
+    """Split a request until each part is small enough to send."""
     if len(request.payload) <= MAX_REQUEST_BYTES or request.items == 1:
         return [request]
     return [part for half in halve(signal, request) for part in _fit(signal, half)]

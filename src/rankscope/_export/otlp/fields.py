@@ -1,4 +1,4 @@
-"""Filling in the generated message for one value, log record, span or metric point."""
+"""Filling in the protobuf message for one value, log record, span or metric point."""
 
 from typing import Any
 
@@ -84,7 +84,7 @@ def set_span(message: Any, span: Span) -> None:
 
 
 def set_point(target: Any, point: Point) -> None:
-    """All but its time, which is the snapshot's."""
+    """Set everything but the point's time, which comes from its snapshot."""
     add_attributes(target.attributes, point.attributes)
     if point.kind != "gauge":
         target.start_time_unix_nano = point.start_ns

@@ -1,7 +1,7 @@
-"""The process that makes gRPC calls for a job's process and its forks. It is run as a script.
+"""A helper process that makes the gRPC calls for a job's process and its forks.
 
-grpcio's threads abort a child that is forked during a call, and data loaders fork all the time.
-So grpcio is loaded here alone. Each client sends its options, and then one request at a time.
+grpcio aborts a child that is forked during a call, and data loaders fork all the time, so only this
+script imports grpcio. Each client sends its options, and then one request at a time.
 """
 
 import os
@@ -18,8 +18,9 @@ def _open_channel(options: dict[str, Any]) -> Any:
 
     settings = [
         ("grpc.primary_user_agent", options["user_agent"]),
-        ("grpc.use_local_subchannel_pool", 1),  # Or a new channel inherits the old back-off.
-        # `https_proxy` is set on most clusters, and not meant for the collector next door.
+        # Without this, a new channel would inherit the back-off of the old one.
+        ("grpc.use_local_subchannel_pool", 1),
+        # Most clusters set `https_proxy` for the internet, and not for a local collector.
         ("grpc.enable_http_proxy", int("grpc_proxy" in os.environ)),
     ]
     kind = {"none": "NoCompression", "gzip": "Gzip", "deflate": "Deflate"}[options["compression"]]
@@ -32,7 +33,7 @@ def _open_channel(options: dict[str, Any]) -> Any:
 
 
 def _serve(client: Connection) -> None:
-    """Answers each request with a status code's name, its details, the trailers and the body."""
+    """Answer each request with a status code's name, its details, the trailers and the body."""
     import grpc
 
     options, channel = client.recv(), None
@@ -61,7 +62,7 @@ def _serve_until_closed(descriptor: int) -> None:
 
 
 def main(control: socket.socket) -> None:
-    import grpc  # noqa: F401 - Now, while the job is still starting.
+    import grpc  # noqa: F401 - Imported early, so that the first export is not slow.
 
     while (message := socket.recv_fds(control, 1, 1))[0]:
         for descriptor in message[1]:
@@ -69,6 +70,7 @@ def main(control: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    if os.fork() == 0:  # The job must not find us among its children.
+    # Fork and exit, so that the job does not find this process among its children.
+    if os.fork() == 0:
         main(socket.socket(fileno=int(sys.argv[1])))
     os._exit(0)

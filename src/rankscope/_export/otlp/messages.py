@@ -1,4 +1,4 @@
-"""The three signals' generated messages, which differ in little but their field names."""
+"""Helpers for OTLP's protobuf messages that work for logs, metrics and traces alike."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ from rankscope._base.records import Attributes, Encoded, Signal
 
 
 class Schema(NamedTuple):
+    """One signal's message classes, its gRPC service, and the names of its messages' fields."""
+
     request: Any
     response: Any
     service: str
@@ -56,7 +58,7 @@ def data_points(metric: Any) -> Any:
 
 
 def item_lists(signal: Signal, request: Any) -> Iterator[tuple[Any, Any]]:
-    """Each scope's list of records, spans or metrics, with its resource."""
+    """Yield each scope's resource, and its list of log records, spans or metrics."""
     schema = SCHEMAS[signal]
     for group in getattr(request, schema.resources):
         for scope in getattr(group, schema.scopes):
@@ -64,6 +66,7 @@ def item_lists(signal: Signal, request: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _leaves(signal: Signal, request: Any) -> list[Any]:
+    """Return the lists that hold the countable items: log records, spans or data points."""
     lists = [items for _, items in item_lists(signal, request)]
     if signal == "metrics":
         return [data_points(metric) for items in lists for metric in items]
@@ -71,7 +74,7 @@ def _leaves(signal: Signal, request: Any) -> list[Any]:
 
 
 def halve(signal: Signal, whole: Encoded) -> list[Encoded]:
-    """Two requests that share the items of one."""
+    """Split a request into two, each with half of its items."""
     halves = []
     middle = whole.items // 2
     for start, end in ((0, middle), (middle, whole.items)):
@@ -88,6 +91,8 @@ def halve(signal: Signal, whole: Encoded) -> list[Encoded]:
 
 
 def _prune(signal: Signal, request: Any) -> None:
+    """Remove the metrics and resources that have no items left."""
+
     def keep(items: Any, wanted: Any) -> None:
         for index in reversed(range(len(items))):
             if not wanted(items[index]):
@@ -104,6 +109,7 @@ def _prune(signal: Signal, request: Any) -> None:
 
 
 def plain_value(value: Any) -> Any:
+    """Convert OTLP's `AnyValue` into a Python value."""
     field = value.WhichOneof("value")
     if field == "array_value":
         return [plain_value(item) for item in value.array_value.values]

@@ -1,4 +1,4 @@
-"""OTLP/gRPC, sent by grpcio from a process of its own."""
+"""Sending OTLP over gRPC, through the helper process in `grpc_process.py`."""
 
 import os
 import socket
@@ -34,9 +34,12 @@ _control: socket.socket | None = None
 
 
 def _control_socket() -> socket.socket:
-    """Leads to the process, which ends once this process and its forks have all closed it."""
+    """Return the socket to the helper process, and start the helper if need be.
+
+    The helper ends once this process and all of its forks have closed the socket.
+    """
     global _control
-    with forks.importing:  # One thread starts it, and no fork comes in between.
+    with forks.importing:  # The lock keeps out a second thread, and a fork.
         if _control is None:
             ours, theirs = socket.socketpair()
             with ours, theirs:
@@ -58,7 +61,7 @@ def _retry_delay(trailers: dict[str, Any]) -> float | None:
 def _read_failure(code: str, details: str, trailers: dict[str, Any]) -> Reply:
     delay = _retry_delay(trailers)
     oversized = "larger than max" in details or "too large" in details
-    # grpcio gives these words to an answer from something that does not speak gRPC.
+    # grpcio uses these words when the server does not speak gRPC, as a proxy's error page does not.
     foreign = "http2 header with status" in details or "Stream removed" in details
     if oversized and code in ("RESOURCE_EXHAUSTED", "OUT_OF_RANGE"):
         outcome = Outcome.TOO_LARGE
@@ -88,9 +91,9 @@ class GrpcTransport:
             "user_agent": USER_AGENT,
         }
         try:
-            _control_socket()  # Here, so that the job's forks share it.
+            _control_socket()  # Start the helper now, so that the job's forks share it.
         except OSError:
-            pass  # `send` tries again, and says why it cannot.
+            pass  # `send` tries again, and reports the error.
 
     def _connect(self) -> Connection:
         global _control
@@ -98,7 +101,7 @@ class GrpcTransport:
         with ours, theirs:
             try:
                 socket.send_fds(_control_socket(), [b"+"], [theirs.fileno()])
-            except OSError:  # It was killed.
+            except OSError:  # The helper was killed. The next try starts a new one.
                 _control = None
                 raise
             connection = Connection(move_aside(ours.detach()))

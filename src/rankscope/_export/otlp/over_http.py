@@ -1,6 +1,6 @@
-"""OTLP/HTTP, on `requests` like the stock exporter, so that proxies and CA bundles act alike."""
+"""Sending OTLP over HTTP. It uses `requests`, so proxies and CA bundles work as in the SDK."""
 
-import encodings.idna  # noqa: F401 - Sockets import it on first use, which a fork must not catch.
+import encodings.idna  # noqa: F401 - Sockets import it lazily, which is unsafe during a fork.
 import gzip
 import logging
 import math
@@ -23,7 +23,7 @@ from rankscope._export.otlp.transport import (
 
 _PROTOBUF = "application/x-protobuf"
 
-# A root handler at DEBUG would otherwise turn each export into one more line to export.
+# With logging at DEBUG, each export would otherwise log one more line to export.
 logging.getLogger("urllib3.connectionpool").addFilter(lambda record: not on_own_thread())
 
 
@@ -73,7 +73,7 @@ class HttpTransport:
         self._session.headers.update(
             {"content-type": _PROTOBUF, "user-agent": USER_AGENT, **target.headers}
         )
-        # Read once here, as `requests` would otherwise search the environment on each call.
+        # Read the proxy and CA variables once, and not on every request.
         found = self._session.merge_environment_settings(
             target.endpoint, {}, None, target.certificate or True, None
         )

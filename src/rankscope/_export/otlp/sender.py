@@ -1,4 +1,4 @@
-"""The OTLP rules for one signal: when to retry, when to split, and when to give up."""
+"""Delivering one signal's requests: when to retry, when to split, and when to give up."""
 
 import random
 import time
@@ -13,7 +13,7 @@ from rankscope._export.otlp.transport import Outcome, Transport
 _FIRST_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 30.0
 _MAX_RETRY_AFTER_S = 3600.0
-# A collector that restarts is back within this many tries, and nobody needs to hear of it.
+# Warn only after this many failures, so that a collector's restart goes unmentioned.
 _QUIET_FAILURES = 3
 
 
@@ -45,21 +45,22 @@ class Sender:
         self._signal = target.signal
         self._where = Masker().mask(target.endpoint.removesuffix(f"/v1/{target.signal}"))
         self._transport = connect(target)
-        self._jitter = random.Random()  # The job's own random sequence is not ours to draw from.
+        # Drawing from the global generator would change a seeded job's results.
+        self._jitter = random.Random()
         self._failures = 0
         self._backoff_ends = self._retry_after_ends = 0.0
 
     def pause(self) -> float:
-        """Seconds until the next try is due."""
+        """Return the seconds until the next try is due."""
         return max(self._backoff_ends, self._retry_after_ends, now := time.monotonic()) - now
 
     def hurry(self) -> None:
-        """Forget our own back-off. What the server asked for still stands."""
+        """Cancel our own back-off. A delay that the server asked for still applies."""
         self._failures = min(self._failures, 1)
         self._backoff_ends = 0.0
 
     def deliver(self, request: PendingRequest) -> bool:
-        """Try once. True if the request is done with: accepted, or refused for good and counted."""
+        """Try once. Return True if the request was accepted, or refused for good and counted."""
         while request.pieces:
             piece = request.pieces[0]
             reply = self._transport.send(piece.payload)

@@ -11,7 +11,7 @@ from rankscope._base.records import SIGNALS, Signal
 from rankscope._base.settings import Settings, env_choice, env_number
 
 PROTOCOLS = ("http/protobuf", "grpc")
-# What grpcio resolves besides HOST:PORT.
+# grpcio accepts these address schemes as well as HOST:PORT.
 _GRPC_SCHEMES = ("dns:", "unix:", "unix-abstract:", "ipv4:", "ipv6:")
 
 
@@ -31,6 +31,7 @@ class Target(NamedTuple):
 
 
 def check_endpoint(endpoint: str, protocol: str) -> None:
+    """Raise `ValueError` if the endpoint is malformed. The message hides any password."""
     if protocol == "grpc" and endpoint.startswith(_GRPC_SCHEMES):
         return
     bare = "://" not in endpoint
@@ -51,7 +52,7 @@ def check_endpoint(endpoint: str, protocol: str) -> None:
 
 
 def otlp_target(signal: Signal, endpoint: str | None, protocol: str | None) -> Target | None:
-    """Read the exporter variables as the stock exporters do. None if the signal is turned off."""
+    """Read the variables as the SDK's exporters do. Return None if the signal is turned off."""
     from opentelemetry.util.re import parse_env_headers
 
     if os.environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").strip().lower() == "none":
@@ -81,7 +82,7 @@ def otlp_target(signal: Signal, endpoint: str | None, protocol: str | None) -> T
         protocol=protocol,
         endpoint=endpoint,
         headers=parse_env_headers(value("HEADERS") or "", liberal=True),
-        # In seconds, like Python's stock exporters and unlike the specification.
+        # The timeout is in seconds, as in Python's SDK. The specification says milliseconds.
         timeout=env_number(variable("TIMEOUT"), 10.0, minimum=0.001),
         compression=env_choice(variable("COMPRESSION"), ("none", "gzip", "deflate"), "none"),
         insecure=insecure,
@@ -92,7 +93,7 @@ def otlp_target(signal: Signal, endpoint: str | None, protocol: str | None) -> T
 
 
 def otlp_targets(settings: Settings) -> dict[Signal, Target]:
-    """The signals that can be sent. A malformed endpoint gives a warning and no target."""
+    """Return the target of each signal. A malformed endpoint gives a warning and no target."""
     targets: dict[Signal, Target] = {}
     for signal in settings.signals.get("otlp", SIGNALS):
         try:
@@ -104,7 +105,7 @@ def otlp_targets(settings: Settings) -> dict[Signal, Target]:
 
 
 def collector_id(settings: Settings) -> str:
-    """Equal in two processes that send to the same place in the same way. Empty for nowhere."""
+    """Return a hash of the OTLP targets, to compare between processes. Empty if there are none."""
     import hashlib
 
     targets = otlp_targets(settings) if "otlp" in settings.destinations else {}

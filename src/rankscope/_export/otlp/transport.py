@@ -1,4 +1,4 @@
-"""What the two transports share, and what became of a request in terms that hold for both."""
+"""The interface of the HTTP and gRPC transports, and the result of sending one request."""
 
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
@@ -15,9 +15,9 @@ USER_AGENT = f"rankscope/{__version__}"
 class Outcome(Enum):
     ACCEPTED = auto()
     LATER = auto()
-    """A passing failure."""
+    """The failure is temporary, so the request should be sent again."""
     LOCKED_OUT = auto()
-    """Wrong credentials, certificate or address: the data is good, and the user can mend it."""
+    """The credentials, certificate or address are wrong. The data is worth keeping."""
     TOO_LARGE = auto()
     REFUSED = auto()
 
@@ -36,6 +36,7 @@ class Transport(Protocol):
 
 
 def accepted(signal: Signal, body: bytes) -> Reply:
+    """Read a successful response, which may still say that some items were rejected."""
     try:
         partial = SCHEMAS[signal].response.FromString(body).partial_success
     except DecodeError:

@@ -1,4 +1,4 @@
-"""Secrets that lie on the lines after their name: PEM keys, and YAML's lists and blocks."""
+"""Finding secrets on the lines after their name: PEM keys, and YAML's lists and blocks."""
 
 import re
 
@@ -7,12 +7,14 @@ from rankscope._base.masking.scanning.naming import Hint, hint_of, is_plain, is_
 
 _KEY_MARK = "PRIVATE KEY"
 _KEY_BEGIN = r"BEGIN[ A-Z0-9]{0,40} PRIVATE KEY(?: BLOCK)?(?: ?-{4,5})?"
-# Any line of a key, and the shorter one that ends it. In a `repr`, `\n` stands between them.
+# This matches a full line of a key, or its shorter last line. In a `repr`, the lines are separated
+# by a literal `\n`.
 _KEY_LINE = (
     r"(?:(?<=\\n)|(?<![A-Za-z0-9+/\\]))"
     r"""(?:[A-Za-z0-9+/=]{40,}|[A-Za-z0-9+/=]{4,39}(?=\\|["',]*\s{0,8}(?:$|-{4})))"""
 )
-# Ranks that share a file interleave their lines, so neither other text nor an END closes a key.
+# A key ends only after this many other lines. Ranks that share a file interleave their lines, so an
+# END line may belong to another rank's key.
 _LINES_AFTER_KEY = 8
 
 _OPEN_END = r"\n(?<=[:|>\[+ \t\r-]\n)"
@@ -30,7 +32,7 @@ class Blocks:
         self._name = self._indent = ""
 
     def find(self, text: str) -> list[Extent]:
-        """In the next whole lines."""
+        """Find the secrets in the stream's next complete lines."""
         found: list[Extent] = []
         is_open = self._key_lines_left or self._name
         if is_open or _KEY_MARK in text or re.search(_OPEN_END, f"{text}\n"):
@@ -72,5 +74,6 @@ class Blocks:
 
 
 def _may_end_key(run: str) -> bool:
-    is_padded = len(run) % 4 == 0 or (run.startswith("=") and len(run) == 5)  # PGP's checksum.
+    # The second case is a PGP checksum.
+    is_padded = len(run) % 4 == 0 or (run.startswith("=") and len(run) == 5)
     return is_padded and not is_plain(run) and "=" not in run.strip("=")

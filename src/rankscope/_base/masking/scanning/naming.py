@@ -1,4 +1,4 @@
-"""Whether a value is a secret, judged by its name and by how it looks."""
+"""Judging whether a value is a secret, by its name and by how it looks."""
 
 import functools
 import re
@@ -10,13 +10,13 @@ class Hint(IntEnum):
 
     NONE = 0
     KEY = 1
-    """Often no secret: `sort_key`, `first_pass`, `max_tokens`, `token_type`."""
+    """The value is often harmless, as with `sort_key`, `max_tokens` and `token_type`."""
     TOKEN = 2
-    """A secret, or a piece of a tokenizer's vocabulary."""
+    """The value is a secret, or a piece of a tokenizer's vocabulary."""
     CREDENTIAL = 3
-    """A secret that a machine has made: `api_key`, `hub_token`."""
+    """The value is a generated secret, as with `api_key` and `hub_token`."""
     PASSWORD = 4
-    """A secret that a person may have made, so it can be any word."""
+    """The value is a secret that a person may have chosen, so it can be any word."""
 
 
 # A name is matched in upper case, with `_` between its words.
@@ -52,7 +52,7 @@ _PATH = (
     r"(?:~|\.{0,2})/(?:[a-z_.][a-z0-9_.-]*|Users)(?:/[\w.@:=-]*)*"
     r"|[\w./-]+\.(?:json|ya?ml|txt|pem|key|env|pt|bin|safetensors|parquet|tar|py)"
 )
-# What stands where a secret would: a default, a type, a reference, or somebody's own mask.
+# These are printed in place of a secret: a default, a type, a reference, or another tool's mask.
 _PLACEHOLDER = (
     r"(?i:none|null|nil|true|false|yes|no|on|off|enabled|disabled|auto|str|bool|empty|unset|n/a|set"
     r"|not set|required|missing|redacted)|[*.?~|>+({-]+|<[^<>]+>|\[[A-Za-z_]+\]|%s|\{\w*\}\.?"
@@ -69,17 +69,17 @@ def hint_of(name: str) -> Hint:
 
 
 def is_plain(value: str) -> bool:
-    """A word or a number, which can also stand in innocent text."""
+    """Return whether the value is one word or number, which harmless text may also contain."""
     return re.fullmatch(_PLAIN, value) is not None
 
 
 def is_ordinary(value: str) -> bool:
-    """Words, or a quantity, as in `val_loss` and `1.5B`."""
+    """Return whether the value is made of words or is a quantity, like `val_loss` or `1.5B`."""
     return re.fullmatch(f"{_PLAIN}|{_IDENTIFIER}|{_QUANTITY}", value) is not None
 
 
 def looks_random(value: str) -> bool:
-    """Whether it changes between cases and digits more often than a name would."""
+    """Return whether the value switches between cases and digits more often than a name would."""
     if len(value) < 16 or not re.fullmatch(r"[\w.~+/=:,%-]+", value, re.ASCII):
         return False
     return any(
@@ -89,12 +89,12 @@ def looks_random(value: str) -> bool:
 
 
 def is_placeholder(value: str) -> bool:
-    """It says that there is no secret, or where the secret is kept."""
+    """Return whether the value only says that there is no secret, or where one is kept."""
     return not value or re.fullmatch(f"{_PLACEHOLDER}|{_PATH}", value) is not None
 
 
 def is_secret(name: str, value: str) -> bool:
-    """For a pair that is printed or recorded. Most values under a weak hint are innocent."""
+    """Judge a printed or recorded name and value. Under a weak hint, most values are harmless."""
     hint, value = hint_of(name), value[:256]
     if not hint or is_placeholder(value):
         return False
@@ -105,5 +105,5 @@ def is_secret(name: str, value: str) -> bool:
         is_long = name.lower() == "token" and re.fullmatch(r"[A-Za-z][\w.-]{11,}", value, re.ASCII)
         return bool(is_long) or (has_digit and not is_ordinary(value)) or looks_random(value)
     if name.lower().endswith(("key", "keys")) and re.fullmatch(f"{_HASH}|.*/.*/.*/.*", value):
-        return False  # Of a cache, or of a bucket.
+        return False  # A hash or a path is the key of a cache entry or of a stored object.
     return looks_random(value) and "://" not in value

@@ -1,4 +1,4 @@
-"""Secrets that follow their names: in YAML, JSON, a `repr`, a table, a command or a URL."""
+"""Finding secrets that follow their names: in YAML, JSON, a `repr`, a table, a command or a URL."""
 
 import functools
 import re
@@ -13,7 +13,7 @@ from rankscope._base.masking.scanning.naming import (
     looks_random,
 )
 
-# A word that is quick to search for, and how a name that holds it goes on.
+# Each key is a word that is quick to search for. Its value matches the rest of the name.
 _KEYWORDS = {
     "token": "",
     "key": "",
@@ -35,7 +35,7 @@ _SEPARATOR = (
     r"(?: {0,80}(?P<sign>:(?!:)|=>|=(?!=)|%3d|\.{3,100}|[|?,])[ \t]{0,80}"
     r"|(?P<gap>[ \t]{1,80})(?:is:? )?)"
 )
-# Counts and rates are by far the commonest values, so `re` turns them down by itself.
+# Counts and rates are by far the most common values, so the expression itself rejects them.
 _NO_QUANTITY = (
     r"(?![ \t]|(?:\d+[.,/]\d[\d.,/e+-]{0,20}|\d{1,3}|(?(rest)\d{1,15}|(?!)))(?:[\s,;)}]|$))"
 )
@@ -47,20 +47,22 @@ _HEADER_VALUE = r"""[^\n"'\\]*"""
 _SCHEME = r"(?i)(?:bearer|basic|token|digest|negotiate|api-?key|key|bot) +"
 _CODE = r"(?:self|args|cfg|config|settings|os)\.[\w.]+$|[a-z_][a-z_./]*[(\[]|(?:Optional|Union)\["
 _QUERY_NAME = r"(?i)(?:token|key|secret|password|signature|sig|credential)$"
-# A name that belongs to a sentence or a path, as in `InvalidPassword: ...` and `/run/secret: ...`.
+# Such a name is part of a sentence and not a field, as in `InvalidPassword: ...`.
 _NOT_A_FIELD = r"(?i)(?:invalid|missing|bad|wrong|expired|no_)"
 _NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-"
 _JUDGED_LENGTH, _MAX_ITEMS, _SHORT_TEXT = 128, 64, 128
 
-# Logins that have no name beside them. Each expression has the secret as its one group.
+# These find credentials that have no name beside them. Each key is a text to search for first, and
+# each expression has the secret as its only group.
 _LOGINS = {
-    # A user and password, or a token alone. A port that a separator follows is no password.
+    # This is a URL's user and password, or a token alone. A port followed by a separator is not a
+    # password.
     "://": (
         r"""://([\w.~%+@-]{0,256}:(?!\d{1,5}[,;'|)\]])[^\s/?#"<>\\]{1,512}"""
         r"|[\w.~%+-]{16,512})(?=@)"
     ),
     "curl ": r""" (?:-u|--user)[ =]["']?([^\s:"']{1,80}:[^\s"']+)""",
-    "login": r"""login(?: (?:--\w+ ){0,3}|\(key=["'])((?:local-)?[0-9a-f]{40})""",  # wandb's
+    "login": r"""login(?: (?:--\w+ ){0,3}|\(key=["'])((?:local-)?[0-9a-f]{40})""",  # wandb
     "q~": r"(?<![\w.~-])([\w.~-]{3}\dq~[\w.~-]{31,})",  # An Azure client secret
 }
 
@@ -73,7 +75,7 @@ def _name_pattern(keyword: str) -> re.Pattern[str]:
 
 @functools.cache
 def _any_keyword() -> re.Pattern[str]:
-    """On a short text, one search is quicker than one for each word."""
+    """Match any keyword. On a short text, this is quicker than one search for each."""
     return re.compile("|".join([*_KEYWORDS, *_LOGINS]))
 
 
@@ -146,19 +148,20 @@ class _Pair:
             pattern = _HEADER_VALUE
         elif hint_of(self._name) is Hint.PASSWORD and self._sign == ":" and not self._in_sentence:
             is_nested = re.search("""["'{(]""", self._before)
-            pattern = f"{_BARE}*" if is_nested else _REST_OF_LINE  # It may hold spaces.
+            pattern = f"{_BARE}*" if is_nested else _REST_OF_LINE  # A password may contain spaces.
         else:
             pattern = f"{_BARE}*"
         whole = self._text[slice(*self._extent(pattern, start))]
         yield start, start + len(whole.rstrip(",;)]} "))
 
     def _is_assignment(self) -> bool:
-        """Whether the layout leaves no doubt that the value belongs to the name."""
+        """Return whether the punctuation leaves no doubt that the value belongs to the name."""
         if self._name.startswith("-"):
             return not self._text.startswith(("-", "'-", '"-'), self._start)
         if self._sign == ",":
             return self._before.endswith(("('", '("')) and not self._before[-3:-2].isalnum()
-        if self._sign == "?":  # A table's bar, which is not ASCII, or a true question mark.
+        # `find` turns a table's non-ASCII bar into "?", so check for a table.
+        if self._sign == "?":
             return self._before.rstrip(" ").endswith(("│", "┃"))
         if self._gap:
             return self._gap != " " and not self._in_sentence
@@ -173,8 +176,8 @@ class _Pair:
 
 
 def find(text: str) -> list[Extent]:
-    """No rule here tells one digit from another."""
-    # One character for each of the text's, so that positions agree.
+    """Find the secrets that follow a name. All rules must treat all digits alike."""
+    # Each character is replaced by exactly one, so that positions stay the same.
     lower = text.replace("\xa0", " ").encode("ascii", "replace").lower().decode()
     found: list[Extent] = []
     if len(text) <= _SHORT_TEXT and not _any_keyword().search(lower):

@@ -1,4 +1,4 @@
-"""Tokens that their issuers mark with a prefix. Most formats are from gitleaks' default rules."""
+"""Finding tokens by their issuer's prefix. Most formats are from gitleaks' default rules."""
 
 import functools
 import re
@@ -11,10 +11,11 @@ MIN_LENGTH = 20
 
 _HEX, _ALNUM, _BASE64, _URL_SAFE = "[0-9a-fA-F]", "[A-Za-z0-9]", "[A-Za-z0-9+/=]", "[A-Za-z0-9_-]"
 _END = f"(?!{_ALNUM})"
-# Without it, `hf_` before a commit id, or `sk-` before a row of words, would pass for a token.
+# Without these, `hf_` before a commit id, or `sk-` before some words, would pass for a token.
 _NOT_HEX, _NOT_WORDS = f"(?![0-9a-f]+{_END})", "(?=[a-z_-]{0,40}[A-Z0-9])"
 
-# The prefixes, and what follows one. No expression may read far and then fail.
+# Each key lists prefixes, and its value matches the rest of the token. To keep scans linear, no
+# expression may read far and then fail.
 _FORMATS = {
     # Models and data
     "hf_ api_org_": f"{_NOT_HEX}{_ALNUM}{{30,}}",  # Hugging Face
@@ -75,7 +76,7 @@ _FORMATS = {
     "p8e-": f"{_ALNUM}{{32,}}",  # Adobe
     "fio-u-": "[A-Za-z0-9_=-]{64,}",  # Frame.io
     "EAAM EAAC": f"{_ALNUM}{{100,}}",  # Facebook
-    # Trade
+    # Payments and shipping
     "sk_live_ sk_test_ sk_prod_ rk_live_ rk_test_ rk_prod_": f"{_ALNUM}{{12,}}",  # Stripe
     "shpat_ shpca_ shppa_ shpss_ shippo_live_ shippo_test_": f"{_HEX}{{32,}}",  # Shopify, Shippo
     "sq0atp- sq0csp- duffel_live_ duffel_test_": "[A-Za-z0-9_=-]{22,}",  # Square, Duffel
@@ -88,14 +89,15 @@ _BODIES = {prefix: body for prefixes, body in _FORMATS.items() for prefix in pre
 _IN_TOKENS = (string.ascii_letters + string.digits + "_-.+/=~").encode()
 _MARK_RUNS = bytes(b"x "[byte not in _IN_TOKENS] for byte in range(256))
 _LONG_RUN = b"x" * MIN_LENGTH
-# A letter before a prefix makes it the end of a word, as in `task-`, unless that letter is escaped.
+# After a letter, a prefix is only the end of a word, as in `task-`. An escape such as `\n` does not
+# count as a letter.
 _ESCAPE = r"(?:\\[nrt]|%[0-9A-F]{2})\Z"
 _MAX_CACHED_LENGTH = 256
 
 
 @functools.cache
 def _prefixes(same_digits: bool = False) -> re.Pattern[str]:
-    """Grouped by their first letter, which makes `re` several times faster. The longest wins."""
+    """Match the longest prefix. Grouping them by first letter makes `re` several times faster."""
     groups: dict[str, list[str]] = {}
     for prefix in sorted(_BODIES, key=len, reverse=True):
         rest = prefix[1:].translate(SAME_DIGITS) if same_digits else prefix[1:]
@@ -105,7 +107,7 @@ def _prefixes(same_digits: bool = False) -> re.Pattern[str]:
 
 @functools.lru_cache(1024)
 def _may_have_prefix(run: bytes) -> bool:
-    """Most long runs are paths and names, which come again and again with other numbers."""
+    """This is cached, since most long runs are paths and names that repeat with other numbers."""
     return _prefixes(same_digits=True).search(run.decode()) is not None
 
 
@@ -127,7 +129,7 @@ def _in_run(text: str, start: int, end: int) -> Iterator[Extent]:
 
 
 def _runs_with_prefix(text: str) -> Iterator[Extent]:
-    """Only a long run of letters, digits and a few marks can hold a token."""
+    """Yield the long runs of token characters that may contain a prefix."""
     data = text.encode("ascii", "replace")
     runs = data.translate(_MARK_RUNS) + b" "
     start = runs.find(_LONG_RUN)
@@ -140,7 +142,7 @@ def _runs_with_prefix(text: str) -> Iterator[Extent]:
 
 
 def may_find(text: str) -> bool:
-    """The answer is the same whatever the text's digits are."""
+    """Return whether `find` could find anything. Changing digits does not change the answer."""
     return any(_runs_with_prefix(text))
 
 
@@ -149,7 +151,7 @@ def find(text: str) -> list[Extent]:
 
 
 def find_cut_off(text: str) -> list[Extent]:
-    """The first part of a token, at the end of a line whose rest is missing."""
+    """Find the beginning of a token at the end of a line that was cut short."""
     start = max(len(text) - _MAX_CACHED_LENGTH, 0)
     for prefix in _prefixes().finditer(text, start):
         rest = text[prefix.end() :]
