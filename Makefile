@@ -105,8 +105,8 @@ opentelemetry: opentelemetry-oldest opentelemetry-newest
 
 opentelemetry-%:
 	$(PYTHON) -m venv .venv-otel-$*
-	.venv-otel-$*/bin/python -m pip install --quiet --upgrade --editable . torch==2.13.0 numpy \
-		$(addsuffix $(OTEL_$*),opentelemetry-sdk opentelemetry-exporter-otlp) \
+	.venv-otel-$*/bin/python -m pip install --quiet --no-compile --upgrade --editable . \
+		$(addsuffix $(OTEL_$*),opentelemetry-sdk opentelemetry-exporter-otlp) torch==2.13.0 numpy \
 		pytest pytest-timeout pytest-xdist hypothesis h2 trustme cramjam rotel==0.0.1a15
 	.venv-otel-$*/bin/python -m pytest -q -n 2 $(OTEL_TESTS)
 
