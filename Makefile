@@ -107,12 +107,14 @@ opentelemetry-%:
 	$(PYTHON) -m venv .venv-otel-$*
 	.venv-otel-$*/bin/python -m pip install --quiet --no-compile --upgrade --editable . \
 		$(addsuffix $(OTEL_$*),opentelemetry-sdk opentelemetry-exporter-otlp) torch==2.13.0 numpy \
-		pytest pytest-timeout pytest-xdist hypothesis h2 trustme cramjam rotel==0.0.1a15
+		pytest pytest-timeout pytest-xdist hypothesis mypy h2 trustme cramjam rotel==0.0.1a15
 	.venv-otel-$*/bin/python -m pytest -q -n 2 $(OTEL_TESTS)
 
 # Installing rankscope must leave these tools, and all that they installed, at their versions.
+# Logfire comes first, because pip settles for an older release when it resolves all four at once.
 beside:
 	$(PYTHON) -m venv --clear .venv-beside
+	.venv-beside/bin/python -m pip install --quiet --no-compile logfire
 	.venv-beside/bin/python -m pip install --quiet --no-compile logfire mlflow 'ray[default]' wandb
 	.venv-beside/bin/python tests/beside.py
 

@@ -13,10 +13,10 @@ TOOLS = ("logfire", "mlflow", "ray", "wandb")
 PROGRAM = """
 import logfire, mlflow, ray, wandb
 import rankscope
-from logfire.testing import TestExporter
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-spans = TestExporter()
+spans = InMemorySpanExporter()
 logfire.configure(
     send_to_logfire=False, console=False, additional_span_processors=[SimpleSpanProcessor(spans)]
 )
@@ -30,7 +30,7 @@ for step in range(1, 11):
     train_step(step)
 rankscope.record(rankscope.Event("checkpoint_saved", rankscope.EventSource.WORKER))
 assert rankscope.flush(60)
-assert any("train_step" in span.name for span in spans.exported_spans)
+assert any("train_step" in span.name for span in spans.get_finished_spans())
 """
 
 

@@ -246,7 +246,10 @@ def test_exporter_variables_act_as_they_do_on_the_stock_exporters(
         return request.path, {k: v for k, v in request.headers.items() if k.startswith(telling)}
 
     exporter = (over_grpc if protocol == "grpc" else over_http).OTLPSpanExporter()
-    stock = seen(exporter.export([]).name == "SUCCESS")
+    try:
+        stock = seen(exporter.export([]).name == "SUCCESS")
+    except OSError:  # In older releases, the HTTP exporter raises instead of reporting a failure.
+        stock = None
     exporter.shutdown()
     try:
         transport = connect(otlp_target("traces", None, None))

@@ -7,6 +7,7 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 import rankscope
 from rankscope import Event, EventSource
+from rankscope._export.sdk_compat import RELEASE
 from support import BIN, ROOT, free_address, python, run, sdk_logs, until, warnings_in
 from support.telemetry import Telemetry
 
@@ -132,8 +133,9 @@ def test_our_encoding_agrees_with_the_stock_encoders(collector, monkeypatch, agg
         spans=exporter("traces", encode_spans),
     )
     rankscope.configure(["otlp", "encoded"], endpoint=collector.url)
+    metadata = {"a": None, "b": {"c": 1.5}} if RELEASE >= (1, 45) else {"b": 1.5}
     with pytest.raises(KeyError), rankscope.span("outer", sizes=[1, 2]), rankscope.span("inner"):
-        rankscope.record(Event("e", EventSource.AGENT, metadata={"a": None, "b": {"c": 1.5}}))
+        rankscope.record(Event("e", EventSource.AGENT, metadata=metadata))
         for value in (-2, 0, 3.5):
             rankscope.put_metric("loss", value)
         raise KeyError
@@ -204,9 +206,10 @@ def test_global_records_through_the_applications_providers_and_leaves_them_in_pl
         metrics.set_meter_provider(MeterProvider([reader]))
 
         tracer = trace.get_tracer("app")
+        odd = {"nothing": None, "nested": {"a": 1}, "mixed": [1, "a"]}
         with tracer.start_as_current_span("outer"):
-            event("on theirs")
-            with rankscope.span("ours"), tracer.start_as_current_span("inner"):
+            event("on theirs", **odd)
+            with rankscope.span("ours", **odd), tracer.start_as_current_span("inner"):
                 for _ in range(100):
                     prof(abs, name="work", span=False)(1)
         state = random.getstate()
@@ -217,6 +220,8 @@ def test_global_records_through_the_applications_providers_and_leaves_them_in_pl
         assert named["inner"].parent.span_id == named["ours"].context.span_id
         assert named["ours"].parent.span_id == named["outer"].context.span_id
         assert [event.name for event in named["outer"].events] == ["on theirs"]
+        assert odd.keys() <= named["outer"].events[0].attributes.keys()
+        assert odd.keys() <= named["ours"].attributes.keys()
         [record] = [each.log_record for each in records.get_finished_logs()]
         assert record.span_id == named["outer"].context.span_id
         assert record.attributes["job.rank"] == 5

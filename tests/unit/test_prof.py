@@ -2,6 +2,7 @@ import asyncio
 import functools
 import inspect
 import random
+import sys
 import threading
 import time
 import types
@@ -12,7 +13,9 @@ from opentelemetry import trace
 
 import rankscope
 from rankscope import metrics, prof, span
+from rankscope._base.histogram import Histogram
 from rankscope._instruments import sites
+from rankscope._telemetry.sorting import ascending
 from rankscope.testing import capture
 from support import python
 
@@ -49,6 +52,19 @@ def test_a_call_is_counted_timed_and_traced(captured):
     duration = captured.metric("rankscope.prof.duration")
     assert (counter.value, duration.count, duration.unit) == (1, 1, "s")
     assert [span.name for span in captured.spans] == ["test_prof.top_level"]
+
+
+@pytest.mark.parametrize("size", [1, 255, 256, 2048])
+def test_durations_fall_into_the_same_buckets_with_and_without_numpy(size, monkeypatch):
+    import numpy  # noqa: F401
+
+    draw = random.Random(size).lognormvariate
+    durations = [0.0, *(draw(-9, 2) for _ in range(size - 1))]
+    with_numpy, without = Histogram(), Histogram()
+    with_numpy.add(ascending(durations))
+    monkeypatch.setitem(sys.modules, "numpy", None)
+    without.add(ascending(durations))
+    assert with_numpy.read() == without.read() and without.count == size
 
 
 def test_the_wrapper_looks_like_the_function():

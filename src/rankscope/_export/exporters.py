@@ -28,7 +28,12 @@ from rankscope._base.records import (
     each_log,
 )
 from rankscope._export.queued import Queued
-from rankscope._export.sdk_logs import LogRecord, ReadableLogRecord, SeverityNumber
+from rankscope._export.sdk_compat import (
+    LogRecord,
+    ReadableLogRecord,
+    SeverityNumber,
+    span_attributes,
+)
 
 _SCOPE = InstrumentationScope(names.SCOPE, __version__)
 
@@ -65,8 +70,8 @@ def _readable_span(span: Span, resource: Resource) -> ReadableSpan:
         span_context(span.ref),
         span_context(parent) if span.parent_id else None,
         resource,
-        span.attributes,
-        [Event(event.name, event.attributes, event.time_ns) for event in span.events],
+        span_attributes(span.attributes),
+        [Event(each.name, span_attributes(each.attributes), each.time_ns) for each in span.events],
         [trace.Link(span_context(link)) for link in span.links],
         status=status_of(span),
         start_time=span.start_ns,

@@ -15,7 +15,7 @@ from rankscope._base.job.identity import Identity
 from rankscope._base.records import NO_SPAN, Attributes, Point, Signal, Span, SpanRef, each_log
 from rankscope._export.exporters import context_of, log_record, status_of
 from rankscope._export.queued import Queued
-from rankscope._export.sdk_logs import get_logger
+from rankscope._export.sdk_compat import get_logger, span_attributes
 
 
 class _GivenIds(IdGenerator):
@@ -78,11 +78,11 @@ class GlobalProviders(Queued):
         copy = tracer.start_span(
             span.name,
             context_of(SpanRef(span.ref.trace_id, span.parent_id)),
-            attributes=place | span.attributes,
+            attributes=span_attributes(place | span.attributes),
             links=[trace.Link(span_context(link)) for link in span.links],
             start_time=span.start_ns,
         )
         for event in span.events:
-            copy.add_event(event.name, event.attributes, event.time_ns)
+            copy.add_event(event.name, span_attributes(event.attributes), event.time_ns)
         copy.set_status(status_of(span))
         copy.end(span.end_ns)

@@ -14,6 +14,7 @@ from rankscope._base.records import Attributes, Distribution, Exemplar, Kind, Po
 from rankscope._base.settings import Settings
 from rankscope._base.values import INT64
 from rankscope._telemetry.extremes import Extremes, Outline, ValueBatch
+from rankscope._telemetry.sorting import ascending
 
 _MAX_EXEMPLARS = 4
 # A period of a gauge's extremes is at least this long. With many busy gauges the periods grow, so
@@ -223,7 +224,8 @@ class Registry:
         now, ordered = time.time_ns(), None
         since, feed.folded_ns = min(max(feed.folded_ns, self._all_folded_ns), now), now
         if any(series.kind == "histogram" for series in feed.series):
-            ordered = sorted(values)
+            # Only `@prof`'s feeds have a tally, and their values are all floats.
+            ordered = ascending(values) if feed.tally else sorted(values)
         for series in feed.series:
             self._add(series, ordered if ordered and series.kind == "histogram" else values)
             if series.extremes:

@@ -14,6 +14,7 @@ from rankscope._base.context import span_context
 from rankscope._base.errors import count_dropped, describe
 from rankscope._base.masking.masker import QUICK_S
 from rankscope._base.records import NO_SPAN, Attributes, Span, SpanEvent, SpanRef, take
+from rankscope._base.system import forks
 from rankscope._base.values import MAX_ATTRIBUTES, Cleaner
 from rankscope._telemetry.sampling import Sampler
 
@@ -221,10 +222,7 @@ class Tracer:
             if type(current) is LiveSpan:
                 current.note(event)
                 return current.ref
-            parts: Any = [event.name, event.attributes]
-            if self.cleaner.masker.deferring:
-                parts = self.cleaner.masker.apply_patterns(parts, QUICK_S)
-            current.add_event(parts[0], parts[1], event.time_ns)
+            self._note_on_theirs(current, event)
             return self.current()
         ref, parent_id, links, parent, _ = self.place(current)
         when = event.time_ns
@@ -236,6 +234,16 @@ class Tracer:
         ):  # An event may take the time to send a batch. A timed call leaves that to the pipeline.
             self._send(take(self._ended, _BATCH_SPANS))
         return ref
+
+    def _note_on_theirs(self, span: trace.Span, event: SpanEvent) -> None:
+        """Add an event to a span that the application made with its own tracer."""
+        with forks.importing:
+            from rankscope._export.sdk_compat import span_attributes
+
+        name, attributes, masker = event.name, event.attributes, self.cleaner.masker
+        if masker.deferring:
+            name, attributes = masker.apply_patterns([name, attributes], QUICK_S)
+        span.add_event(name, span_attributes(attributes), event.time_ns)
 
     def current(self) -> SpanRef:
         """Return the span that a log record made now belongs to."""
