@@ -111,10 +111,8 @@ opentelemetry-%:
 	.venv-otel-$*/bin/python -m pytest -q -n 2 $(OTEL_TESTS)
 
 # Installing rankscope must leave these tools, and all that they installed, at their versions.
-# Logfire comes first, because pip settles for an older release when it resolves all four at once.
 beside:
 	$(PYTHON) -m venv --clear .venv-beside
-	.venv-beside/bin/python -m pip install --quiet --no-compile logfire
 	.venv-beside/bin/python -m pip install --quiet --no-compile logfire mlflow 'ray[default]' wandb
 	.venv-beside/bin/python tests/beside.py
 
