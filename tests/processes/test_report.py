@@ -45,6 +45,29 @@ def test_a_format_1_journal_opens_whole(tmp_path, collector):
     assert result.stderr == ""
 
 
+def differences(then, now, path=""):
+    if isinstance(then, dict):
+        return (
+            [each for key in then for each in differences(then[key], now.get(key), f"{path}.{key}")]
+            if now
+            else [path]
+        )
+    if isinstance(then, list) and len(then) == len(now):
+        return [each for a, b in zip(then, now, strict=True) for each in differences(a, b, path)]
+    return [] if now == (pytest.approx(then) if isinstance(then, float) else then) else [path]
+
+
+def test_a_journal_with_untyped_findings_gives_the_report_that_its_release_gave(tmp_path):
+    """A straggler, a NaN and an exception, and after the restart a hang."""
+    journal = FORMAT_1.with_name("format-1-findings")
+    then = json.loads(journal.with_suffix(".json").read_text())
+    result = cli("report", journal, "--json", "--html", tmp_path / "report.html")
+    assert differences(then, json.loads(result.stdout)) == [
+        ".findings.evidence.measured_from"
+    ]  # Internal.
+    assert "rankscope:" not in result.stderr
+
+
 @pytest.mark.parametrize("place", ["empty", "missing", "empty/../file"])
 def test_a_wrong_directory_says_what_was_looked_for(tmp_path, place):
     (tmp_path / "empty").mkdir()
