@@ -76,6 +76,7 @@ class Explainer:
         """By the scheduler's job id: each file's first attempt, and its attempts."""
         self._dumps: dict[int, dumps.RankDump] = {}
         self._notes: list[str] = []
+        self._written_at = 0.0
 
     def explain(self, paths: Sequence[str]) -> Explanation:
         found = inputs.find(paths)
@@ -112,6 +113,7 @@ class Explainer:
                     raise Unreadable(f"{'the input' if name == '-' else name} {_KINDS[kind]}")
                 origin = inputs.origin_of(name)
                 written_at = time.time() if name == "-" else os.path.getmtime(name)
+                self._written_at = max(self._written_at, written_at)
                 log_reader = reader.LogReader(name, origin, written_at, self._on_line)
                 self._logs.setdefault(origin.job, []).append((origin.attempt, log_reader.attempts))
                 tell = (lambda: on_progress(file.tell())) if file.seekable() else bool
@@ -140,6 +142,7 @@ class Explainer:
         return found or [AttemptLog()]
 
     def _judge(self, number: int, log: AttemptLog, is_last: bool) -> Attempt:
+        log.ended_at = log.ended_at or self._written_at or time.time()
         known = Reconstruction(log, list(self._dumps.values()) if is_last else [])
         evidence = known.evidence(number)
         # Masking comes first, since a summary may cut a secret in half.

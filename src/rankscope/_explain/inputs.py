@@ -80,7 +80,7 @@ def opened(name: str) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
         unpack = next(
             (opener for magic, opener in _OPENERS.items() if start.startswith(magic)), None
         )
-        yield (io.BufferedReader(unpack(file)) if unpack else file), file  # type: ignore[type-var, arg-type]
+        yield (io.BufferedReader(unpack(file)) if unpack else file), file
 
 
 def kind_of(start: bytes) -> Kind:

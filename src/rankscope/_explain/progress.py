@@ -15,6 +15,7 @@ _LOSS = re.compile(
 )
 _HELD_OUT = re.compile(r"(val|eval|test|best)\w{0,8} loss", re.IGNORECASE)
 _BAR = re.compile(r"\| ?([1-9]\d{0,11})/\d+ \[")
+_NOT_TRAINING = re.compile(r"[Ll]oading|Captur|Fetching|Map\b")
 _DATE = re.compile(r"(20\d\d)-(\d\d)-(\d\d)[T _](\d\d):(\d\d):(\d\d)")
 # As glog prints it, with no year. torch's C++ code leaves out the month's leading zero.
 _GLOG_DATE = re.compile(r"\b[IWEF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)\.")
@@ -31,7 +32,7 @@ def loss_in(text: str) -> str | None:
 
 
 def has_bar(text: str) -> bool:
-    return _BAR.search(text) is not None
+    return _BAR.search(text) is not None and not _NOT_TRAINING.search(text)
 
 
 def time_in(line: str, year: int) -> float | None:

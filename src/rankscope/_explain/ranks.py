@@ -62,10 +62,10 @@ class Account:
         )
         found = [
             *(each.place for each in self.watchdogs[:1]),
-            self.raised and self.raised.place,
+            self.raised.place if self.raised else None,
             None if self.watchdogs or not known else self.printed[known.name],
             self.last_words,
-            self.exited and self.exited.place,
+            self.exited.place if self.exited else None,
         ]
         return [each for each in found if each]
 

@@ -41,7 +41,7 @@ class ReadLine(NamedTuple):
     citation: Citation
     time: float | None
     """The latest that the file has stated."""
-    log: AttemptLog
+    attempt: int
 
 
 class LogReader:
@@ -56,6 +56,7 @@ class LogReader:
         self._name, self._prefixes, self._on_line = name, Prefixes(origin), on_line
         self._year = time.localtime(written_at).tm_year
         self._time: float | None = None
+        self._first = origin.attempt
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:
@@ -79,7 +80,9 @@ class LogReader:
         if stated := progress.time_in(line.text, self._year):
             log.started_at, log.ended_at, self._time = log.started_at or stated, stated, stated
         if self._on_line:
-            self._on_line(ReadLine(speaker, text, citation, self._time, log))
+            self._on_line(
+                ReadLine(speaker, text, citation, self._time, self._first + len(self.attempts) - 1)
+            )
         is_known = (
             line.has_keyword
             and len(log.exits) < _MAX_EXITS

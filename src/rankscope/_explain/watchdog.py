@@ -40,7 +40,8 @@ def read(log: AttemptLog, speaker: Speaker, text: str, place: Place) -> bool:
     if (report := next(same, None)) is None:
         reports.append(report := Watchdog(place, int(who[3])))
     report.group = report.group if group is None else group
-    if timeout and not report.op:
+    was_idle = report.enqueued is not None and report.enqueued <= (report.completed or 0)
+    if timeout and not (report.op or was_idle):
         report.op, report.timeout_s = timeout[2].lower().strip("_"), int(timeout[4]) / 1000
         if report.enqueued is None:
             report.seq, report.place = int(timeout[1]) if timeout[1] else None, place

@@ -236,7 +236,9 @@ def summarize(
         open_findings=open_findings,
     )
     verdict = decide(evidence)
-    if running:
+    if explained := [end for end in ends.values() if end.attributes.get(names.IS_FROM_LOGS)]:
+        verdict = _verdict_of(explained[0], at_end)  # The logs that it rests on are not here.
+    elif running:
         stall = next((finding for finding in open_findings if finding.is_stall), None)
         verdict = Verdict(
             "running", stall.summary if stall else "running", findings=open_findings, cause=stall

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 from rankscope._base import names, settings
 from rankscope._base.console import say
+from rankscope._base.errors import warn_once
 from rankscope._base.records import ERROR, INFO, WARN, SpanRef
 from rankscope._base.state import process
 from rankscope._base.system.threads import Deadline
 from rankscope._diagnosis import signatures
 from rankscope._model.nodes import Placement
 from rankscope._model.verdict import Verdict
+from rankscope._supervisor import own_signatures
 from rankscope._supervisor.attempt import Attempt, NodeSetup
 from rankscope._supervisor.nodes.exchange import Exchange
 from rankscope._supervisor.output.streams import Exporter, Streams
@@ -34,6 +36,11 @@ class Job:
     @staticmethod
     def on(pipeline: Pipeline, command: Sequence[str], journal: str, report_on: str) -> "Job":
         """A job that is recorded through this pipeline. The last line points to `report_on`."""
+        try:
+            own = own_signatures.load()
+        except own_signatures.BadSignatures as problem:  # The job matters more than they do.
+            own = ""
+            warn_once(str(problem))
         pipeline.masker.spared = signatures.phrases()
         parts = (pipeline.cleaner, pipeline.tracer, pipeline.registry)
         timeline = Timeline(*parts, pipeline.send_event, pipeline.send_spans)
@@ -42,7 +49,9 @@ class Job:
         exporter = Exporter(pipeline.identity, chosen, pipeline.masker, pipeline.congested)
         node = NodeSetup(exporter, policy, journal)
         url = settings.webhook_url()
-        return Job(node, timeline, Webhook(url) if url else None, command, report_on)
+        job = Job(node, timeline, Webhook(url) if url else None, command, report_on)
+        job._signatures = own
+        return job
 
     def __init__(
         self,
@@ -59,6 +68,8 @@ class Job:
         self.is_quiet = False
         """Another task of the job gives the verdict."""
         self._command = node.exporter.masker.command(command)
+        self._signatures = ""
+        """The user's own. They are recorded, since `rankscope report` judges the job again."""
         self._started_ns = time.time_ns()
         self._unsettled: list[Attempt] = []
         self._latest: deque[AttemptReporter] = deque(maxlen=_SUMMARY_LINES)
@@ -82,7 +93,8 @@ class Job:
         timeline.begin(key)
         facts = {names.COMMAND: self._command}
         body = f"job {key.job_id} starts: {self._command}"
-        event = timeline.event(names.JOB_START, body, facts, self.ref, INFO, self._started_ns)
+        own = {names.SIGNATURES: self._signatures} if self._signatures else {}
+        event = timeline.event(names.JOB_START, body, facts | own, self.ref, INFO, self._started_ns)
         if is_first:
             outer = SpanRef(key.trace_id, key.outer_span_id)
             timeline.span(
