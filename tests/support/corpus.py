@@ -11,13 +11,15 @@ from typing import NamedTuple
 
 from rankscope._base.text import printable
 from support import ROOT, launched
+from support.explained import explained
 from support.jobs import RANKSCOPE_RUN
 
 FOLDER = ROOT / "tests/faults"
 EVIDENCE = FOLDER / "evidence.jsonl.gz"
+LOGS = FOLDER / "logs.jsonl.gz"
 DEVICES = {"gloo": "cpu", "nccl": "cuda"}
 HANG_TIMEOUT_S = 8
-_PATH = f"{FOLDER}:{Path(__file__).parent}"
+PATH = f"{FOLDER}:{Path(__file__).parent}"
 # Some jobs never end by themselves. They are cancelled this long after their first error finding.
 _PATIENCE_S, _LONGEST_S = 14, 120
 _ALARM = re.compile(
@@ -62,7 +64,7 @@ def cases(pattern="*/*", backend="gloo"):
 
 
 def start(job, case, faulty, launcher=RANKSCOPE_RUN, before=(), static=True, **variables):
-    variables = {"RANKSCOPE_HANG_TIMEOUT": case.hang_timeout, "PYTHONPATH": _PATH} | variables
+    variables = {"RANKSCOPE_HANG_TIMEOUT": case.hang_timeout, "PYTHONPATH": PATH} | variables
     variables |= {"FAULTY_RANK": faulty, "GLOO_SOCKET_IFNAME": "lo"}
     place = {"workers": case.ranks, "static": static, "launcher": launcher}
     return job.node(*before, case.path, **place, **variables)
@@ -71,7 +73,7 @@ def start(job, case, faulty, launcher=RANKSCOPE_RUN, before=(), static=True, **v
 def start_as_tasks(job, case, faulty, **variables):
     """Under Open MPI, with one `rankscope exec` for each rank."""
     given = launched.variables() | {"FAULTY_RANK": faulty, "WORLD_SIZE": case.ranks}
-    given |= {"RANKSCOPE_HANG_TIMEOUT": case.hang_timeout, "PYTHONPATH": _PATH}
+    given |= {"RANKSCOPE_HANG_TIMEOUT": case.hang_timeout, "PYTHONPATH": PATH}
     task = [
         "sh",
         "-c",
@@ -121,6 +123,10 @@ def live_is_reported(agent, report):
     return said == [printable(each["summary"]) for each in report["attempts"]]
 
 
+def without_host(text, host):
+    return re.sub(rf"\b{re.escape(host)}\b", "node-a", text)
+
+
 def last_evidence(job):
     """What a job of one attempt recorded, without the paths and names of the machine."""
     telemetry, standing = job.telemetry(), {}
@@ -140,7 +146,7 @@ def last_evidence(job):
         "stop_reasons": [end.attributes.get("attempt.stop_reason", "")],
         "live": end.body.partition(": ")[2],
     }
-    text = re.sub(rf"\b{re.escape(end.all['host.name'])}\b", "node-a", json.dumps(found))
+    text = without_host(json.dumps(found), end.all["host.name"])
     for path, plain in ((job.folder, "/scratch"), (sys.prefix, "/env"), (ROOT, "/job")):
         text = text.replace(str(path), plain)
     return json.loads(text.replace(sys.base_prefix, "/usr"))
@@ -150,3 +156,21 @@ def stored():
     """The last evidence of each case, as `benchmarks/faults.py --store` kept it."""
     lines = gzip.decompress(EVIDENCE.read_bytes()).splitlines() if EVIDENCE.exists() else ()
     return {each["case"]: each for each in map(json.loads, lines)}
+
+
+def stored_logs():
+    """The output of bare runs, as `benchmarks/explain_faults.py --store` kept it."""
+    lines = gzip.decompress(LOGS.read_bytes()).splitlines() if LOGS.exists() else ()
+    return list(map(json.loads, lines))
+
+
+def grade_log(run):
+    """As `grade`, but by the rank alone, since a log seldom shows why a rank hung."""
+    case = load(run["case"])
+    if not run["log"].strip():
+        return "right" if case.is_healthy else "vague", "it printed nothing"
+    found = explained(run["log"])
+    errors = [each.public_fields() for each in found.findings if each.severity == "error"]
+    if case.is_healthy:
+        return "false alarm" if errors or found.status == "failed" else "right", found.headlines[0]
+    return grade(case._replace(says=()), run["faulty"], errors), found.headlines[0]

@@ -80,6 +80,7 @@ class Explainer:
 
     def explain(self, paths: Sequence[str]) -> Explanation:
         found = inputs.find(paths)
+        self._origins = inputs.origins([each.name for each in found])
         scanner = Scanner(reader.keywords(), 4000 if len(found) <= 8 else 200, self._reads_all)
         done, total = 0, sum(each.size for each in found)
         problems = []
@@ -111,7 +112,7 @@ class Explainer:
                     return
                 if kind != "log":
                     raise Unreadable(f"{'the input' if name == '-' else name} {_KINDS[kind]}")
-                origin = inputs.origin_of(name)
+                origin = self._origins[name]
                 written_at = time.time() if name == "-" else os.path.getmtime(name)
                 self._written_at = max(self._written_at, written_at)
                 log_reader = reader.LogReader(name, origin, written_at, self._on_line)

@@ -99,7 +99,19 @@ def kind_of(start: bytes) -> Kind:
     return "binary" if controls > len(start) / 50 + 1 else "log"
 
 
-def origin_of(name: str) -> Origin:
+def origins(names: Sequence[str]) -> dict[str, Origin]:
+    """A rank in a file's name counts only beside a file whose name differs in just that number."""
+    found = {name: _origin(name) for name in names}
+    ranks: dict[str, set[int | None]] = {}
+    for name, origin in found.items():
+        ranks.setdefault(re.sub(r"\d+", "", name), set()).add(origin.rank)
+    return {
+        name: origin if len(ranks[re.sub(r"\d+", "", name)]) > 1 else origin._replace(rank=None)
+        for name, origin in found.items()
+    }
+
+
+def _origin(name: str) -> Origin:
     name = re.sub(r"\.(gz|bz2|xz)$", "", name)
     if match := _TORCHRUN_FILE.fullmatch(os.path.abspath(name)):
         return Origin(match[1], local_rank=int(match[3]), attempt=int(match[2]))

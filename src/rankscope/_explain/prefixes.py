@@ -13,7 +13,7 @@ _LABEL = re.compile(
     | \[pod/(?P<pod>[\w.-]{1,80})/[\w.-]{1,80}\]\ ?                                 # kubectl
     | \[(?:[\w.@-]{1,80},)?(?:mpirank:)?(?P<mpi>\d{1,6})(?:,[\w.-]{1,80})?\]<std(?:out|err)>:
     | \[rank(?P<rank>\d{1,6})\]:\ ?                                                 # torch
-    | \[(?:[a-z_]{0,20})(?P<local>\d{1,3})\]:                                       # torchrun
+    | \[(?:[a-z_]{1,20})(?P<local>\d{1,3})\]:                                       # torchrun
     | \((?P<actor>[^()]{1,80}?,?\ pid=\d+)(?:,\ ip=(?P<ip>[\w.:]{1,40}))?\)\ ?      # Ray, vLLM
     | (?:(?P<node>[a-z][\w.-]{0,80}\d[\w.-]{0,80})\ )?(?P<task>\d{1,6}):(?:\ |$)    # srun, PBS
     | (?P<host>[a-z0-9][a-z0-9._-]{0,80})(?::|\ +\|)(?:\ |$)                        # pdsh, Compose
