@@ -81,7 +81,7 @@ def main() -> int:
             folder = Path(stack.enter_context(fresh_job()).folder, "slurm")
             more = stack.enter_context(slurm.cluster(folder, inside))
         runs = list(stack.enter_context(ThreadPoolExecutor(options.at_once)).map(trial, cases))
-    grades = Counter(run.pop("grade") for run in runs)
+    grades = Counter(run["grade"] for run in runs)
     print(f"{launcher}: {dict(grades)}")
     if options.store:
         kept = {(run["launcher"], run["case"]): run for run in (*corpus.stored_logs(), *runs)}

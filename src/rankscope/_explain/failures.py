@@ -63,7 +63,7 @@ def fatal_errors(log: AttemptLog) -> list[Raised]:
     if not all(map(is_victim, fatal)):
         return fatal  # Unlabelled tracebacks beside these are copies, as wandb prints them.
     found = [*fatal, *unsure]
-    if (has_exit_code or relayed) and has_failed and all(map(is_victim, found)):
+    if (has_exit_code or (has_failed and not log.exits)) and all(map(is_victim, found)):
         # A program may log its error and then exit. Output that was buffered can follow it.
         caught = [
             each for each in workers if each.fate in ("caught", "unsure") and each not in found

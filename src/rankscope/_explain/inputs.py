@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, Literal, NamedTuple, cast
 
 from rankscope._explain import Unreadable
 
@@ -80,7 +80,7 @@ def opened(name: str) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
         unpack = next(
             (opener for magic, opener in _OPENERS.items() if start.startswith(magic)), None
         )
-        yield (io.BufferedReader(unpack(file)) if unpack else file), file
+        yield (cast(io.BufferedReader, unpack(file)) if unpack else file), file
 
 
 def kind_of(start: bytes) -> Kind:

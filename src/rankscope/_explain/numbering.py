@@ -10,7 +10,11 @@ class Numbering:
         self._first_ranks: dict[Node, int] = {}
         """The global rank of each node's local rank 0."""
         self._hosts = dict(log.hosts)
-        labelled: list[Speaker | Exited] = [*log.speakers, *log.exits]
+        labelled: list[Speaker | Exited] = [
+            *log.speakers,
+            *log.exits,
+            *(each.speaker for each in log.raised),
+        ]
         pairs = [(each.node, each.rank, each.local_rank) for each in labelled]
         for node, rank, local_rank in pairs:
             if rank is not None and local_rank is not None:

@@ -253,12 +253,17 @@ class Reconstruction:
         has_error = any(
             each.raised and not failures.is_victim(each.raised) for each in self.accounts.values()
         )
+        has_victims = any(
+            each.timeout or (each.raised and each.is_victim) for each in self.accounts.values()
+        )
         has_unnamed = min(self.accounts, default=0) < 0
         order = sorted(self.accounts, key=lambda number: self.accounts[number].first_order)
         for position, number in enumerate(order):
             account = self.accounts[number]
             host = account.host or self.numbering.host(number)
-            rank = Rank(number, host, label=account.label)
+            # An error at start-up might have struck the other ranks too, had they got that far.
+            has_begun = has_victims or any(each.steps_before for each in account.places())
+            rank = Rank(number, host, has_begun=has_begun, label=account.label)
             # An exit code adds nothing where the error behind it is probably one of the unnamed.
             is_spoken_for = has_error or (has_unnamed and number >= 0)
             yield _ended(rank, account, at + position * _TICK_S, is_spoken_for, self.log)
