@@ -23,6 +23,10 @@ _KEY_SENTENCES = re.compile(
 )
 
 
+_MEMORY_FIGURES = re.compile(r"\.? (GPU \d+ has a total capac|\(GPU \d+; ).*")
+"""`gpu_memory.py` says what they mean."""
+
+
 def signature_of(error: Error) -> Signature | None:
     """The errors that led to it are searched too."""
     chain = [*error.context, (error.type, error.message, "")]
@@ -73,6 +77,7 @@ def gist(message: str) -> str:
     is_relayed = "Original Traceback" in message
     line = " ".join(lines[: 1 + lines[0].endswith(":")])
     line = f"{lines[0]} {lines[-1]}" if is_relayed else line
+    line = _MEMORY_FIGURES.sub("", line)
     line = line if len(line) <= 300 else f"{line[:300].rpartition(' ')[0] or line[:300]} ..."
     buried = (found.strip() for found in _KEY_SENTENCES.findall(message[:20_000]))
     return " ".join([line, *[found for found in buried if found not in line][:2]])

@@ -13,6 +13,8 @@ class Place(NamedTuple):
     """Where something was said, and how far its file had got by then."""
 
     citation: Citation
+    text: str
+    """The line without its labels."""
     order: int
     """It rises through a file, and from one file to the next."""
     counts: "Counts"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from rankscope._base.masking.masker import Masker
-from rankscope._base.text import plural
+from rankscope._base.text import plural, without_colour
 from rankscope._diagnosis import signatures
 from rankscope._diagnosis.verdict import decide
 from rankscope._explain import Unreadable, dumps, inputs, reader
@@ -161,7 +161,8 @@ class Explainer:
         return Attempt(number, log, evidence, verdict)
 
     def _masked(self, citation: Citation) -> Citation:
-        text = self._masker.mask_now(citation.text)
+        shown = without_colour(citation.text).replace("\0", "").rstrip().rpartition("\r")[2]
+        text = self._masker.mask_now(shown.strip())
         text = text if len(text) <= _MAX_CITED_CHARACTERS else f"{text[:_MAX_CITED_CHARACTERS]} ..."
         return Citation(citation.file, citation.line, text)
 

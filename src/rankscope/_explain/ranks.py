@@ -134,9 +134,12 @@ class Reconstruction:
         return Stop(number, reason or next((s.reason for s, _ in stops if s.reason), None)), told[1]
 
     def _add_watchdogs(self) -> None:
+        has_labels = any(self.numbering.of_speaker(s) is not None for s in self.log.watchdogs)
         for speaker, reports in self.log.watchdogs.items():
             for report in reports:
                 rank = self.numbering.of_speaker(speaker)
+                if rank is None and has_labels:  # C++ repeats the report as it aborts.
+                    continue
                 if rank is None and not report.group:  # With no group named, assume the default.
                     rank = report.group_rank
                 if report.place.steps_after <= 20 and not self._follows_stop(report.place):
@@ -330,10 +333,10 @@ def _has_failed(exited: Exited | None) -> bool:
 
 def _ended(rank: Rank, account: Account, at: float, is_spoken_for: bool, log: AttemptLog) -> Rank:
     raised, exited, timeout = account.raised, account.exited, account.timeout
-    rank.printed = {name: place.citation.text for name, place in account.printed.items()}
+    rank.printed = {name: place.text for name, place in account.printed.items()}
     if timeout and not (raised and timeout.place.is_after(raised.place)):
         # Whatever it raised afterwards came of the collective that never completed.
-        said = timeout.place.citation.text
+        said = timeout.place.text
         return replace(rank, exit=Exit(rank.rank, rank.host, "timed_out", None, at, message=said))
     if account.watchdogs and not raised:  # It only passed on another rank's timeout.
         return replace(rank, printed={}, exit=Exit(rank.rank, rank.host, "stopped", None, at))
@@ -351,5 +354,5 @@ def _ended(rank: Rank, account: Account, at: float, is_spoken_for: bool, log: At
             rank, exit=Exit(rank.rank, rank.host, victim or "stopped", code, at, message=said)
         )
     ended = classify(rank, ObservedEnd(code, at, out_of_memory=log.out_of_memory is not None))
-    ended.last_words = account.last_words.citation.text[:300] if account.last_words else ""
+    ended.last_words = account.last_words.text[:300] if account.last_words else ""
     return replace(rank, exit=ended)

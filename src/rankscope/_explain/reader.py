@@ -73,8 +73,8 @@ class LogReader:
         if self._is_new_attempt(speaker, text, by_torch):
             self._begin_attempt()
         log, counts = self._log, self._counts
-        citation = Citation(self._name, line.number, text.strip())
-        place = Place(citation, line.number, counts, counts.steps, counts.lines)
+        citation = Citation(self._name, line.number, line.text)
+        place = Place(citation, text.strip(), line.number, counts, counts.steps, counts.lines)
         if len(log.speakers) < _MAX_SPEAKERS:
             log.speakers.add(speaker)
         if stated := progress.time_in(line.text, self._year):

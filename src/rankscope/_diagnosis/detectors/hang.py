@@ -95,6 +95,10 @@ def _advice(absence: Absence) -> str:
         return f"Check that host {first.host} is up, and can be reached."
     if absence.reason in ("gpu_behind", "gpu_not_there"):
         return "Its GPU is stuck, or has faulted. Look for Xid errors in that host's `dmesg`."
+    if not first.stack.frames:
+        return (
+            f"Find what rank {first.rank} did instead. Look for work or a branch that only it has."
+        )
     return f"Read the stack of rank {first.rank}. The other ranks are only waiting for it."
 
 
