@@ -65,6 +65,11 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
+def test_a_pickle_that_asks_for_gigabytes_is_refused():
+    with pytest.raises(Unreadable, match="MemoryError"):
+        explained(trace_0=b"\x80\x02}r\xff\xff\xff\x3f.")
+
+
 @pytest.mark.parametrize("cut", [3, 40, -1])
 def test_a_dump_that_was_cut_short_is_left_out(cut):
     files = dumps([0, 1, 3])

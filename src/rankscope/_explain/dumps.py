@@ -5,10 +5,15 @@ import json
 import os
 import pickle
 import re
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, NoReturn
 
 import msgspec
+import psutil
 
+from rankscope._base.errors import describe
 from rankscope._explain import Unreadable
 from rankscope._model.finding import Citation
 from rankscope._model.parts.collectives import Collectives
@@ -71,6 +76,19 @@ class _PlainData(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it refers to {module}.{name}, and a dump holds only data")
 
 
+@contextmanager
+def _memory_limit(more_bytes: int) -> Iterator[None]:
+    """One damaged byte can make a pickle ask for gigabytes. It then gets a MemoryError."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    wanted = psutil.Process().memory_info().vms + more_bytes
+    with suppress(ValueError, OSError):  # The limit is lower already, or this system has none.
+        resource.setrlimit(resource.RLIMIT_AS, (wanted if soft < 0 else min(wanted, soft), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+
+
 def _load(data: bytes) -> _Dump:
     plain = _PlainData(io.BytesIO(data)).load() if data[0] == 0x80 else json.loads(data)
     return msgspec.convert(plain, _Dump, strict=False)  # In JSON, the counters are strings.
@@ -80,13 +98,14 @@ def read(name: str, file: io.BufferedReader) -> RankDump:
     if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
         raise Unreadable(f"{name} is over {MAX_BYTES // 2**20} MiB, too large for a dump")
     try:
-        dump = _load(data)
+        with _memory_limit(2**28 + 100 * len(data)):
+            dump = _load(data)
         groups = {
             group: [int(n) for n in re.findall(r"\d{1,6}", str(config.ranks))]
             for group, config in dump.pg_config.items()
         }
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise Unreadable(f"{name} is not a flight-recorder dump: {error}") from None
+        raise Unreadable(f"{name} is not a flight-recorder dump: {describe(error)}") from None
     if not (numbers := re.findall(r"\d{1,6}", os.path.basename(name))):
         raise Unreadable(f"{name} is a dump, but its name must end in its rank, as in trace_3")
     for entry in dump.entries:
