@@ -12,8 +12,9 @@ from rankscope._report.page import curves, render
 from rankscope._report.page.curves import thinned
 from rankscope._report.page.ranks import measures
 from rankscope._report.periods import period_of
+from rankscope._report.reading.runs import RunFinder
+from rankscope._report.reading.series import TimedValue
 from rankscope._report.report import build_report
-from rankscope._report.runs import Runs
 from rankscope._report.tables import notes
 from support import ROOT, cli, python
 from support.browser import Tab, chromium, lines, traces, write_page
@@ -25,7 +26,7 @@ FORMAT_1 = ROOT / "tests/journals/format-1"
 
 
 def processes_in(folder):
-    [run] = Runs([str(folder)]).find()
+    [run] = RunFinder([str(folder)]).find()
     return run.processes()
 
 
@@ -159,7 +160,7 @@ def test_past_a_thousand_ranks_functions_are_read_of_a_sample_with_the_blamed(
 
 
 def test_a_long_curve_is_thinned_without_losing_a_spike():
-    points = [(float(n), {4_321: 9.0, 777: -9.0}.get(n, 1.0)) for n in range(10_000)]
+    points = [TimedValue(float(n), {4_321: 9.0, 777: -9.0}.get(n, 1.0)) for n in range(10_000)]
     kept = thinned(points, 100)
     assert len(kept) <= 101 and {points[4_321], points[777], points[-1]} <= set(kept)
 
@@ -178,9 +179,9 @@ def test_a_spike_and_a_nan_are_drawn_though_their_exports_are_skipped(tmp_path, 
     python(script, RANKSCOPE_DIR=tmp_path)
     monkeypatch.setattr(curves, "_BYTES_READ", (3_000,) * 3)
     processes = processes_in(tmp_path)
-    [line] = curves.read(build_report("job", processes), processes, [])["loss"]["lines"].values()
-    assert line["sampled"] and 1e6 in line["y"]
-    assert [run["text"] for run in line["nonfinite"]] == ["nan"]
+    [line] = curves.read(build_report("job", processes), processes, [])["loss"].lines.values()
+    assert line.sampled and 1e6 in line.y
+    assert [run.text for run in line.nonfinite] == ["nan"]
 
 
 def test_the_verdicts_of_a_format_1_journal_come_out_as_findings():

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from rankscope._report.losses import Series, of_training
-from rankscope._report.reruns import Life, Member, split
+from rankscope._report.reading.losses import LossSeries, of_training
+from rankscope._report.reading.reruns import Lifetime, RankHolder, split
 from support import free_address, python
 from support.written import command
 
@@ -101,7 +101,7 @@ def test_a_loss_that_jumps_or_ends_as_nan_fails_the_gate(ids, capsys, run, said)
 )
 def test_the_training_loss_is_told_by_its_attributes(series, chosen):
     found = [
-        Series.of(name, dict(re.findall(r"(\w+)=(\w+)", pairs)))
+        LossSeries.of(name, dict(re.findall(r"(\w+)=(\w+)", pairs)))
         for name, pairs in (each.split(":") for each in series.split())
     ]
     assert of_training(found) == found[chosen]
@@ -121,6 +121,6 @@ def test_the_training_loss_is_told_by_its_attributes(series, chosen):
 def test_a_run_begins_when_a_rank_that_has_ended_is_taken_again(writers, runs):
     """Each writer has its attempt, its rank and its life."""
     fields = {name: rest for name, *rest in (each.split(":") for each in writers.split())}
-    members = {name: Member(int(each[0]), int(each[1]), name) for name, each in fields.items()}
-    found = split(members, lambda name: Life(*map(float, fields[name][2].split("-"))))
+    members = {name: RankHolder(int(each[0]), int(each[1]), name) for name, each in fields.items()}
+    found = split(members, lambda name: Lifetime(*map(float, fields[name][2].split("-"))))
     assert ["".join(each) for each in found] == runs

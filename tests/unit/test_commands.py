@@ -19,7 +19,7 @@ from rankscope._export.journal import frames, layout, reader
 from rankscope._export.journal.layout import Category, Segment
 from rankscope._report.live.job import LiveJob
 from rankscope._report.live.view import View
-from rankscope._report.logs.entries import Entry
+from rankscope._report.logs.entries import LogEntry
 from rankscope._report.logs.folding import Folding
 from support import ROOT, written
 from support.written import command, finish, supervisor, train, trained_run, worker
@@ -112,7 +112,7 @@ def test_merge_folds_a_line_that_differs_at_most_in_the_ranks_own_number(capsys,
 @given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from(["a", "rank 1", "rank 2", "rank *"]))))
 def test_folding_loses_and_invents_no_line(said):
     folding = Folding()
-    entries = [Entry(n, 0, rank, "", 0, text) for n, (rank, text) in enumerate(said)]
+    entries = [LogEntry(n, 0, rank, "", 0, text) for n, (rank, text) in enumerate(said)]
     folds = [fold for entry in entries for fold in folding.add(entry)] + [*folding.release(1e9)]
 
     def plain(rank, text):

@@ -10,9 +10,9 @@ import pytest
 from rankscope._base.histogram import SECONDS_BOUNDS, Histogram
 from rankscope._report.comparison.changes import changes
 from rankscope._report.comparison.estimates import of_timing
-from rankscope._report.comparison.loss_curves import Curve
+from rankscope._report.comparison.loss_curves import LossCurve, StepValue
 from rankscope._report.comparison.profile import Profile
-from rankscope._report.losses import Series
+from rankscope._report.reading.losses import LossSeries
 from rankscope._report.report import Report
 from support.written import command, trained_run
 
@@ -78,11 +78,13 @@ def curve(seed, steps=400, jump_at=math.inf, noise=0.15, bad_batches=0.0):
         usual = (1 + 3 * math.exp(-step * pace / 150)) * draw.lognormvariate(0, noise)
         return usual * (30 if draw.random() < bad_batches else 8 if step >= jump_at else 1)
 
-    return Curve([], {(step, loss(step)) for step in range(0, steps, 2)})
+    return LossCurve([], {StepValue(step, loss(step)) for step in range(0, steps, 2)})
 
 
 def loss_verdict(a, b):
-    runs = (Profile(Report(None, None), "", losses={Series("loss", ()): each}) for each in (a, b))
+    runs = (
+        Profile(Report(None, None), "", losses={LossSeries("loss", ()): each}) for each in (a, b)
+    )
     [loss] = changes(*runs)
     return loss.verdict
 
@@ -96,7 +98,7 @@ def test_a_loss_that_jumps_is_worse_however_late(jump_at):
 
 def test_so_is_one_that_is_seldom_logged():
     def logged(each):
-        return Curve([], {sample for sample in each.extremes if sample[0] % 30 == 8})
+        return LossCurve([], {sample for sample in each.extremes if sample.step % 30 == 8})
 
     assert loss_verdict(logged(curve(1)), logged(curve(2, jump_at=350))) == "worse"
 

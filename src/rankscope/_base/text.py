@@ -48,4 +48,6 @@ def rank_list(ranks: list[int], most: int = 8) -> str:
 
 
 def size(value: float) -> str:
+    if abs(value) < 2**20:
+        return f"{value / 2**10:,.0f} KiB"
     return f"{value / 2**20:,.0f} MiB" if value < 2**33 else f"{value / 2**30:,.1f} GiB"

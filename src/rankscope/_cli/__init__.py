@@ -10,7 +10,7 @@ from rankscope._base.text import printable
 
 
 class CommandError(Exception):
-    """A mistake that the user can mend, reported without a traceback."""
+    """A mistake that the user can fix. It is reported without a traceback."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,14 +29,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
 
     from rankscope._export.journal.frames import NewerFormat
-    from rankscope._export.journal.reader import NoJournal
+    from rankscope._report.reading.directories import NoJournal
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack a job's letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may not be able to encode all text.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = import_module(f"rankscope._cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
-    except BrokenPipeError:  # As under `| head`.
+    except BrokenPipeError:  # The reader has left, as under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (CommandError, NoJournal, NewerFormat, OSError) as error:

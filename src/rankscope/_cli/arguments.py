@@ -1,4 +1,4 @@
-"""The command line's grammar. `run` and `exec` start their job without it."""
+"""The command line's parser. `run` and `exec` bypass it, to start their job sooner."""
 
 import math
 import re

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from rankscope._base.text import printable
 from rankscope._cli import CommandError
-from rankscope._export.journal.layout import DEFAULT_ROOT
-from rankscope._report.runs import Run, Runs, newest
+from rankscope._export.journal.layout import DEFAULT_ROOT, Streams
+from rankscope._report.reading.directories import JournalFinder
+from rankscope._report.reading.runs import Run, RunFinder, newest
 
 _OTHERS_NAMED = 5
 
@@ -36,13 +37,15 @@ def _is_job_id(given: Sequence[str]) -> bool:
 
 
 class Choice:
+    """The run that a command's arguments name."""
+
     def __init__(self, given: Sequence[str], job_id: str | None = None) -> None:
         unknown = f"no job {job_id!r} here"
         if _is_job_id(given):
             job_id, given = given[0], ()
             unknown = f"{job_id} is not a directory, nor a job in {_configured_root()}"
         roots = given or [default_root()]
-        self._runs = Runs(roots)
+        self._runs = RunFinder(roots)
         found = self._runs.find()
         named = [run.job_id for run in found if run.job_id and not run.is_stub]
         if job_id and not any(run.job_id == job_id for run in found):
@@ -55,13 +58,12 @@ class Choice:
             note(f"Job {self.run.name} is the newest in {', '.join(roots)}. Before it: {others}")
 
     def again(self) -> Run:
-        """The same run as it is now, with the nodes and files that it has gained."""
+        """Return the same run as it is now, with the nodes and files that it has gained."""
         self.run = self._runs.update(self.run)
         return self.run
 
 
-def narrow(given: Sequence[str]) -> tuple[list[str], str | None]:
-    """For a command that reads whole folders: which, and the job in them if one was named."""
-    if given and not _is_job_id(given):
-        return list(given), None
-    return Choice(given).run.directories, given[0] if given else None
+def journals(given: Sequence[str]) -> dict[str, Streams]:
+    """For `replay` and `dump`: return all journals in the given folders, or else in one run's."""
+    is_folders = given and not _is_job_id(given)
+    return JournalFinder(given if is_folders else Choice(given).run.directories).find()

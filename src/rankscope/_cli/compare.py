@@ -10,7 +10,7 @@ from rankscope._report import screen, tables
 from rankscope._report.comparison import changes
 from rankscope._report.comparison.changes import Change
 from rankscope._report.comparison.profile import Profile, profile
-from rankscope._report.runs import Run, Runs
+from rankscope._report.reading.runs import Run, RunFinder
 from rankscope._report.screen import Cell, line
 
 _MAX_HEADLINES, _MAX_FUNCTIONS = 8, 15
@@ -23,7 +23,7 @@ def _pair(a: str | None, b: str | None) -> tuple[Run, Run]:
     if a and b:
         return choice.Choice([a]).run, choice.Choice([b]).run
     root = choice.default_root()
-    runs = [run for run in Runs([root]).find() if run.job_id and not run.is_stub]
+    runs = [run for run in RunFinder([root]).find() if run.job_id and not run.is_stub]
     first = choice.Choice([a]).run if a else next(iter(runs[-2:]), None)
     if first is None or not runs or first.job_id == runs[-1].job_id:
         raise CommandError(f"no second run in {root} to compare with; name both runs")
@@ -99,7 +99,7 @@ def main(arguments: Namespace) -> int:
     else:
         _show(a, b, found, headlines)
     is_timed = any(c.verdict != "unknown" and c.unit == "s" for c in found)
-    if limit is not None and not (worse or is_timed):  # A check that cannot fail must not pass.
+    if limit is not None and not (worse or is_timed):  # A limit must not pass unchecked.
         raise CommandError("cannot tell whether B is slower: both need steps, or a timed function")
     for text in worse:
         choice.note(f"rankscope compare: past the limit of {limit:g}%: {text}")

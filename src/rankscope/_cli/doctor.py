@@ -26,7 +26,7 @@ _PREFIX = "OTEL_EXPORTER_OTLP_"
 _CREDENTIALS = f"the credentials are missing or wrong: check {_PREFIX}HEADERS"
 _NOT_SERVED = "the server does not take this signal at this address"
 _CLIENT = f"the server wants a client certificate: set {_PREFIX}CLIENT_CERTIFICATE and _CLIENT_KEY"
-# By a phrase in the failure, in lower case. The first match wins.
+# The hint for each phrase that an HTTP or gRPC library's error may contain. The first match wins.
 _HINTS = {
     "certificate_required": _CLIENT,
     "certificate": f"the server's certificate is not trusted: point {_PREFIX}CERTIFICATE at the "
@@ -57,7 +57,7 @@ def _try(target: Target) -> Reply:
 
 
 def _alternatives(target: Target) -> Iterator[tuple[Target, str]]:
-    """The same address, spoken to in the ways that people mix up."""
+    """Yield the same address with the other protocol, and without TLS, each with its hint."""
     address = urlsplit(target.endpoint).netloc if "://" in target.endpoint else target.endpoint
     scheme = "http" if target.insecure else "https"
     if target.protocol == "grpc":

@@ -3,18 +3,17 @@
 import base64
 import json
 from argparse import Namespace
-from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
 from rankscope._cli import choice
-from rankscope._export.journal import layout, reader
+from rankscope._export.journal import reader
 from rankscope._export.journal.layout import Category
 
 _ID_FIELDS = ("traceId", "spanId", "parentSpanId")
 
 
-def _hex_ids(node: Any) -> Any:
+def _hex_ids(node: object) -> object:
     """OTLP/JSON departs from protobuf's JSON in writing ids as hex."""
     if isinstance(node, list):
         return [_hex_ids(item) for item in node]
@@ -27,10 +26,8 @@ def _hex_ids(node: Any) -> Any:
 
 
 def main(arguments: Namespace) -> int:
-    roots, _ = choice.narrow(arguments.directories)
-    is_empty = True
-    for directory in reader.find_directories(roots):
-        found = layout.streams(directory)
+    journals, is_empty = choice.journals(arguments.directories), True
+    for found in journals.values():
         for writer, category in sorted(found, key=lambda it: (it[0], list(Category).index(it[1]))):
             if category is Category.INTERIM:
                 frames = (frame for _, frame in reader.final_interim(found, writer))
@@ -44,5 +41,5 @@ def main(arguments: Namespace) -> int:
                     print(json.dumps(_hex_ids(fields), separators=(",", ":")))
                     is_empty = False
     if is_empty:
-        choice.note(f"rankscope dump: no readable record in {', '.join(roots)}")
+        choice.note(f"rankscope dump: no readable record in {', '.join(journals)}")
     return 0

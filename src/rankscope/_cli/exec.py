@@ -1,4 +1,4 @@
-"""`rankscope exec`: any command, observed. It starts first, and all that is slow starts later."""
+"""`rankscope exec`: observe any command. The command starts before anything slow is loaded."""
 
 import json
 import os
@@ -38,7 +38,7 @@ def main(command: list[str]) -> int:
     assigned = identity.assignment()
     if settings.sdk_disabled() or (assigned and is_listening(assigned.address)):
         return _run_unobserved(command)
-    os.environ.pop(identity.ASSIGNMENT_VARIABLE, None)  # As a batch job gets from its submitter.
+    os.environ.pop(identity.ASSIGNMENT_VARIABLE, None)  # A batch job may inherit a stale one.
     spare = _fill_closed_streams()
     try:
         place = launch.place()
@@ -71,7 +71,10 @@ def main(command: list[str]) -> int:
 
 
 def _fill_closed_streams() -> list[int]:
-    """So that no descriptor of ours is taken for one. The command still finds them closed."""
+    """Open /dev/null on closed standard streams, so that no file of ours gets their numbers.
+
+    They are not inherited, so the command still finds them closed.
+    """
     filled = []
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         filled.append(descriptor)

@@ -11,9 +11,9 @@ from rankscope._base.records import ERROR, SEVERITY_TEXT, WARN
 from rankscope._base.text import printable, rank_list
 from rankscope._cli import choice
 from rankscope._report import screen
-from rankscope._report.logs.entries import Entry, Filter
+from rankscope._report.logs.entries import LogEntry, LogFilter
 from rankscope._report.logs.folding import Fold, Folding
-from rankscope._report.logs.ordering import WRITTEN_WITHIN_S, Timeline
+from rankscope._report.logs.ordering import WRITTEN_WITHIN_S, MergedLog
 
 _POLL_S = 0.25
 
@@ -30,7 +30,7 @@ class _Printer:
         terminal = screen.console()
         self._has_colour = terminal.color_system is not None and not terminal.no_color
 
-    def show(self, entries: Iterable[Entry]) -> None:
+    def show(self, entries: Iterable[LogEntry]) -> None:
         for entry in entries:
             if self._folding:
                 self._show_folds(self._folding.add(entry))
@@ -45,8 +45,8 @@ class _Printer:
         for fold in folds:
             self._write(fold.first, fold.ranks, fold.text)
 
-    def _write(self, entry: Entry, ranks: Collection[int], text: str) -> None:
-        """Not through rich, which takes a hundred times as long for a line."""
+    def _write(self, entry: LogEntry, ranks: Collection[int], text: str) -> None:
+        """Write directly, since rich takes a hundred times as long for each line."""
         if len(ranks) > 1:
             who = "r" + rank_list(list(ranks)).partition(" ")[2].replace(" ", "")
         else:
@@ -66,19 +66,19 @@ class _Printer:
 
 def main(arguments: Namespace) -> int:
     chosen = choice.Choice(arguments.directories, arguments.job)
-    wanted = Filter(arguments.rank, arguments.attempt, arguments.level, arguments.grep)
-    timeline, printer, run = Timeline(wanted), _Printer(arguments.merge), chosen.run
+    wanted = LogFilter(arguments.rank, arguments.attempt, arguments.level, arguments.grep)
+    log, printer, run = MergedLog(wanted), _Printer(arguments.merge), chosen.run
     while arguments.follow and run.is_alive():
         began = time.time()
-        printer.show(timeline.read(run))
-        printer.show(timeline.release(math.inf))
+        printer.show(log.read(run))
+        printer.show(log.release(math.inf))
         printer.flush(began - WRITTEN_WITHIN_S)
         time.sleep(_POLL_S + min(time.time() - began, 2.0))
         run = chosen.again()
-    printer.show(timeline.read(chosen.again() if arguments.follow else run))
-    printer.show(timeline.release(math.inf))
+    printer.show(log.read(chosen.again() if arguments.follow else run))
+    printer.show(log.release(math.inf))
     printer.flush(math.inf)
     if not printer.count:
-        what = "has no line or event" if wanted == Filter() else "has nothing that matches"
+        what = "has no line or event" if wanted == LogFilter() else "has nothing that matches"
         choice.note(f"rankscope logs: job {run.name} {what}")
     return 0

@@ -31,9 +31,8 @@ def _targets() -> dict[Signal, Target]:
         raise CommandError(str(error)) from None
 
 
-def _prepare(directory: str, again: bool) -> int:
-    """Returns how many bytes are unsent."""
-    found = layout.streams(directory)
+def _prepare(found: layout.Streams, again: bool) -> int:
+    """Check each file's format, and return the unsent bytes. `again` marks all as unsent."""
     for segment in chain.from_iterable(found.values()):
         if (descriptor := reader.open_segment(segment)) is None:
             continue
@@ -47,16 +46,16 @@ def _prepare(directory: str, again: bool) -> int:
 def _send_all(
     directory: str,
     targets: Mapping[Signal, Target],
-    patience: float,
+    timeout: float,
     on_sent: Callable[[int, int], None],
 ) -> str | None:
-    """What stopped it, if anything did."""
+    """Send one directory. Return the reason if some of it could not be sent."""
     shipper = Shipper(directory, targets, on_sent)
-    sent, give_up = 0, time.monotonic() + patience
+    sent, give_up = 0, time.monotonic() + timeout
     try:
         while behind := shipper.ship():
             if shipper.sent > sent:
-                sent, give_up = shipper.sent, time.monotonic() + patience
+                sent, give_up = shipper.sent, time.monotonic() + timeout
             elif shipper.locked_out(behind) or time.monotonic() >= give_up:
                 problems = {shipper.senders[signal].problem for signal in behind} - {""}
                 return "; ".join(sorted(problems)) or "another process is sending it"
@@ -68,10 +67,9 @@ def _send_all(
 
 
 def main(arguments: Namespace) -> int:
-    roots, _ = choice.narrow(arguments.directories)
-    directories = reader.find_directories(roots)
+    directories = choice.journals(arguments.directories)
     targets = _targets()
-    total = sum(_prepare(directory, arguments.all) for directory in directories)
+    total = sum(_prepare(found, arguments.all) for found in directories.values())
     items, problem = 0, None
     columns = ("sending", BarColumn(), DownloadColumn(), TimeRemainingColumn())
     with Progress(

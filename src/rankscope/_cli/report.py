@@ -19,7 +19,7 @@ def main(arguments: Namespace) -> int:
     report = build_report(run.job_id, processes, every_rank=arguments.json)
     try:
         _show(report, arguments.json)
-    finally:  # The page comes second, as it takes longer, and also if a pipe was closed early.
+    finally:  # The page is slower, so it comes second. It is written even if stdout was closed.
         if arguments.html:
             from rankscope._report import page
 

@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> int:
             file=sys.stderr,
         )
         return 2
-    # What imports make lasts, and the collector's passes over it are a fifth of `import torch`.
+    # Imports make no garbage, yet garbage collection takes a fifth of the time of `import torch`.
     gc.disable()
     from torch.distributed import run as torchrun
 

@@ -6,59 +6,69 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from rankscope._base.settings import endpoint_in_environment
-from rankscope._base.text import plural, printable, seconds
+from rankscope._base.text import plural, printable, seconds, size
 from rankscope._cli import CommandError, choice
 from rankscope._export.journal import pruning
 from rankscope._launchers.command.meeting import remove_meetings
 from rankscope._report import screen
-from rankscope._report.runs import Run, Runs, usage
+from rankscope._report.reading.runs import Run, RunFinder
+from rankscope._report.report import outline
 from rankscope._report.tables import clock
 
 _DAY_S = 86_400
 
 
-def _size(value: int) -> str:
-    return screen.memory(value) if value >= 2**20 else f"{value / 2**10:,.0f} KiB"
+class RunSummary(NamedTuple):
+    """Its fields are the keys of `runs --json`."""
+
+    job_id: str | None
+    status: str
+    started_at: float
+    duration_s: float
+    world_size: int | None
+    size_bytes: int
+    headline: str
+    command: str
+    directories: list[str]
 
 
-def _describe(run: Run) -> dict[str, Any]:
-    report, used = run.outline(), usage(run)
-    attempts = report.attempts if report else []
+def _summarize(run: Run) -> RunSummary:
+    report, used = outline(run), run.disk_usage()
     if report is None:
         status = "starting" if run.is_alive() else "unreadable"
     else:
         status = report.status or "unwatched"
-    started_at = run.started_at or used.last_write
-    return {
-        "job_id": run.job_id,
-        "status": status,
-        "started_at": started_at,
-        "duration_s": (report and report.duration_s) or max(run.last_record_at() - started_at, 0),
-        "world_size": attempts[-1].world_size if attempts else None,
-        "size_bytes": used.size,
-        "headline": screen.headline(report) if report else "",
-        "command": report.command if report else "",
-        "directories": run.directories,
-    }
+    started_at = run.started_at or used.modified_at
+    return RunSummary(
+        run.job_id,
+        status,
+        started_at,
+        (report and report.duration_s) or max(run.last_record_at() - started_at, 0),
+        report.attempts[-1].world_size if report and report.attempts else None,
+        used.size,
+        screen.headline(report) if report else "",
+        report.command if report else "",
+        run.directories,
+    )
 
 
 def _list(runs: Sequence[Run], as_json: bool) -> None:
-    found = [_describe(run) for run in runs]
+    found = [_summarize(run) for run in runs]
     if as_json:
-        print(json.dumps(found, indent=2))
+        print(json.dumps([each._asdict() for each in found], indent=2))
         return
     rows = [
         [
             run.name,
-            screen.Cell(each["status"], screen.status_style(each["status"])),
-            clock(each["started_at"])[:-3],
-            seconds(round(each["duration_s"], 1)) if each["duration_s"] >= 0.05 else "0 s",
-            f"{each['world_size']:,}" if each["world_size"] else "",
-            _size(each["size_bytes"]),
-            each["headline"] or screen.Cell(each["command"], "dim"),
+            screen.Cell(each.status, screen.status_style(each.status)),
+            clock(each.started_at)[:-3],
+            seconds(round(each.duration_s, 1)) if each.duration_s >= 0.05 else "0 s",
+            f"{each.world_size:,}" if each.world_size else "",
+            size(each.size_bytes),
+            each.headline or screen.Cell(each.command, "dim"),
         ]
         for run, each in zip(runs, found, strict=True)
     ]
@@ -74,27 +84,28 @@ def _reason_to_spare(run: Run, roots: Sequence[str], spares_unsent: bool) -> str
     inside = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
     if not all(os.path.join(path, "").startswith(inside) for path in run.directories):
         return "a link leads to it, and it lies elsewhere"
-    # With no endpoint, then or now, nothing waits to be sent.
+    # If the run had no endpoint and none is set now, nothing waits to be sent.
     if spares_unsent and (endpoint_in_environment() or pruning.was_shipped(run.segments())):
         unsent = sum(pruning.unsent_bytes(folder.streams) for folder in run.folders)
         if unsent:
-            return f"{_size(max(unsent, 2**10))} is unsent; `replay` sends it, --unsent deletes it"
+            return f"{size(max(unsent, 2**10))} is unsent; `replay` sends it, --unsent deletes it"
     return None
 
 
 def _old(runs: Sequence[Run], keep: int | None, days: float | None) -> list[Run]:
-    """Given both limits, a run must be past both."""
+    """Return the runs to prune. If both limits are given, a run must be past both."""
     kept = [run for run in runs if not run.is_stub][::-1][: keep or 0]
     before = time.time() - (days or 0) * _DAY_S
     return [
         run
         for run in runs
-        if not any(run is each for each in kept) and (not days or usage(run).last_write < before)
+        if not any(run is each for each in kept)
+        and (not days or run.disk_usage().modified_at < before)
     ]
 
 
 def _prune_meetings(runs: Sequence[Run], removed: Sequence[Run], roots: Sequence[str]) -> None:
-    """Tasks meet beside their journals, which may lie deeper than the roots."""
+    """Remove the folders that `exec` tasks share. They lie beside the journals, at any depth."""
     gone = {run.job_id for run in removed if run.job_id}
     kept = {run.job_id for run in runs if run.job_id} - gone
     beside = {Path(path).parent for run in removed for path in run.directories}
@@ -110,16 +121,16 @@ def _prune(runs: Sequence[Run], roots: Sequence[str], arguments: Namespace) -> N
         if reason := _reason_to_spare(run, roots, not arguments.unsent):
             print(printable(f"spared {run.name}: {reason}"))
             continue
-        size = usage(run).size
+        used = run.disk_usage().size
         for folder in () if arguments.dry_run else run.folders:
             pruning.remove_writers(folder.path, folder.streams)
         removed.append(run)
-        freed += size
-        print(printable(f"{verb} {run.name} ({_size(size)})"))
+        freed += used
+        print(printable(f"{verb} {run.name} ({size(used)})"))
     if not arguments.dry_run:
         _prune_meetings(runs, removed, roots)
         pruning.remove_empty([path for run in runs for path in run.directories], roots)
-    print(f"{verb} {len(removed):,} of {plural(len(runs), 'run')}, {_size(freed)}")
+    print(f"{verb} {len(removed):,} of {plural(len(runs), 'run')}, {size(freed)}")
 
 
 def main(arguments: Namespace) -> int:
@@ -129,7 +140,7 @@ def main(arguments: Namespace) -> int:
     if not arguments.prune and (has_limit or arguments.unsent or arguments.dry_run):
         raise CommandError("--keep, --older-than, --unsent and --dry-run go with --prune")
     roots = arguments.directories or [choice.default_root()]
-    runs = Runs(roots).find()
+    runs = RunFinder(roots).find()
     if arguments.prune:
         _prune(runs, roots, arguments)
     else:

@@ -1,13 +1,11 @@
 """`rankscope stacks`: where each of a running job's ranks on this host is now."""
 
-import json
 import os
 import socket
 import time
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
 from rankscope._base.errors import describe
 from rankscope._base.interpreter import stacks
@@ -15,11 +13,11 @@ from rankscope._base.system.helpers import peer_of
 from rankscope._base.text import plural, rank_list, seconds
 from rankscope._cli import CommandError
 from rankscope._cli.choice import Choice, note
+from rankscope._model.codec import Invalid, Struct, from_json
 from rankscope._report import screen
-from rankscope._report.live.job import Node
-from rankscope._report.runs import Run
-from rankscope._supervisor.workers import stack_server
-from rankscope._supervisor.workers.processes import stack_from_outside
+from rankscope._report.live.job import LiveNode
+from rankscope._report.reading.runs import Run
+from rankscope._supervisor.workers import py_spy, stack_server
 
 _PATIENCE_S = 2 * stack_server.PATIENCE_S + 2
 _IDLE_S = 2.0
@@ -32,19 +30,33 @@ _CONDITIONS = {
     "unanswered": "gave no answer in time",
 }
 
-Told = dict[str, Any]
+
+class RankStack(Struct):
+    rank: int
+    pid: int | None
+    condition: str
+    frames: list[str]
+    steps: int
+    idle_s: float
 
 
-def _hosts(nodes: Sequence[Node]) -> str:
+class StacksReply(Struct):
+    """A supervisor's answer."""
+
+    pid: int
+    ranks: list[RankStack]
+
+
+def _hosts(nodes: Sequence[LiveNode]) -> str:
     found = sorted({node.host for node in nodes})
     more = f" and {len(found) - _HOSTS_NAMED:,} more" if len(found) > _HOSTS_NAMED else ""
     return ", ".join(found[:_HOSTS_NAMED]) + more
 
 
-def _running_nodes(run: Run) -> list[Node]:
-    nodes = [Node(folder, writer) for folder in run.folders for writer in folder.agents]
+def _running_nodes(run: Run) -> list[LiveNode]:
+    nodes = [LiveNode(folder, writer) for folder in run.folders for writer in folder.agents]
     for node in nodes:
-        node.hear()
+        node.read_events()
     if not (nodes := [node for node in nodes if node.alive]):
         if run.is_alive():
             raise CommandError(
@@ -57,45 +69,45 @@ def _running_nodes(run: Run) -> list[Node]:
     return nodes
 
 
-def _reply(line: socket.socket, deadline: float) -> list[Told]:
-    line.settimeout(max(deadline - time.monotonic(), 0.1))
-    with line.makefile("rb") as file:
-        reply = json.loads(file.read() or "null")
-    if not reply:
+def _reply(connection: socket.socket, deadline: float) -> list[RankStack]:
+    connection.settimeout(max(deadline - time.monotonic(), 0.1))
+    with connection.makefile("rb") as file:
+        text = file.read()
+    if not text:
         raise ConnectionRefusedError("it answers only the job's own user")
-    ranks: list[Told] = reply["ranks"]
-    # In a container, its process ids are not ours.
-    for told in ranks if reply["pid"] == peer_of(line)[0] else ():
-        if told["condition"] in ("stopped", "unresponsive") and not told["frames"]:
-            told["frames"] = stacks.render(stack_from_outside(told["pid"])[-stacks.MAX_FRAMES :])
-    return ranks
+    reply = from_json(StacksReply, text)
+    # A supervisor in a container has process ids of its own, which py-spy cannot use from here.
+    for each in reply.ranks if reply.pid == peer_of(connection)[0] else ():
+        if each.pid and each.condition in ("stopped", "unresponsive") and not each.frames:
+            each.frames = stacks.render(py_spy.python_stack(each.pid)[-stacks.MAX_FRAMES :])
+    return reply.ranks
 
 
-def _ask(nodes: Sequence[Node]) -> tuple[list[Told], list[Node]]:
-    """What was told, and the nodes that cannot be reached from here. All are asked at once."""
-    told, unreached, asked = [], [], []
-    with ExitStack() as lines:
+def _ask(nodes: Sequence[LiveNode]) -> tuple[list[RankStack], list[LiveNode]]:
+    """Ask all nodes at once. Return the stacks, and the nodes that cannot be reached from here."""
+    answers, unreached, asked = [], [], []
+    with ExitStack() as connections:
         for node in nodes:
-            line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             name = stack_server.address(node.folder.path, node.attempt)
             # Anyone can take a name that is free, so the listener must be the journal's owner.
             owners = (os.stat(node.folder.path).st_uid, os.geteuid())
-            if line.connect_ex(name) == 0 and peer_of(line)[1] in owners:
-                asked.append((node, lines.enter_context(line)))
+            if connection.connect_ex(name) == 0 and peer_of(connection)[1] in owners:
+                asked.append((node, connections.enter_context(connection)))
             else:
-                line.close()
+                connection.close()
                 unreached.append(node)
         deadline = time.monotonic() + _PATIENCE_S
-        for node, line in asked:
+        for node, connection in asked:
             try:
-                told += _reply(line, deadline)
-            except (OSError, ValueError) as error:
+                answers += _reply(connection, deadline)
+            except (OSError, ValueError, Invalid) as error:
                 why = "is it stopped?" if isinstance(error, TimeoutError) else describe(error)
                 note(f"the supervisor of {rank_list(node.ranks)} gave no answer: {why}")
-    return told, unreached
+    return answers, unreached
 
 
-def _why_unreached(run: Run, nodes: Sequence[Node]) -> str:
+def _why_unreached(run: Run, nodes: Sequence[LiveNode]) -> str:
     if any(node.host == socket.gethostname() for node in nodes):
         return (
             f"job {run.name} runs on this host, but no supervisor listens: it is between "
@@ -107,33 +119,33 @@ def _why_unreached(run: Run, nodes: Sequence[Node]) -> str:
     )
 
 
-def _title(group: Sequence[Told]) -> str:
-    first, last = (pick(told["steps"] for told in group) for pick in (min, max))
-    parts = [_CONDITIONS.get(group[0]["condition"], "")]
+def _title(group: Sequence[RankStack]) -> str:
+    first, last = (pick(each.steps for each in group) for pick in (min, max))
+    parts = [_CONDITIONS.get(group[0].condition, "")]
     steps = f"step {first:,}" if first == last else f"steps {first:,}-{last:,}"
-    if last:  # One that cannot answer may have gone a little further since it was last heard.
-        parts.append(steps if group[0]["condition"] == "running" else f"{steps} or later")
-    if group[0]["condition"] != "exited" and (idle := min(t["idle_s"] for t in group)) >= _IDLE_S:
+    if last:  # A rank that cannot answer may have made more steps since its last status.
+        parts.append(steps if group[0].condition == "running" else f"{steps} or later")
+    if group[0].condition != "exited" and (idle := min(t.idle_s for t in group)) >= _IDLE_S:
         parts.append(f"no progress for {seconds(round(idle))}")
-    ranks = rank_list([told["rank"] for told in group], most=64)
+    ranks = rank_list([each.rank for each in group], most=64)
     return f"{ranks}: {', '.join(filter(None, parts))}".removesuffix(": ")
 
 
 def main(arguments: Namespace) -> int:
     run = Choice(arguments.directories, arguments.job).run
     nodes = _running_nodes(run)
-    told, unreached = _ask(nodes)
-    if not told:
+    answers, unreached = _ask(nodes)
+    if not answers:
         is_silent = len(unreached) < len(nodes)
         raise CommandError("no rank was heard" if is_silent else _why_unreached(run, unreached))
-    groups: dict[tuple[str, ...], list[Told]] = {}
-    for each in sorted(told, key=lambda each: each["rank"]):
-        groups.setdefault((each["condition"], *each["frames"]), []).append(each)
-    lines = [screen.line(f"job {run.name}: {plural(len(told), 'rank')} on this host", "dim")]
-    # The odd one out is the one to read.
-    for group in sorted(groups.values(), key=lambda g: (len(g), g[0]["condition"] == "running")):
-        frames = group[0]["frames"]
-        if not frames and group[0]["condition"] in ("stopped", "unresponsive"):
+    groups: dict[tuple[str, ...], list[RankStack]] = {}
+    for each in sorted(answers, key=lambda each: each.rank):
+        groups.setdefault((each.condition, *each.frames), []).append(each)
+    lines = [screen.line(f"job {run.name}: {plural(len(answers), 'rank')} on this host", "dim")]
+    # The smallest group comes first, as the odd rank out is usually the cause.
+    for group in sorted(groups.values(), key=lambda g: (len(g), g[0].condition == "running")):
+        frames = group[0].frames
+        if not frames and group[0].condition in ("stopped", "unresponsive"):
             frames = ["no stack: only py-spy could read it, installed and allowed to trace"]
         lines += [screen.line(), screen.line(_title(group), "bold")]
         lines += [screen.line(f"  {frame}") for frame in frames]

@@ -20,11 +20,11 @@ from rankscope._report.live.job import LiveJob
 from rankscope._report.live.view import View
 
 _PERIOD_S = 1.0
-# A login node is shared, so a large job is read less often.
+# A login node is shared, so `top` takes at most this share of a core, and may update less often.
 _MAX_LOAD = 0.25
 _ONCE_LINES = 48
 _KEYS = "arrows scroll, q quits"
-# In rows, and in pages.
+# How far each key scrolls: a number of rows, and a number of pages.
 _MOVES = {
     **dict.fromkeys((b"j", b"\x1b[B"), (1, 0)),
     **dict.fromkeys((b"k", b"\x1b[A"), (-1, 0)),
@@ -35,7 +35,7 @@ _MOVES = {
 
 @contextmanager
 def _keyboard() -> Iterator[list[int]]:
-    """The descriptor from which keys come as they are pressed, if there is one."""
+    """Make keys readable as they are pressed. Yield stdin's descriptor, if it is a terminal."""
     if not os.isatty(0):
         yield []
         return
@@ -49,12 +49,12 @@ def _keyboard() -> Iterator[list[int]]:
 
 
 def _watch(chosen: Choice, job: LiveJob, console: Console) -> None:
-    """Until the job ends, or the user has seen enough."""
+    """Redraw the screen until the job ends or the user quits."""
     view, due = View(job, console), time.monotonic() + _PERIOD_S
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the terminal is restored.
     with _keyboard() as keyboard, Live(console=console, screen=True, auto_refresh=False) as live:
         while job.is_running:
-            began = time.process_time()  # Not the time that a slow terminal keeps us waiting.
+            began = time.process_time()  # CPU time leaves out waiting for a slow terminal.
             if is_due := time.monotonic() >= due:
                 job.update(chosen.again())
             live.update(view.draw(console.height, _KEYS if keyboard else ""), refresh=True)

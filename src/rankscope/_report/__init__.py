@@ -1,1 +1,1 @@
-"""`rankscope report`: journals in; a terminal page, JSON or HTML out."""
+"""Reading runs from their journals, and showing them: on a terminal, as JSON, or as a page."""

@@ -21,7 +21,7 @@ from rankscope._diagnosis.verdict import (
     precedence,
 )
 from rankscope._diagnosis.wait_graph import WaitGraph
-from rankscope._report.sources import Process, Record
+from rankscope._report.reading.processes import Process, Record
 
 # A node that was still there after the attempt had failed was cleared away, and not lost.
 _CLEARED_AFTER_S = 0.2
@@ -67,7 +67,7 @@ class NodeRecords:
 
     def __init__(self, process: Process) -> None:
         self.alive, self.incomplete = process.alive, process.incomplete
-        self.host: str = process.resource.get(names.HOST, "")
+        self.host = process.resource.host
         self.records = process.lifecycle()
         self.by_attempt: dict[int | None, list[Record]] = {}
         for record in self.records:

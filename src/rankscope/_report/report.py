@@ -12,9 +12,10 @@ from rankscope._diagnosis import goodput
 from rankscope._diagnosis.finding import Finding
 from rankscope._report import unwatched
 from rankscope._report.attempts import AttemptSummary, NodeRecords, summarize
-from rankscope._report.measurements import Measurements, Timing, Value, sample
-from rankscope._report.sources import Process, Record, without_gc
-from rankscope._report.steps import Phases
+from rankscope._report.reading.measurements import FunctionTiming, LastValue, Measurements, sample
+from rankscope._report.reading.processes import Process, Record, without_gc
+from rankscope._report.reading.runs import Run
+from rankscope._report.reading.steps import MeanStep
 
 _MAX_HEADLINES = 12
 # With more ranks than the first, timings and the user's values are read of the second.
@@ -62,10 +63,10 @@ class Report:
     findings: list[dict[str, Any]] = field(default_factory=list)
     hangs: list[Hang] = field(default_factory=list)
     stragglers: list[Straggler] = field(default_factory=list)
-    phases: list[Phases] = field(default_factory=list)
+    phases: list[MeanStep] = field(default_factory=list)
     time: goodput.Split | None = None
-    functions: list[Timing] = field(default_factory=list)
-    metrics: list[Value] = field(default_factory=list)
+    functions: list[FunctionTiming] = field(default_factory=list)
+    metrics: list[LastValue] = field(default_factory=list)
     dropped: dict[str, int] = field(default_factory=dict)
     incomplete: bool = False
     """Some process had records that it could not write."""
@@ -223,3 +224,9 @@ def build_report(
     if start := next((record for record in records if record.name == names.JOB_START), None):
         report.command, report.trace_id = start.attributes[names.COMMAND], start.trace_id
     return report
+
+
+def outline(run: Run) -> Report | None:
+    """Build a quick report from the supervisors' records alone: the verdict and the findings."""
+    processes = run.processes(workers=not run.is_watched)
+    return build_report(run.job_id, processes) if processes else None

@@ -1,4 +1,4 @@
-"""Lines and tables that fit a terminal. All text goes through `printable`, and is never markup."""
+"""Lines and tables that fit a terminal. The job's text is escaped, and never read as markup."""
 
 import sys
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from rich.text import Text
 from rankscope._base.text import printable
 from rankscope._report.report import Report
 
-# In a pipe nothing is cut to a width, so that `grep` finds whole names.
+# Output to a pipe is not cut to a width, so that `grep` finds whole names.
 _PIPE_WIDTH = 10_000
 _GAP = 2
 _STATUS_STYLES = {
@@ -44,12 +44,8 @@ def status_style(status: str) -> str:
     return _STATUS_STYLES.get(status, "yellow")
 
 
-def memory(value: float) -> str:
-    return f"{value / 2**20:,.0f} MiB" if value < 2**30 else f"{value / 2**30:,.1f} GiB"
-
-
 def headline(report: Report) -> str:
-    """The last attempt's own trouble comes before that of earlier ones."""
+    """Sum up a run in one line. The last attempt's trouble comes before that of earlier ones."""
     last = report.attempts[-1] if report.attempts else None
     if last and last.status != "succeeded" and last.summary != "running":
         return last.summary
@@ -64,7 +60,7 @@ def grid(
     dropped: Sequence[str] = (),
     least_last: int | None = None,
 ) -> Text:
-    """A table with one line a row. Columns that start with `>` hold numbers.
+    """Lay out a table with one line for each row. Columns that start with `>` hold numbers.
 
     Empty columns are left out, and then those in `dropped`, in that order, until the rest fit.
     With `least_last`, the last column may be cut, down to so many characters.

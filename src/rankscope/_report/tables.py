@@ -11,7 +11,7 @@ from rankscope._base import names
 from rankscope._base.text import plural, rank_list, seconds, size
 from rankscope._report import periods
 from rankscope._report.attempts import AttemptSummary, WorkerSummary
-from rankscope._report.measurements import Timing, Value
+from rankscope._report.reading.measurements import FunctionTiming, LastValue
 from rankscope._report.report import Report
 
 MAX_RANKS_LISTED = 8
@@ -196,7 +196,9 @@ def _rank(rank: int | None) -> str:
     return "" if rank is None else str(rank)
 
 
-def _representative(timings: list[Timing], always: Sequence[int]) -> list[tuple[str, Timing]]:
+def _representative(
+    timings: list[FunctionTiming], always: Sequence[int]
+) -> list[tuple[str, FunctionTiming]]:
     if len(timings) <= MAX_RANKS_LISTED:
         return [(_rank(timing.rank), timing) for timing in timings]
     ordered = sorted((t for t in timings if t.rank not in always), key=lambda t: -t.p50_s)
@@ -237,11 +239,11 @@ def series_label(name: str, attributes: dict[str, object]) -> str:
     return f"{name} {{{pairs}}}" if pairs else name
 
 
-def last_value(value: Value) -> str:
+def last_value(value: LastValue) -> str:
     return str(value.nonfinite) if value.value is None else number(value.value, value.unit)
 
 
-def _spread(values: list[Value]) -> list[str]:
+def _spread(values: list[LastValue]) -> list[str]:
     ordered = sorted(values, key=lambda value: math.inf if value.value is None else value.value)
     picks = (ordered[0], ordered[len(ordered) // 2], ordered[-1])
     return [f"{last_value(pick)} (rank {pick.rank})" for pick in picks]

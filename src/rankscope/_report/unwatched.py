@@ -11,8 +11,8 @@ from rankscope._diagnosis.finding import Finding
 from rankscope._diagnosis.verdict import diagnose
 from rankscope._export.journal import reader
 from rankscope._export.journal.layout import Category
-from rankscope._export.otlp.messages import item_lists
-from rankscope._report.sources import Process
+from rankscope._report.reading import decoding
+from rankscope._report.reading.processes import Process
 
 _MAX_LISTED = 5
 _STATUS_ERROR = 2
@@ -37,12 +37,12 @@ def findings(processes: Sequence[Process]) -> list[Finding]:
     attempts: dict[int, dict[int, Rank]] = {}
     for process in processes:
         if process.rank is not None and (error := _fatal_error(process)):
-            host, parts = process.resource.get(names.HOST, ""), {"errors": [error]}
+            host, parts = process.resource.host, {"errors": [error]}
             seen = Departure(1, error["time"], cancelled=error["type"] == "KeyboardInterrupt")
             ended = classify(process.rank, host, seen, parts)
-            ranks = attempts.setdefault(process.resource.get(names.ATTEMPT, 0), {})
+            ranks = attempts.setdefault(process.resource.attempt, {})
             ranks[ended.rank] = Rank(ended.rank, host, "unobserved", parts=parts, exit=ended)
-    size = max(process.resource.get(names.WORLD_SIZE, 1) for process in processes)
+    size = max(process.resource.world_size or 1 for process in processes)
     found = []
     for attempt, ranks in sorted(attempts.items()):
         at = min(rank.exit.time for rank in ranks.values() if rank.exit)
@@ -59,8 +59,7 @@ def failed_calls(processes: Sequence[Process], ranks: set[int | None]) -> list[s
             (span.end_time_unix_nano, span.name, span.status.message)
             for segment in process.segments(Category.SPANS)[-2:]
             for frame in reader.read_frames(segment)
-            for _, spans in item_lists("traces", reader.decode(Category.SPANS, frame))
-            for span in spans
+            for span in decoding.spans(frame)
             if span.status.code == _STATUS_ERROR and not span.events
         ]
         if failed:

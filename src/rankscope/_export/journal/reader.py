@@ -1,9 +1,8 @@
-"""Finding journals and reading them. Damage costs only itself, with a message."""
+"""Reading a journal's files. Damage costs only itself, with a message."""
 
 import errno
 import math
 import os
-import time
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
@@ -16,14 +15,8 @@ from rankscope._export.journal.frames import Damage, Frame, NewerFormat, Unreada
 from rankscope._export.journal.layout import Category, Segment, Streams
 from rankscope._export.otlp.messages import SCHEMAS
 
-_MAX_DEPTH = 3
-_SETTLED_NS = 3 * 10**9
 _FIRST_WINDOW_BYTES = 2**14
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-
-
-class NoJournal(Exception):
-    pass
 
 
 def report_damage(segment: Segment, damage: Damage) -> None:
@@ -161,60 +154,3 @@ def final_interim(found: Streams, writer: str) -> list[tuple[Segment, Frame]]:
     interim = last_snapshot(found.get((writer, Category.INTERIM), ()))
     exported = last_snapshot(found.get((writer, Category.METRICS), ())) if interim else []
     return [] if exported and exported[0][1].time_ns >= interim[0][1].time_ns else interim
-
-
-def find_directories(roots: Sequence[str]) -> list[str]:
-    return list(find_journals(roots))
-
-
-class Listings:
-    """What each directory held, for a reader that comes back. Most have not changed by then."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[int, Streams, list[str]]] = {}
-
-    def of(self, directory: str) -> tuple[Streams, list[str]]:
-        """Its streams, and the directories in it."""
-        changed_at, known = os.stat(directory).st_mtime_ns, self._known.get(directory)
-        if known and known[0] == changed_at:
-            return known[1:]
-        # A second change within the same tick of the file system's clock would not show.
-        is_settled = time.time_ns() - changed_at > _SETTLED_NS
-        others: list[str] = []
-        found, inner = layout.streams(directory, others), []
-        for path in sorted(others):
-            if os.path.isdir(path):
-                inner.append(os.path.realpath(path) if os.path.islink(path) else path)
-            elif found and not os.path.basename(path).startswith("."):
-                warn_once(f"ignoring {path}, which is not part of a journal")
-        self._known[directory] = (changed_at if is_settled else -1, found, inner)
-        return found, inner
-
-
-def find_journals(roots: Sequence[str], listings: Listings | None = None) -> dict[str, Streams]:
-    """The directories at or under `roots` that hold segments, and their streams."""
-    journals: dict[str, Streams] = {}
-    for root in roots:
-        if not os.path.isdir(root):
-            raise NoJournal(f"{root} is not a directory")
-        found = dict(_walk(os.path.realpath(root), _MAX_DEPTH, listings or Listings()))
-        if not found:
-            raise NoJournal(
-                f"no journal in {root}: looked for *{layout.SEGMENT_SUFFIX} files there and "
-                f"{_MAX_DEPTH} levels below. `rankscope run` writes them under ./rankscope-runs, "
-                "or under RANKSCOPE_DIR if that is set"
-            )
-        journals |= found
-    return journals
-
-
-def _walk(directory: str, depth: int, listings: Listings) -> Iterator[tuple[str, Streams]]:
-    try:
-        found, inner = listings.of(directory)
-    except OSError as error:
-        warn_once(f"skipping {directory}: {describe(error)}")
-        return
-    if found:
-        yield directory, found
-    for path in inner if depth else ():
-        yield from _walk(path, depth - 1, listings)

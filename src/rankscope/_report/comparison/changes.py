@@ -4,22 +4,24 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rankscope._base import names
-from rankscope._base.text import seconds
-from rankscope._report import losses, screen, tables
+from rankscope._base.text import seconds, size
+from rankscope._report import tables
 from rankscope._report.comparison import loss_curves
 from rankscope._report.comparison.estimates import Estimate, error_of_difference
 from rankscope._report.comparison.profile import Profile
-from rankscope._report.losses import Series
-from rankscope._report.totals import STEP, Key
+from rankscope._report.reading import losses
+from rankscope._report.reading.losses import LossSeries
+from rankscope._report.reading.moments import STEP, MetricKey
 
-Verdict = Literal["worse", "better", "noise", "unknown"]
+ChangeKind = Literal["step", "phase", "function", "memory", "goodput", "loss"]
+ChangeVerdict = Literal["worse", "better", "noise", "unknown"]
 
 _STANDARD_ERRORS = 3
-# Two runs of one program differ by more than either shows within itself: at least by this share
-# of the value, and for a part of a step, by this share of the step.
+# Two runs of one program differ by more than the scatter within either. So noise is at least the
+# first share of the value, and for a phase or a function at least the second share of the step.
 _OF_VALUE, _OF_STEP = 0.05, 0.02
 _LEAST_S, _LEAST_BYTES = 1e-6, 64 * 2**20
 _LEAST_GOODPUT, _START_UP_VARIES, _LEAST_START_UP_S = 0.02, 0.5, 2.0
@@ -35,8 +37,7 @@ _ON_DEVICE = {
 class Change:
     """Its fields are keys of `compare --json`."""
 
-    kind: str
-    """`step`, `phase`, `function`, `memory`, `goodput` or `loss`."""
+    kind: ChangeKind
     name: str
     unit: str
     a: float | None
@@ -45,18 +46,18 @@ class Change:
     """B's difference from A, as a share of A."""
     noise: float | None = None
     """The largest difference that chance explains, in `unit`."""
-    verdict: Verdict = "unknown"
+    verdict: ChangeVerdict = "unknown"
     impact: float = 0.0
-    """For a phase or a function, the difference as a share of the slower step. Else, of itself."""
+    """The difference as a share of the larger value, or for a phase or function, of the step."""
     nonfinite: str | None = None
-    """What a loss ended as in one of the runs, whose value is then None."""
+    """`nan`, `inf` or `-inf`, if a loss ended so in one run. That run's value is then None."""
 
     def shown(self, value: float | None) -> str:
         if value is None:
             return self.nonfinite or ""
         if self.kind == "goodput":
             return f"{value:.0%}"
-        return {"s": seconds, "By": screen.memory}.get(self.unit, "{:.4g}".format)(value)
+        return {"s": seconds, "By": size}.get(self.unit, "{:.4g}".format)(value)
 
     @property
     def percent(self) -> str:
@@ -75,9 +76,10 @@ class Change:
 
 
 def _disturbance(a: Estimate, b: Estimate) -> float:
-    """A busy host or network slows most calls and spares the fastest; a slower program spares none.
+    """Return how large a difference a busier host or network could explain.
 
-    So unless the fastest calls moved too, the time that disturbances cost may just have doubled.
+    Such load slows most calls but not the fastest, while a slower program slows them all. So unless
+    the fastest calls moved too, the time that is lost to load may simply have doubled.
     """
     if a.fastest is None or b.fastest is None:
         return 0.0
@@ -89,7 +91,12 @@ def _disturbance(a: Estimate, b: Estimate) -> float:
 
 
 def _judge(
-    kind: str, name: str, unit: str, a: Estimate | None, b: Estimate | None, least: float = 0.0
+    kind: ChangeKind,
+    name: str,
+    unit: str,
+    a: Estimate | None,
+    b: Estimate | None,
+    least: float = 0.0,
 ) -> Change:
     found = Change(kind, name, unit, a.value if a else None, b.value if b else None)
     if not (a and b):
@@ -110,18 +117,19 @@ def _parts_of_steps(a: Profile, b: Profile) -> Iterator[Change]:
     steps = [each.timings[STEP].value for each in (a, b) if STEP in each.timings]
     step_s = max(steps) if len(steps) == 2 else 0.0
     order = {phase: place for place, phase in enumerate(names.PHASES)}
-    keys: set[Key] = {key for each in (a, b) for key in each.timings if key[0] in _ON_DEVICE}
-    for name, label in sorted(keys, key=lambda key: (order.get(key[1], len(order)), str(key[1]))):
-        on_device = (_ON_DEVICE[name], label)
-        key = on_device if on_device in a.timings and on_device in b.timings else (name, label)
-        kind = "function" if name == names.PROF_DURATION else "phase"
+    keys = {key for each in (a, b) for key in each.timings if key.name in _ON_DEVICE}
+    for on_host in sorted(
+        keys, key=lambda k: (order.get(str(k.subject), len(order)), str(k.subject))
+    ):
+        on_device = MetricKey(_ON_DEVICE[on_host.name], on_host.subject)
+        key = on_device if on_device in a.timings and on_device in b.timings else on_host
+        kind: ChangeKind = "function" if on_host.name == names.PROF_DURATION else "phase"
         calls = 1.0
         if kind == "function" and step_s:
-            calls = max(each.calls.get((name, label), 0) / each.calls[STEP] for each in (a, b))
+            calls = max(each.calls.get(on_host, 0) / each.calls[STEP] for each in (a, b))
         least = max(_OF_STEP * min(steps) / calls if step_s else 0.0, _LEAST_S)
-        found = _judge(
-            kind, str(label or "waiting"), "s", a.timings.get(key), b.timings.get(key), least
-        )
+        name = str(key.subject or "waiting")
+        found = _judge(kind, name, "s", a.timings.get(key), b.timings.get(key), least)
         if step_s and found.a is not None and found.b is not None:
             found.impact = abs(found.b - found.a) * calls / step_s
         yield found
@@ -139,7 +147,7 @@ def _goodput(a: Profile, b: Profile) -> Change:
     )
     if not (first and second and a.report.time and b.report.time):
         return _judge("goodput", "goodput", "", first, second)
-    # It also moves with the length of the training, and with start-up, which is never the same.
+    # Goodput also changes with the length of the training, and with start-up time, which varies.
     spent = (a.report.time["spent_s"], b.report.time["spent_s"])
     lost, training = a.report.time["wall_s"] - spent[0]["training"], spent[1]["training"]
     start_up = max(each["startup"] + each["other"] for each in spent)
@@ -150,14 +158,14 @@ def _goodput(a: Profile, b: Profile) -> Change:
     return _judge("goodput", "goodput", "", first, second, noise)
 
 
-def _loss(a: Profile, b: Profile, series: Series, name: str) -> Change:
+def _loss(a: Profile, b: Profile, series: LossSeries, name: str) -> Change:
     ends = a.nonfinite(series), b.nonfinite(series)
     if ends.count(None) == 1:
         last_a, last_b = (
             None if end else max(run.losses[series].last_values, default=(0, None))[1]
             for run, end in zip((a, b), ends, strict=True)
         )
-        verdict: Verdict = "worse" if ends[1] else "better"
+        verdict: ChangeVerdict = "worse" if ends[1] else "better"
         return Change(
             "loss", name, "", last_a, last_b, None, None, verdict, 1.0, ends[0] or ends[1]
         )
@@ -170,7 +178,7 @@ def _loss(a: Profile, b: Profile, series: Series, name: str) -> Change:
 
 
 def _losses(a: Profile, b: Profile) -> Iterator[Change]:
-    """That of the training, and then those of validation and test, each on its own."""
+    """Compare the training loss, and then each validation or test loss."""
     shared = [series for series in a.losses if series in b.losses]
     if training := losses.of_training(shared):
         yield _loss(a, b, training, "loss")
@@ -190,14 +198,19 @@ def changes(a: Profile, b: Profile) -> list[Change]:
     return [each for each in found if each.a is not None or each.b is not None]
 
 
-def differences(a: Profile, b: Profile) -> dict[str, tuple[str | None, str | None]]:
-    """In what the runs were, as against what was measured of them."""
-    pairs = {key: (a.facts.get(key), b.facts.get(key)) for key in a.facts | b.facts}
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+class Difference(NamedTuple):
+    a: str | None
+    b: str | None
+
+
+def differences(a: Profile, b: Profile) -> dict[str, Difference]:
+    """Return where the runs' set-up differs, as in the command, the size or a version."""
+    pairs = {key: Difference(a.facts.get(key), b.facts.get(key)) for key in a.facts | b.facts}
+    return {key: pair for key, pair in pairs.items() if pair.a != pair.b}
 
 
 def headlines(a: Profile, b: Profile, found: Sequence[Change]) -> list[str]:
-    """The largest change first. An error that only one run had is larger than any."""
+    """List the changes, the largest first. An error that only one run had comes before all."""
     real = sorted((c for c in found if c.verdict in ("worse", "better")), key=lambda c: -c.impact)
     lines = [change.headline for change in real]
     for label, run, other in (("A", a, b), ("B", b, a)):
@@ -210,7 +223,10 @@ def headlines(a: Profile, b: Profile, found: Sequence[Change]) -> list[str]:
 
 
 def regressions(a: Profile, b: Profile, found: Sequence[Change], limit: float) -> list[str]:
-    """What is worse by more than the share `limit`. A step's time speaks for its parts."""
+    """List what is worse by more than the share `limit`.
+
+    Where both runs have a step time, phases and functions are left out, as they are parts of it.
+    """
     has_steps = any(each.kind == "step" and each.verdict != "unknown" for each in found)
     lines = [
         each.headline

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from rankscope._base.histogram import quantile
 from rankscope._base.records import Distribution
+from rankscope._report.reading.moments import CallTime
 
 # A process's slowest few calls are left out: they compile, or fill caches.
 _WARM_UP_CALLS = 3
 _LEAST_CALLS = 5
 _FASTEST_SHARE = 0.05
-_UNLIKE = 2
-# Neighbouring steps are alike, so a long run says no more than this many separate stretches.
+_MAX_ERROR_RATIO = 2
+# Neighbouring steps are correlated, so a long run counts as only this many independent stretches.
 STRETCHES, _LEAST_STRETCHES = 8, 3
 
 
@@ -23,11 +24,11 @@ class Estimate(NamedTuple):
     error: float
     """The standard error. Infinite if there are too few values to tell."""
     fastest: float | None = None
-    """Of a timing: what a call takes when nothing disturbs it."""
+    """For a timing, the 5th percentile: what a call takes when nothing disturbs it."""
 
 
 def _buckets(calls: Distribution) -> list[tuple[float, int]]:
-    """Each bucket's middle and count, in ascending order."""
+    """Return each bucket's middle and count, in ascending order."""
     counts = calls.positive.counts
     if calls.bounds is None:
         indexes = range(calls.positive.offset, calls.positive.offset + len(counts))
@@ -39,7 +40,7 @@ def _buckets(calls: Distribution) -> list[tuple[float, int]]:
 
 
 def _without_warm_up(calls: Distribution) -> tuple[int, float, float]:
-    """The count, mean and variance of one process's calls."""
+    """Return the count, mean and variance of one process's calls, without the slowest few."""
     left, kept = min(_WARM_UP_CALLS, calls.total // _LEAST_CALLS), []
     cut: list[float] = []
     for middle, count in reversed(_buckets(calls)):
@@ -50,27 +51,28 @@ def _without_warm_up(calls: Distribution) -> tuple[int, float, float]:
     if not number:
         return 0, 0.0, 0.0
     rough = sum(middle * count for middle, count in kept)
-    # A bucket's middle is up to 2% off, so the buckets stand in only for the smaller part.
+    # A bucket's middle is up to 2% off. So if the calls that were cut took less time than the rest,
+    # their estimate is subtracted from the exact sum.
     others = sum(cut[1:])
     mean = (calls.sum - others - calls.max * bool(cut) if others < rough else rough) / number
     return number, mean, sum(n * (middle - rough / number) ** 2 for middle, n in kept) / number
 
 
-def _wandering(course: Sequence[tuple[int, float]]) -> float:
-    """The standard error that stretches of one run give, from its running count and sum."""
-    points = list(dict(course).items())[1:]  # Up to the first, it warms up.
+def _drift(course: Sequence[CallTime]) -> float:
+    """Return the standard error that the means of consecutive stretches of one run give."""
+    points = list({at.calls: at for at in course}.values())[1:]  # The first includes the warm-up.
     stretches = min(len(points) - 1, STRETCHES)
     if stretches < _LEAST_STRETCHES:
         return 0.0
     ends = [points[round(n * (len(points) - 1) / stretches)] for n in range(stretches + 1)]
-    means = [(later[1] - first[1]) / (later[0] - first[0]) for first, later in pairwise(ends)]
+    means = [(b.total_s - a.total_s) / (b.calls - a.calls) for a, b in pairwise(ends)]
     return stdev(means) / math.sqrt(stretches)
 
 
 def of_timing(
-    processes: Sequence[Distribution], courses: Sequence[Sequence[tuple[int, float]]]
+    processes: Sequence[Distribution], courses: Sequence[Sequence[CallTime]]
 ) -> Estimate | None:
-    """Ranks wait for each other, so many of them are no better a sample than one."""
+    """Estimate a mean duration. Ranks run in step, so more ranks do not shrink its error."""
     parts = [part for calls in processes if (part := _without_warm_up(calls))[0]]
     if not parts:
         return None
@@ -80,15 +82,18 @@ def of_timing(
     most = max(count for count, _, _ in parts)
     if max(calls.total for calls in processes) < _LEAST_CALLS:
         return Estimate(mean, math.inf)
-    drift = fmean(map(_wandering, courses)) if courses else 0.0
+    drift = fmean(map(_drift, courses)) if courses else 0.0
     fastest = fmean(quantile(calls, _FASTEST_SHARE) for calls in processes)
     return Estimate(mean, max(math.sqrt(variance / most), drift), fastest)
 
 
 def error_of_difference(a: Estimate, b: Estimate) -> float:
-    """Runs of one program scatter alike, so what one scatters far more is a change, not chance.
+    """Combine two standard errors, counting the larger as at most twice the smaller.
 
-    Otherwise a loss that jumps, or steps that slow down halfway, would widen their own band.
+    Runs of one program scatter alike. Without the limit, a loss that jumps, or steps that slow down
+    halfway, would pass as noise because of the scatter that they cause.
     """
     calmer, wilder = sorted((a.error, b.error))
-    return math.hypot(calmer, wilder if math.isinf(wilder) else min(wilder, _UNLIKE * calmer))
+    return math.hypot(
+        calmer, wilder if math.isinf(wilder) else min(wilder, _MAX_ERROR_RATIO * calmer)
+    )

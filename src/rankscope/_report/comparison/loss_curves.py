@@ -9,39 +9,44 @@ from statistics import fmean, median, stdev
 from typing import NamedTuple
 
 from rankscope._report.comparison.estimates import STRETCHES, Estimate
-from rankscope._report.losses import Series
-from rankscope._report.totals import Totals
+from rankscope._report.reading.losses import LossSeries
+from rankscope._report.reading.moments import Moment
 
-# The last part of the steps is where losses are compared: the shortest that has enough values.
+# Losses are compared over the last part of the steps: the smallest share with enough values.
 _SHARES = (0.1, 0.25, 0.5, 0.75)
 _ENOUGH, _LEAST = 8, 3
-# A gauge's last values are a fair sample, and its extremes are not. A short run has too few.
+# A gauge's last values are a fair sample of the loss, and its extremes are not. So the extremes are
+# used only if a run has fewer last values than this.
 _ENOUGH_LAST_VALUES = 160
 _MAX_FITTED, _MAX_INDEPENDENT = 48, 24
 # Another seed can leave a healthy run this far behind, as a share of its steps.
 _BEHIND = 0.25
 
-Sample = tuple[float, float]
-"""A step and a value."""
+
+class StepValue(NamedTuple):
+    step: float
+    value: float
 
 
 @dataclass
-class Curve:
-    last_values: list[Sample] = field(default_factory=list)
-    extremes: set[Sample] = field(default_factory=set)
+class LossCurve:
+    last_values: list[StepValue] = field(default_factory=list)
+    extremes: set[StepValue] = field(default_factory=set)
 
 
-def add_curves(curves: dict[Series, Curve], moments: Sequence[Totals]) -> None:
+def add_curves(curves: dict[LossSeries, LossCurve], moments: Sequence[Moment]) -> None:
     """Add one process's values. Where no steps were counted, each value counts as one."""
     for series in moments[-1].losses if moments else ():
-        curve, before = curves.setdefault(series, Curve()), None
+        curve, before = curves.setdefault(series, LossCurve()), None
         steps = [(at.time, at.steps or at.loss_counts.get(series, 0)) for at in moments]
         for at, (_, step) in zip(moments, steps, strict=True):
             value = at.losses.get(series, math.nan)
             if math.isfinite(value) and value != before:  # A gauge repeats its last value.
-                curve.last_values.append((step, before := value))
+                curve.last_values.append(StepValue(step, before := value))
             extremes = at.loss_extremes.get(series, ())
-            curve.extremes.update((_step_at(time, steps), value) for time, value in extremes)
+            curve.extremes.update(
+                StepValue(_step_at(time, steps), value) for time, value in extremes
+            )
 
 
 def _step_at(time: float, steps: Sequence[tuple[float, int]]) -> float:
@@ -56,27 +61,27 @@ class Levels(NamedTuple):
     a: Estimate
     b: Estimate
     progress: float
-    """By how much the better run's loss fell in the steps by which a healthy one may be behind."""
+    """How far the better run's loss fell over `_BEHIND` of its steps. A smaller gap is noise."""
 
 
-def _within(samples: Sequence[Sample], first: float, last: float) -> list[Sample]:
-    return [(step, value) for step, value in samples if first <= step <= last]
+def _within(samples: Sequence[StepValue], first: float, last: float) -> list[StepValue]:
+    return [each for each in samples if first <= each.step <= last]
 
 
-def _slope(samples: Sequence[Sample]) -> float:
-    """Theil and Sen's, which a spike does not move."""
+def _slope(samples: Sequence[StepValue]) -> float:
+    """Return the Theil-Sen slope, which a spike does not move."""
     pairs = combinations(samples[:: math.ceil(len(samples) / _MAX_FITTED)], 2)
     return median([(v - u) / (t - s) for (s, u), (t, v) in pairs if t - s >= 1] or [0.0])
 
 
-def _scatter(samples: Sequence[Sample], slope: float) -> float:
+def _scatter(samples: Sequence[StepValue], slope: float) -> float:
     values = [value - slope * step for step, value in samples]
-    # Few values can lie close together by chance. The factor is roughly Student's.
+    # Few values can lie close together by chance. The factor approximates Student's t.
     return stdev(values) * (1 + 3 / len(values)) if len(values) >= _LEAST else math.inf
 
 
-def _wandering(samples: Sequence[Sample], slope: float) -> float:
-    """The standard error that the means of consecutive stretches give."""
+def _drift(samples: Sequence[StepValue], slope: float) -> float:
+    """Return the standard error that the means of consecutive stretches give."""
     if len(samples) < 2 * STRETCHES:
         return 0.0
     values = [value - slope * step for step, value in samples]
@@ -84,21 +89,21 @@ def _wandering(samples: Sequence[Sample], slope: float) -> float:
     return stdev(fmean(values[i:j]) for i, j in pairwise(ends)) / math.sqrt(STRETCHES)
 
 
-def _level(samples: Sequence[Sample], slope: float, step: float) -> float:
-    """The mean at `step`, without the highest and lowest fifth: one bad batch is no regression."""
+def _level(samples: Sequence[StepValue], slope: float, step: float) -> float:
+    """Return the loss at `step`, as a trimmed mean: one bad batch is no regression."""
     values = sorted(value + slope * (step - at) for at, value in samples)
     cut = max(len(values) // 5, len(values) >= _LEAST)
     return fmean(values[cut : len(values) - cut])
 
 
-def levels(a: Curve, b: Curve) -> list[Levels]:
-    """Over the last steps that both reached, and then over ever fewer, for a late jump."""
+def levels(a: LossCurve, b: LossCurve) -> list[Levels]:
+    """Compare the last steps that both runs reached, and then ever fewer, to catch a late jump."""
     is_long = min(len(a.last_values), len(b.last_values)) >= _ENOUGH_LAST_VALUES
     uses_extremes = not is_long and a.extremes and b.extremes
     runs = [sorted(each.extremes if uses_extremes else each.last_values) for each in (a, b)]
     if not all(runs):
         return []
-    last = min(run[-1][0] for run in runs)
+    last = min(run[-1].step for run in runs)
     for share in _SHARES:
         first = math.floor(last * (1 - share))
         tails = [_within(run, first, last) for run in runs]
@@ -106,7 +111,7 @@ def levels(a: Curve, b: Curve) -> list[Levels]:
             break
     if not all(tails):
         return []
-    # Scatter is taken about the trend, and the trend from the run in which nothing jumped.
+    # Scatter is measured around the trend. The trend is that of the calmer run, which has no jump.
     slopes = list(map(_slope, tails))
     scatters = list(map(_scatter, tails, slopes))
     slope = slopes[scatters.index(min(scatters))]
@@ -118,12 +123,10 @@ def levels(a: Curve, b: Curve) -> list[Levels]:
         parts = [_within(tail, start, last) for tail in tails]
         middle, found = fmean(step for part in parts for step, _ in part), []
         for part, scatter in zip(parts, scatters, strict=True):
-            error = max(
-                scatter / math.sqrt(min(len(part), _MAX_INDEPENDENT)), _wandering(part, slope)
-            )
+            error = max(scatter / math.sqrt(min(len(part), _MAX_INDEPENDENT)), _drift(part, slope))
             found.append(Estimate(_level(part, slope, middle), caution * error))
         return Levels(math.floor(start), round(last), found[0], found[1], max(progress, 0.0))
 
     # Each further look is a further chance of a false alarm, so it takes twice the difference.
-    starts = (min(tail[-count:][0][0] for tail in tails) for count in (_ENOUGH, _LEAST))
+    starts = (min(tail[-count:][0].step for tail in tails) for count in (_ENOUGH, _LEAST))
     return [since(first, 1), *(since(start, 2) for start in starts)]

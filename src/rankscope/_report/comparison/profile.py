@@ -1,4 +1,4 @@
-"""All that is compared of one run."""
+"""Reading what `compare` needs of one run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,23 +6,23 @@ from typing import TypeVar
 
 from rankscope._base import names
 from rankscope._base.records import Distribution
-from rankscope._export.journal import reader
 from rankscope._export.journal.layout import Category
-from rankscope._export.journal.reader import NoJournal
-from rankscope._report import totals
 from rankscope._report.comparison.estimates import Estimate, of_timing
-from rankscope._report.comparison.loss_curves import Curve, add_curves
-from rankscope._report.losses import Series
-from rankscope._report.measurements import final_readings
+from rankscope._report.comparison.loss_curves import LossCurve, add_curves
+from rankscope._report.reading import decoding
+from rankscope._report.reading.directories import NoJournal
+from rankscope._report.reading.losses import LossSeries
+from rankscope._report.reading.measurements import final_readings
+from rankscope._report.reading.moments import MetricKey, history
+from rankscope._report.reading.processes import Process
+from rankscope._report.reading.runs import Run
 from rankscope._report.report import Report, build_report
-from rankscope._report.runs import Run
-from rankscope._report.sources import Process
-from rankscope._report.totals import Key
 
 T = TypeVar("T")
 
-# Of a large job, so many give their histograms, and so many their course over time.
+# In a large job, histograms are read from a sample of this size.
 _MAX_NODES, _MAX_PROCESSES = 32, 256
+# This many workers are followed over time, each at this many moments.
 _MAX_COURSES, _MAX_MOMENTS = 8, 200
 _TIMINGS = (
     *(names.STEP_DURATION, names.PROF_DURATION, names.PROF_DEVICE_DURATION),
@@ -35,23 +35,25 @@ _TIMINGS = (
 class Profile:
     report: Report
     name: str
-    timings: dict[Key, Estimate] = field(default_factory=dict)
-    calls: dict[Key, int] = field(default_factory=dict)
-    losses: dict[Series, Curve] = field(default_factory=dict)
-    """In the last attempt."""
+    timings: dict[MetricKey, Estimate] = field(default_factory=dict)
+    calls: dict[MetricKey, int] = field(default_factory=dict)
+    losses: dict[LossSeries, LossCurve] = field(default_factory=dict)
+    """The losses of the last attempt."""
     facts: dict[str, str] = field(default_factory=dict)
-    """What it ran, and with which versions."""
+    """The run's set-up: its command, size, status and versions."""
 
     @property
     def memory(self) -> float | None:
-        """The largest rank's: its peak where that is known."""
+        """The memory of the largest rank: its peak if that is known, or else its last value."""
         peaks = [w.memory_bytes or 0 for attempt in self.report.attempts for w in attempt.workers]
         return max(peaks, default=0) or self.highest(names.WORKER_MEMORY, names.MEMORY)
 
-    def nonfinite(self, loss: Series) -> str | None:
-        """`nan`, `inf` or `-inf`, if that is what the loss ended as on some rank."""
+    def nonfinite(self, loss: LossSeries) -> str | None:
+        """Return `nan`, `inf` or `-inf`, if that is what the loss ended as on some rank."""
         ends = (each for each in self.report.metrics if each.nonfinite)
-        return next((v.nonfinite for v in ends if Series.of(v.name, v.attributes) == loss), None)
+        return next(
+            (v.nonfinite for v in ends if LossSeries.of(v.name, v.attributes) == loss), None
+        )
 
     def highest(self, *metrics: str) -> float | None:
         values = (each.value or 0 for each in self.report.metrics if each.name in metrics)
@@ -65,12 +67,11 @@ def _spread(items: Sequence[T], most: int) -> Sequence[T]:
 
 
 def _versions(process: Process) -> dict[str, str]:
-    found = dict(process.resource)
+    found = dict(process.resource.attributes)
     for record in process.lifecycle():
         found |= record.attributes
-    for _, frame in reader.last_snapshot(process.segments(Category.METRICS))[:1]:
-        for resource in reader.decode(Category.METRICS, frame).resource_metrics:
-            found |= {f"{s.scope.name}.version": s.scope.version for s in resource.scope_metrics}
+    for frame in process.last_snapshot(Category.METRICS)[:1]:
+        found |= {f"{s.scope.name}.version": s.scope.version for s in decoding.metric_scopes(frame)}
     return {key: str(value) for key, value in found.items() if key.endswith(".version")}
 
 
@@ -80,7 +81,7 @@ def _facts(report: Report, workers: Sequence[Process]) -> dict[str, str]:
         facts |= {"world_size": str(last.world_size), "nodes": str(last.nodes)}
         facts["restarts"] = str(len(report.attempts) - 1)
     for worker in workers:
-        facts.setdefault("world_size", str(worker.resource.get(names.WORLD_SIZE, "")))
+        facts.setdefault("world_size", str(worker.resource.world_size or ""))
         facts |= _versions(worker)
     return {key: value for key, value in facts.items() if value}
 
@@ -89,23 +90,20 @@ def profile(run: Run) -> Profile:
     some = replace(run, folders=list(_spread(run.folders, _MAX_NODES)))
     others = sorted(
         (process for process in some.processes() if not process.is_agent),
-        key=lambda process: (process.resource.get(names.ATTEMPT, 0), process.rank or 0),
+        key=lambda process: (process.resource.attempt, process.rank or 0),
     )
     if not (processes := [*run.processes(workers=False), *others]):
         raise NoJournal(f"job {run.name} has no readable record yet")
     found = Profile(build_report(run.job_id, processes), run.name)
-    histograms: dict[Key, list[Distribution]] = {}
+    histograms: dict[MetricKey, list[Distribution]] = {}
     for process in _spread(others, _MAX_PROCESSES):
         for reading in final_readings(process):
-            if reading.name in _TIMINGS and isinstance(reading.value, Distribution):
-                label = reading.attributes.get(names.FUNCTION, reading.attributes.get(names.PHASE))
-                histograms.setdefault((reading.name, label), []).append(reading.value)
-    workers = [p for p in others if p.resource.get(names.PROCESS_KIND) != "child"]
-    last = max((worker.resource.get(names.ATTEMPT, 0) for worker in workers), default=0)
-    followed = _spread(
-        [w for w in workers if w.resource.get(names.ATTEMPT, 0) == last], _MAX_COURSES
-    )
-    histories = [totals.history(worker.streams, worker.name, _MAX_MOMENTS) for worker in followed]
+            if reading.name in _TIMINGS and reading.kind == "histogram":
+                histograms.setdefault(MetricKey.of(reading), []).append(reading.histogram)
+    workers = [p for p in others if p.resource.kind != "child"]
+    last = max((worker.resource.attempt for worker in workers), default=0)
+    followed = _spread([w for w in workers if w.resource.attempt == last], _MAX_COURSES)
+    histories = [history(worker, _MAX_MOMENTS) for worker in followed]
     for key, each in histograms.items():
         courses = [
             [at.timings[key] for at in moments if key in at.timings] for moments in histories

@@ -1,16 +1,15 @@
-"""What is known of each rank now, and which are the worst."""
+"""The rows of `rankscope top`: what is known of each rank now, the worst first."""
 
 import math
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 from rankscope._base import names
-from rankscope._export.journal import layout
-from rankscope._report.live.job import LiveJob, Node
-from rankscope._report.totals import STEP, Recent
+from rankscope._report.live.job import LiveJob, LiveNode, LiveWorker
+from rankscope._report.reading.moments import STEP, CallTime, MetricKey, RecentMoments
 
 _SILENT_S = 3
-# A step is overdue after this long, and this many times the usual.
+# A step is overdue once it has taken both this long and this many times its usual time.
 _OVERDUE_S, _OVERDUE_STEPS = 5.0, 3.0
 # A smaller lag, as a share of the step, is noise, and would only shuffle the rows.
 _LATE_SHARE = 0.05
@@ -21,6 +20,8 @@ _CLOCKS = (
 
 
 class Trouble(IntEnum):
+    """Rows are sorted in this order."""
+
     BLAMED = 0
     UNHEARD = 1
     WARNED = 2
@@ -29,30 +30,37 @@ class Trouble(IntEnum):
 
 
 @dataclass
-class Row:
+class RankRow:
     rank: int
+    node: LiveNode | None
+    worker: LiveWorker | None
     host: str
     state: str
     trouble: Trouble = Trouble.NONE
     steps: int | None = None
     step_s: float | None = None
     idle_s: float | None = None
-    """Since its last step, if the next is overdue."""
+    """The time since its last step, if the next one is overdue."""
     shares: dict[str, float] = field(default_factory=dict)
-    """Of a step: each phase, and `waiting`."""
-    lag_s: float | None = None
+    """The share of a step that each phase takes, and that `waiting` takes."""
+    lag_s: float = 0.0
     loss: float | None = None
-    memory: float | None = None
-    gpu: float | None = None
-    gpu_memory: float | None = None
+
+    def gauge(self, name: str) -> float | None:
+        """Return a gauge that the supervisor keeps for this rank."""
+        return self.node.gauge(name, self.rank) if self.node else None
+
+    def own(self, name: str) -> float | None:
+        """Return a gauge or a counter that the rank's own process keeps."""
+        return self.worker.moments.now.values.get(MetricKey(name)) if self.worker else None
 
     @property
     def has_bad_loss(self) -> bool:
         return self.loss is not None and not math.isfinite(self.loss)
 
 
-def _named(job: LiveJob) -> dict[int, tuple[str, Trouble]]:
-    """What the findings, and the ends of the workers, say of each rank."""
+def _states_in_report(job: LiveJob) -> dict[int, tuple[str, Trouble]]:
+    """Return the state of each rank that has ended, or that a finding names."""
     if job.report is None:
         return {}
     found = {
@@ -63,7 +71,7 @@ def _named(job: LiveJob) -> dict[int, tuple[str, Trouble]]:
         for attempt in job.report.attempts[-1:]
         for worker in attempt.workers
     }
-    for finding in reversed(job.report.findings):  # The root cause has the last word.
+    for finding in reversed(job.report.findings):  # The root cause, listed first, wins.
         if finding["attempt"] == job.attempt and finding["severity"] != "info":
             is_error = finding["severity"] == "error"
             state = finding["kind"].replace("_", " ") + "?" * (is_error and not finding["certain"])
@@ -72,65 +80,55 @@ def _named(job: LiveJob) -> dict[int, tuple[str, Trouble]]:
     return found
 
 
-def _from_supervisor(rank: int, node: Node, is_hung: bool) -> Row:
-    row = Row(rank, node.host, "stalled" if is_hung else "running")
-    if not node.alive:
-        row.state, row.trouble = "lost", Trouble.UNHEARD
-    elif node.gauge(names.WORKER_UP, rank) == 0:
-        row.state, row.trouble = "exited", Trouble.UNHEARD
-    elif (node.gauge(names.WORKER_SILENCE, rank) or 0) >= _SILENT_S:
-        row.state, row.trouble = "silent", Trouble.UNHEARD
-    row.lag_s = node.gauge(names.COLLECTIVE_LAG, rank)
-    row.memory = node.gauge(names.WORKER_MEMORY, rank)
-    row.gpu = node.gauge(names.GPU_UTILIZATION, rank)
-    row.gpu_memory = node.gauge(names.GPU_MEMORY, rank)
-    return row
-
-
-def _add_totals(row: Row, totals: Recent, heard_at: float | None) -> None:
-    now = totals.now
-    since = totals.before if now.mean(STEP, totals.before) else None
+def _add_progress(row: RankRow, moments: RecentMoments, is_stepping: bool) -> None:
+    now = moments.now
+    since = moments.before if now.mean(STEP, moments.before) else None
     row.steps, row.step_s, row.loss = now.steps or None, now.mean(STEP, since), now.loss
-    row.memory = row.memory or now.values.get((names.MEMORY, None))
     for phases, waiting in _CLOCKS:
-        means = {phase: now.mean((phases, phase), since) or 0.0 for phase in names.PHASES}
+        means = {phase: now.mean(MetricKey(phases, phase), since) or 0.0 for phase in names.PHASES}
         if whole := sum(means.values()):
-            means["waiting"] = now.mean((waiting, None), since) or 0.0
+            means["waiting"] = now.mean(MetricKey(waiting), since) or 0.0
             row.shares = {phase: mean / whole for phase, mean in means.items()}
             break
-    if heard_at and now.first_step_at:
-        # Each step is timed from the end of the one before, so their sum leads to the last.
-        timed, stepped_s = now.timings.get(STEP, (0, 0.0))
-        stepped_s += max(now.steps - 1 - timed, 0) * (now.mean(STEP) or 0)  # Before `configure`.
-        idle = max(heard_at, now.time) - now.first_step_at - stepped_s
+    if is_stepping and now.first_step_at:
+        # Each step is timed from the end of the one before, so their sum dates the last step.
+        # The timings of steps before a call to `configure` are missing, and are estimated.
+        timed = now.timings.get(STEP, CallTime())
+        untimed_s = max(now.steps - 1 - timed.calls, 0) * (now.mean(STEP) or 0)
+        last_step_at = now.first_step_at + timed.total_s + untimed_s
+        idle = now.time + (row.gauge(names.WORKER_SILENCE) or 0) - last_step_at
         if idle > max(_OVERDUE_S, _OVERDUE_STEPS * (row.step_s or 0)):
             row.idle_s = idle
 
 
-def rows(job: LiveJob) -> list[Row]:
-    """The worst first."""
-    named, is_running, is_hung, found = _named(job), job.is_running, job.is_hung, []
-    for rank in job.ranks:
-        node, worker = job.nodes.get(rank), job.worker(rank)
-        if node:
-            row = _from_supervisor(rank, node, is_hung)
-        else:
-            assert worker
-            is_alive = layout.writer_alive(worker.path, worker.writer)
-            row = Row(rank, worker.host, "running" if is_alive else "ended")
-        if worker:
-            silence = (node and node.gauge(names.WORKER_SILENCE, rank)) or 0
-            heard_at = worker.totals.now.time + silence
-            _add_totals(
-                row, worker.totals, heard_at if is_running and row.state != "exited" else None
-            )
-        row.state, row.trouble = named.get(rank, (row.state, row.trouble))
-        found.append(row)
+def _row(job: LiveJob, rank: int, is_running: bool, is_hung: bool) -> RankRow:
+    node, worker = job.nodes.get(rank), job.worker(rank)
+    host = node.host if node else worker.host if worker else ""
+    row = RankRow(rank, node, worker, host, "stalled" if is_hung else "running")
+    row.lag_s = row.gauge(names.COLLECTIVE_LAG) or 0.0
+    if node is None:
+        row.state = "running" if worker and worker.is_alive() else "ended"
+    elif not node.alive:
+        row.state, row.trouble = "lost", Trouble.UNHEARD
+    elif row.gauge(names.WORKER_UP) == 0:
+        row.state, row.trouble, is_running = "exited", Trouble.UNHEARD, False
+    elif (row.gauge(names.WORKER_SILENCE) or 0) >= _SILENT_S:
+        row.state, row.trouble = "silent", Trouble.UNHEARD
+    if worker:
+        _add_progress(row, worker.moments, is_running)
+    return row
+
+
+def rows(job: LiveJob) -> list[RankRow]:
+    states, is_running, is_hung = _states_in_report(job), job.is_running, job.is_hung
+    found = [_row(job, rank, is_running, is_hung) for rank in job.ranks]
+    for row in found:
+        row.state, row.trouble = states.get(row.rank, (row.state, row.trouble))
     step_s = next((row.step_s for row in found if row.step_s), math.inf)
 
-    def badness(row: Row) -> tuple[int, bool, float, float]:
+    def badness(row: RankRow) -> tuple[int, bool, float, float]:
         stopped_at = (row.steps or 0) if row.idle_s else math.inf
-        lag = row.lag_s if row.lag_s and row.lag_s >= _LATE_SHARE * step_s else 0.0
+        lag = row.lag_s if row.lag_s >= _LATE_SHARE * step_s else 0.0
         return row.trouble, not row.has_bad_loss, stopped_at, -lag
 
     return sorted(found, key=badness)

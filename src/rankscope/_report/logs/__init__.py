@@ -1,1 +1,1 @@
-"""A job's lines and events as one stream, in memory that does not grow with the journal."""
+"""A job's lines and events as one stream. Memory use does not grow with the journal."""

@@ -3,23 +3,25 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
 from rankscope._base import names
 from rankscope._base.records import DEBUG, INFO, Attributes
-from rankscope._export.journal import reader
 from rankscope._export.journal.frames import Frame
 from rankscope._export.journal.layout import Category
-from rankscope._export.otlp.messages import item_lists, plain_attributes, plain_value
+from rankscope._export.otlp.messages import plain_attributes, plain_value
+from rankscope._report.reading import decoding
 
-# Where a record came from, as against what it says.
+# Attributes with these prefixes say where a record came from, and are not shown.
 _CONTEXT = ("job.", "log.", "code.", "event.", "exception.", "logger.", "host.", "process.")
 _SPECIAL = re.compile(r"[\\.^$*+?{}\[\]|()]")
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     time_ns: int
-    """Lines that were read together are a nanosecond apart, which a float would not hold."""
+    """An integer, since lines that were read together are only a nanosecond apart."""
     attempt: int | None
     rank: int | None
     host: str
@@ -32,7 +34,7 @@ class Entry(NamedTuple):
         return self.time_ns / 1e9
 
 
-class Filter(NamedTuple):
+class LogFilter(NamedTuple):
     ranks: Sequence[range] | None = None
     attempt: int | None = None
     level: int | None = None
@@ -40,7 +42,7 @@ class Filter(NamedTuple):
 
     @property
     def needle(self) -> bytes:
-        """Bytes that a frame of plain lines must hold, for one of them to match."""
+        """The bytes that a frame of lines must contain to match. Others need not be decoded."""
         plain = self.pattern.pattern if self.pattern else ""
         return b"" if _SPECIAL.search(plain) else plain.encode(errors="surrogateescape")
 
@@ -50,7 +52,7 @@ class Filter(NamedTuple):
         return self.ranks is None or (rank is not None and any(rank in r for r in self.ranks))
 
 
-def _value(value: Any) -> str:
+def _value(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     is_word = isinstance(value, str) and re.fullmatch(r"\S+", value)
@@ -58,7 +60,7 @@ def _value(value: Any) -> str:
 
 
 def _text(name: str, body: str, facts: Attributes) -> str:
-    if name.startswith(names.LIFECYCLE_PREFIX):  # Ours say all in words.
+    if name.startswith(names.LIFECYCLE_PREFIX):  # The body of our own events says it all.
         return body
     values = [f"{k}={_value(v)}" for k, v in facts.items() if not k.startswith(_CONTEXT)]
     text = f"{{{' '.join(values)}}} {body}" if values else body
@@ -66,15 +68,15 @@ def _text(name: str, body: str, facts: Attributes) -> str:
     return f"{text}\n{trace}" if trace and trace not in body else text
 
 
-def _number(value: Any) -> int | None:
-    """A user's event may give any value under one of our keys."""
+def _number(value: object) -> int | None:
+    """A user's event may put a value of any type under the key of the rank or attempt."""
     return value if type(value) is int else None
 
 
-class Decoder:
-    """For one stream of one writer."""
+class LogDecoder:
+    """Decodes the frames of one stream of one writer, in the order written."""
 
-    def __init__(self, category: Category, wanted: Filter) -> None:
+    def __init__(self, category: Category, wanted: LogFilter) -> None:
         self._category, self._wanted = category, wanted
         self._needle = wanted.needle if category is Category.LINES else b""
         self._last_finding = ""
@@ -82,14 +84,13 @@ class Decoder:
     def may_match(self, frame: Frame) -> bool:
         return self._needle in frame.payload
 
-    def entries(self, frame: Frame) -> Iterator[Entry]:
-        for resource, messages in item_lists("logs", reader.decode(self._category, frame)):
-            own = plain_attributes(resource.attributes)
-            plain = self._category is Category.LINES
-            yield from self._lines(own, messages) if plain else self._records(own, messages)
+    def entries(self, frame: Frame) -> Iterator[LogEntry]:
+        for resource, messages in decoding.logs(self._category, frame):
+            decode = self._lines if self._category is Category.LINES else self._records
+            yield from decode(resource, messages)
 
-    def _lines(self, resource: Attributes, messages: Any) -> Iterator[Entry]:
-        """They come by the million. Those of one frame are from one file, and share attributes."""
+    def _lines(self, resource: Attributes, messages: Sequence[LogRecord]) -> Iterator[LogEntry]:
+        """The fast path for printed lines. Those in one frame have the same attributes."""
         if not messages:
             return
         facts, wanted = resource | plain_attributes(messages[0].attributes), self._wanted
@@ -101,19 +102,19 @@ class Decoder:
         for message in messages:
             text = message.body.string_value
             if (not search or search(text)) and (message.severity_number or INFO) >= level:
-                yield Entry(
+                yield LogEntry(
                     message.time_unix_nano, attempt, rank, host, message.severity_number, text
                 )
 
-    def _records(self, resource: Attributes, messages: Any) -> Iterator[Entry]:
+    def _records(self, resource: Attributes, messages: Sequence[LogRecord]) -> Iterator[LogEntry]:
         wanted, is_agent = self._wanted, resource.get(names.PROCESS_KIND) == "agent"
         for message in messages:
-            name, severity = message.event_name, message.severity_number
+            name, severity = message.event_name, int(message.severity_number)
             body = str(plain_value(message.body) or "")
             if name == names.EVIDENCE or self._repeats(name, body):
                 continue
             if is_agent and name and not name.startswith(names.LIFECYCLE_PREFIX):
-                # torch's own account of the agent's work, which ours gives in fewer words.
+                # torch's events about the agent repeat ours, so most are shown as debug.
                 severity = severity if severity > INFO and body != name else DEBUG
                 if severity == DEBUG and wanted.level is None:
                     continue
@@ -128,10 +129,10 @@ class Decoder:
             text = _text(name, body, facts)
             if not wanted.pattern or wanted.pattern.search(text):
                 host = resource.get(names.HOST, "")
-                yield Entry(message.time_unix_nano, attempt, rank, host, severity, text)
+                yield LogEntry(message.time_unix_nano, attempt, rank, host, severity, text)
 
     def _repeats(self, name: str, body: str) -> bool:
-        """A hang or a straggler is told as a finding, and by an older event in the same words."""
+        """A hang or a straggler has two events with the same text. Only the first is shown."""
         if not name.startswith((names.FINDING, names.HANG, names.STRAGGLER)):
             return False
         before, self._last_finding = self._last_finding, body

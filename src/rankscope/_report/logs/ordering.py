@@ -1,4 +1,4 @@
-"""Many streams into one, by time."""
+"""Merging the log streams of all of a run's processes, in order of time."""
 
 import heapq
 import itertools
@@ -9,34 +9,35 @@ from rankscope._base.records import ERROR
 from rankscope._export.journal.frames import Frame
 from rankscope._export.journal.layout import Category, Segment
 from rankscope._export.journal.reader import Follower
-from rankscope._report.logs.entries import Decoder, Entry, Filter
-from rankscope._report.runs import Run
+from rankscope._report.logs.entries import LogDecoder, LogEntry, LogFilter
+from rankscope._report.reading.runs import Run
 
 _READ_AHEAD_BYTES = 16 * 2**20
 _MAX_READ_BYTES = 2**20
-# Entries wait for others that belong before them, but only so many at a time.
+# An entry is held back in case an earlier one is still to be read. These bound the memory.
 MAX_HELD, MAX_HELD_CHARACTERS = 50_000, 16 * 2**20
-# A record is written this soon after its time: a traceback is held until it is whole.
+# A record may be written this long after its time, since a traceback is held until it is whole.
 WRITTEN_WITHIN_S = 2.0
 
 
-class Timeline:
+class MergedLog:
     """A run's entries by time. Each call of `read` goes on from where the last one stopped."""
 
-    def __init__(self, wanted: Filter) -> None:
+    def __init__(self, wanted: LogFilter) -> None:
         self._wanted = wanted
-        self._streams: dict[tuple[str, Category], tuple[Follower, Decoder]] = {}
-        self._held: list[tuple[int, int, Entry]] = []
+        self._streams: dict[tuple[str, Category], tuple[Follower, LogDecoder]] = {}
+        self._held: list[tuple[int, int, LogEntry]] = []
         self._characters, self._serial = 0, itertools.count()
 
-    def read(self, run: Run) -> Iterator[Entry]:
-        """All that has been written, but for the last entries, which wait for `release`."""
-        plain = (self._wanted.level or 0) < ERROR
+    def read(self, run: Run) -> Iterator[LogEntry]:
+        """Yield the new entries, except the last few seconds' worth, which `release` yields."""
+        wants_lines = (self._wanted.level or 0) < ERROR
         found = {
             (writer, category): segments
             for folder in run.folders
             for (writer, category), segments in folder.streams.items()
-            if category.signal == "logs" and (plain or category.worth >= Category.ERRORS.worth)
+            if category.signal == "logs"
+            and (wants_lines or category.worth >= Category.ERRORS.worth)
         }
         share = min(_READ_AHEAD_BYTES // max(len(found), 1), _MAX_READ_BYTES)
         streams = [self._frames(stream, segments, share) for stream, segments in found.items()]
@@ -48,15 +49,15 @@ class Timeline:
 
     def _frames(
         self, stream: tuple[str, Category], segments: Sequence[Segment], share: int
-    ) -> Iterator[tuple[int, Frame, Decoder]]:
+    ) -> Iterator[tuple[int, Frame, LogDecoder]]:
         if stream not in self._streams:
-            self._streams[stream] = (Follower(), Decoder(stream[1], self._wanted))
+            self._streams[stream] = (Follower(), LogDecoder(stream[1], self._wanted))
         follower, decoder = self._streams[stream]
         while frames := follower.read(segments, share):
             frames = list(filter(decoder.may_match, frames))
             yield from ((frame.time_ns, frame, decoder) for frame in frames)
 
-    def release(self, until: float) -> Iterator[Entry]:
+    def release(self, until: float) -> Iterator[LogEntry]:
         held, until_ns = self._held, until * 1e9
         while held and (
             held[0][0] <= until_ns or len(held) > MAX_HELD or self._characters > MAX_HELD_CHARACTERS

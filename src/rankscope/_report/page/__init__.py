@@ -14,10 +14,11 @@ from plotly.offline import get_plotlyjs
 from rankscope import __version__
 from rankscope._base import names
 from rankscope._base.text import seconds
+from rankscope._model.codec import to_plain
 from rankscope._report import tables
 from rankscope._report.page import cards, curves, logs, ranks, timeline
+from rankscope._report.reading.processes import Process, without_gc
 from rankscope._report.report import Report
-from rankscope._report.sources import Process, without_gc
 
 MAX_BYTES = 9_500_000
 _MAX_FUNCTIONS = 60
@@ -40,17 +41,17 @@ def _asset(name: str) -> str:
 
 
 def _encoded(text: str) -> bytes:
-    """An error's message may hold half of a surrogate pair."""
+    """Escape lone surrogates, which an error's message may hold and UTF-8 cannot."""
     return text.encode(errors="backslashreplace")
 
 
 def _packed(text: str) -> Markup:
-    """The browser unpacks it. In base64, no text of the job's can end the element."""
+    """Compress text for the browser to unpack. In base64, it cannot close its HTML element."""
     return Markup(base64.b64encode(gzip.compress(_encoded(text), 5, mtime=0)).decode())
 
 
 def _packed_json(data: object) -> Markup:
-    return _packed(json.dumps(data, separators=(",", ":"), allow_nan=False))
+    return _packed(json.dumps(to_plain(data), separators=(",", ":"), allow_nan=False))
 
 
 def _utc(moment: float) -> str:

@@ -11,6 +11,7 @@ from rankscope._base.text import plural, rank_list, size
 from rankscope._base.values import shorten
 from rankscope._report import periods, tables, tracebacks
 from rankscope._report.page import ranks
+from rankscope._report.page.curves import Curve
 from rankscope._report.report import Report
 
 _MAX_CARDS = 20
@@ -44,7 +45,7 @@ _CURVES = {
 class Excerpt(NamedTuple):
     title: str
     remark: str
-    parts: list[tracebacks.Part]
+    parts: list[tracebacks.TextPart]
     is_blamed: bool
 
 
@@ -154,18 +155,18 @@ def _by_rank(finding: dict[str, Any], measures: Mapping[str, ranks.Measure]) -> 
     ]
 
 
-def _over_time(finding: dict[str, Any], curves: Mapping[str, Any]) -> list[str]:
+def _over_time(finding: dict[str, Any], curves: Mapping[str, Curve]) -> list[str]:
     """A metric that the evidence names speaks for itself, in the series that were not finite."""
-    named = [curve for curve in curves.values() if curve["name"] in _named(finding)]
-    broken = [c for c in named if any("nonfinite" in line for line in c["lines"].values())]
+    named = [curve for curve in curves.values() if curve.name in _named(finding)]
+    broken = [c for c in named if any(line.nonfinite for line in c.lines.values())]
     if named:
-        return [curve["key"] for curve in broken or named]
+        return [curve.key for curve in broken or named]
     keys = [*_implied(finding, _CURVES), *map(ranks.phase_curve, _named(finding))]
     return [key for key in keys if key in curves]
 
 
 def _charts(
-    finding: dict[str, Any], measures: Mapping[str, ranks.Measure], curves: Mapping[str, Any]
+    finding: dict[str, Any], measures: Mapping[str, ranks.Measure], curves: Mapping[str, Curve]
 ) -> list[tuple[str, str]]:
     by_rank = [("measure", key) for key in _by_rank(finding, measures)]
     by_time = [("curve", key) for key in _over_time(finding, curves)]
@@ -173,7 +174,7 @@ def _charts(
 
 
 def build(
-    report: Report, measures: Mapping[str, ranks.Measure], curves: Mapping[str, Any]
+    report: Report, measures: Mapping[str, ranks.Measure], curves: Mapping[str, Curve]
 ) -> list[Card]:
     """The gravest first, and of those the latest attempt's, which is what ended the job."""
     ordered = sorted(report.findings, key=tables.gravity)

@@ -1,4 +1,5 @@
-// Plotly draws marks and axes. Captions, legends and tooltips are ours, so they wrap and stay text.
+// What all charts share. Plotly draws the marks and axes. Captions, legends and tooltips are plain
+// elements, so that they can wrap, and so that Plotly does not read the job's text as markup.
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 const byTouch = matchMedia("(pointer: coarse), (max-width: 700px)");
@@ -6,7 +7,7 @@ const darkMode = matchMedia("(prefers-color-scheme: dark)");
 const captionOf = (title, unit) => (unit ? `${title} (${unit})` : title);
 const dateOf = (offset) => clock.shifted(data.start + offset);
 
-// What a tap has called up stays until the next one, wherever a mouse may be resting.
+// The kind of pointer that was last used. After a touch, a tooltip stays until the next touch.
 let lastPointer;
 
 function showTooltip(text, { clientX, clientY }) {
@@ -30,20 +31,20 @@ function addLegend(parent, entries) {
 }
 
 function listen(element) {
-  const tell = ({ points: [point], event }) => {
+  const showPoint = ({ points: [point], event }) => {
     const box = element.getBoundingClientRect();
     const place = event?.clientX
       ? event
       : { clientX: point.bbox.x0, clientY: box.top + box.height / 2 };
     showTooltip(element.describe(point), place);
   };
-  element.on("plotly_hover", tell);
+  element.on("plotly_hover", showPoint);
   element.on("plotly_click", (click) => {
-    tell(click);
+    showPoint(click);
     element.choose?.(click.points[0]);
   });
   element.on("plotly_unhover", () => lastPointer === "touch" || hideTooltip());
-  // Plotly takes one tap, and the click that follows it, for two.
+  // Plotly takes one tap for a double click, so the zoom is reset only where dragging zooms.
   element.on("plotly_doubleclick", () => element.layout.dragmode && view.change({ zoom: "" }));
   element.on("plotly_relayout", (change) => {
     if (!("xaxis.range[0]" in change)) return;
@@ -85,7 +86,7 @@ function plot(figure, { title, legend, note = "", traces, layout, describe, choo
       margin: { l: 44, r: 10, t: 14, b: 20 },
       showlegend: false,
       hovermode: "closest",
-      // Under a finger, a drag must scroll the page.
+      // On a touch screen, dragging must scroll the page.
       dragmode: byTouch.matches || layout.xaxis.type !== "date" ? false : "zoom",
       ...layout,
       width: element.clientWidth,
@@ -125,8 +126,8 @@ function timeAxis(figure) {
   };
 }
 
-// The ranks that stand apart from the crowd, each with its colour. Red says that it is at fault.
-function singledOut(blamed, present, isAtFault = true) {
+// Returns the colours of the blamed ranks and the picked one. Red is used only with `isAtFault`.
+function highlighted(blamed, present, isAtFault = true) {
   const paints = isAtFault
     ? ["culprit", "warning", "hung", "suspect"]
     : ["failed", "optimizer", "forward", "backward"];

@@ -12,7 +12,7 @@ const PALETTE = [
   "#8793a3",
 ];
 
-// Where each finding began, with its number.
+// Returns a numbered line at the start of each finding. Of two that are close, the graver stays.
 function findingLines() {
   const [since, until] = timeRange().map((offset) => data.start + offset);
   const marks = data.timeline.marks.filter(({ at }) => at >= since && at <= until);
@@ -41,7 +41,7 @@ function findingLines() {
 
 const nameOf = (rank) => (rank === null ? "the process" : `rank ${rank}`);
 
-// Each run of values that were not finite, the first first. Its mark is where the line breaks off.
+// Returns the runs of non-finite values, the earliest first, each marked at the last finite value.
 function nonfiniteRuns(curve, ranks) {
   const [since, until] = timeRange();
   const runs = ranks.flatMap((rank) => {
@@ -78,7 +78,7 @@ function shaded(runs) {
 const stepOf = (point) =>
   Number.isInteger(point.step) ? `step ${counted(point.step)}` : aboutStep(point.rank, point.at);
 
-// As `nan at step 7 on rank 1, and on 2 other ranks`. The first point is the one that is named.
+// Describes the first point, as in `nan at step 7 on rank 1, and on 2 other ranks`.
 function remarkOn(points, unit) {
   const [first] = points;
   const others = new Set(points.map((point) => point.rank)).size - 1;
@@ -90,7 +90,7 @@ function remarkOn(points, unit) {
   ].join("");
 }
 
-// Plotly prefers the small points of a line to the mark that lies over them.
+// Returns the point under the pointer. Plotly reports a line's point even if a mark covers it.
 function pointedAt({ x, y, xaxis, yaxis, customdata }, marked) {
   const covering = marked.flatMap((trace) =>
     trace.customdata.filter(
@@ -111,7 +111,7 @@ function leftUndrawn(curve, ranks) {
   return notes;
 }
 
-// The part of a line that is in view, with a point more at each end, so that the y axis fits it.
+// Returns the visible part of a line, plus a point at each end, so that the y axis fits the zoom.
 function inView({ x, y }, rank) {
   const [since, until] = timeRange();
   const crosses = (a, b) => a !== null && b !== null && a <= until && b >= since;
@@ -120,11 +120,11 @@ function inView({ x, y }, rank) {
   return x.flatMap((at, i) => (isKept(at, i) ? [{ at, value: y[i], rank }] : []));
 }
 
-// As evidence, only the blamed have a colour. Otherwise, of a few ranks, each has its own.
+// In a finding's chart only the blamed ranks have a colour. Elsewhere all do, if they are few.
 function drawCurve(figure, curve, blamed, isEvidence = false) {
   const ranks = Object.keys(curve.lines).map((key) => JSON.parse(key));
-  const named = singledOut(blamed, (rank) => rank in curve.lines);
-  const isSingledOut = new Set(named.keys());
+  const named = highlighted(blamed, (rank) => rank in curve.lines);
+  const isHighlighted = new Set(named.keys());
   if (
     !(isEvidence && named.size) &&
     ranks.length <= PALETTE.length &&
@@ -132,9 +132,9 @@ function drawCurve(figure, curve, blamed, isEvidence = false) {
   ) {
     ranks.forEach((rank, i) => named.has(rank) || named.set(rank, PALETTE[i]));
   }
-  const crowd = ranks.filter((rank) => !named.has(rank));
+  const others = ranks.filter((rank) => !named.has(rank));
   const groups = [
-    [crowd, colour("others")],
+    [others, colour("others")],
     ...[...named].reverse().map(([rank, paint]) => [[rank], paint]),
   ]
     .filter(([members]) => members.length)
@@ -187,7 +187,7 @@ function drawCurve(figure, curve, blamed, isEvidence = false) {
     customdata: points,
     marker: { size: 4 },
     mode: points.length < 25 * Math.min(members.length, 8) ? "lines+markers" : "lines",
-    line: { color: paint, width: members.length === 1 && isSingledOut.has(members[0]) ? 2 : 1.2 },
+    line: { color: paint, width: members.length === 1 && isHighlighted.has(members[0]) ? 2 : 1.2 },
     x: points.map((point) => (point.at === null ? null : clock.stamp(data.start + point.at))),
     y: points.map((point) => (point.value === null ? null : point.value / size)),
   }));

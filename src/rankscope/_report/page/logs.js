@@ -1,17 +1,22 @@
-// The lines that match, a screenful at a time, so that the page scrolls as one.
+// The log viewer. It shows a screenful of lines at a time, so that it needs no scroll bar.
 
 const LINES_AT_ONCE = 60;
 let logs;
+
+// The rows are stored as arrays, to keep the page small.
+function namedRow([milliseconds, attempt, rank, level, text]) {
+  return { at: milliseconds / 1000, attempt, rank, level, text };
+}
 
 function matchingLines() {
   const [rank, attempt, level] = ["rank", "attempt", "level"].map(view.number);
   const words = view.text("search").toLowerCase();
   return logs.rows.filter(
     (row) =>
-      (attempt === null || row[1] === attempt) &&
-      (rank === null || row[2] === rank) &&
-      row[3] >= level &&
-      (!words || row[4].toLowerCase().includes(words)),
+      (attempt === null || row.attempt === attempt) &&
+      (rank === null || row.rank === rank) &&
+      row.level >= level &&
+      (!words || row.text.toLowerCase().includes(words)),
   );
 }
 
@@ -32,10 +37,10 @@ function showLines(rows, start, end, moment) {
   let day = "";
   const addMark = () =>
     add(list, "div", `${clock.stamp(moment).slice(11)} the finding's moment`, "mark");
-  rows.slice(start, end).forEach(([at, attempt, rank, level, text], i) => {
+  rows.slice(start, end).forEach(({ at, attempt, rank, level, text }, i) => {
     const [date, time] = clock.stamp(at).split(" ");
     if (date !== day) add(list, "div", `${(day = date)} ${clock.zone}`, "day");
-    if (moment && at >= moment && !(rows[start + i - 1]?.[0] >= moment)) addMark();
+    if (moment && at >= moment && !(rows[start + i - 1]?.at >= moment)) addMark();
     const line = add(list, "div", "", `line level${level}`);
     add(line, "span", time);
     add(
@@ -47,7 +52,7 @@ function showLines(rows, start, end, moment) {
     );
     add(line, "div", text);
   });
-  if (moment && end >= rows.length && rows.at(-1)?.[0] < moment) addMark();
+  if (moment && end >= rows.length && rows.at(-1)?.at < moment) addMark();
   const shown = Math.min(end, rows.length) - start;
   byId("count").textContent =
     `${shown < rows.length ? `${shown} of ` : ""}${plural(rows.length, "line")}.${leftOut()}`;
@@ -62,11 +67,11 @@ function showLines(rows, start, end, moment) {
   });
 }
 
-// The last lines, or those around the moment that a finding has linked to.
+// Shows the last lines, or those around the moment that a finding has linked to.
 function drawLogs() {
   const rows = matchingLines();
   const moment = view.number("at") === null ? null : data.start + view.number("at");
-  const next = moment ? rows.findIndex(([at]) => at >= moment) : -1;
+  const next = moment ? rows.findIndex(({ at }) => at >= moment) : -1;
   const start = Math.max(
     moment ? (next < 0 ? rows.length : next) - 12 : rows.length - LINES_AT_ONCE,
     0,

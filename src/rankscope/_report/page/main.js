@@ -1,7 +1,7 @@
-// Unpacking, and tying the controls and links to the view.
+// Starting the page: unpacking its data, and connecting the controls and links to the view.
 
 const CURVES_AT_FIRST = 7;
-// A link sets these anew. What else the reader has chosen stays.
+// Following a link to a section resets these choices. The reader's other choices stay.
 const SET_BY_LINK = { logs: ["rank", "attempt", "level", "search", "at"] };
 const drawnFor = new WeakMap();
 
@@ -14,7 +14,7 @@ async function unpack(id) {
   ).text();
 }
 
-// Draws a part if it can be seen, and something that it depends on has changed.
+// Redraws an element if it is visible, and its size, the theme or a choice in `names` has changed.
 function refresh(element, names, drawIt) {
   const state = JSON.stringify([
     element.clientWidth,
@@ -37,7 +37,7 @@ const curveOf = (key) => data.curves.find((curve) => curve.key === key);
 function drawCurves(grid) {
   const chosen = curveOf(view.text("metric"));
   const curves = [...new Set([chosen, ...data.curves].filter(Boolean))].slice(0, CURVES_AT_FIRST);
-  // Every figure must be in the grid before a chart measures its own.
+  // All figures are added first, since their number sets the width of each chart.
   while (grid.children.length < curves.length) add(grid, "figure");
   curves.forEach((curve, i) => drawCurve(grid.children[i], curve, data.blamed));
 }
@@ -88,7 +88,7 @@ function fillControls() {
     ...data.curves.map((curve) => [curve.key, curve.title]),
   ]);
   control("metric").hidden = rest <= 0;
-  const attempts = [...new Set(logs.rows.map((row) => row[1]))].filter(
+  const attempts = [...new Set(logs.rows.map((row) => row.attempt))].filter(
     (attempt) => attempt !== null,
   );
   addOptions(
@@ -109,7 +109,7 @@ function follow(event) {
 async function start() {
   const [facts, lines, plotly] = await Promise.all(["data", "logs", "plotly"].map(unpack));
   [data, logs] = [JSON.parse(facts), JSON.parse(lines)];
-  for (const row of logs.rows) row[0] /= 1000; // From milliseconds.
+  logs.rows = logs.rows.map(namedRow);
   add(document.body, "script", plotly);
   fillControls();
   document.addEventListener("input", ({ target }) =>

@@ -3,7 +3,7 @@
 const MAX_BARS = 8;
 const MAX_DOTS = 1500;
 
-// Of more ranks than there are pixels: the lowest and highest of each stretch.
+// With more ranks than pixels, keeps only the lowest and the highest dot of each stretch.
 function extremesOf(dots) {
   const stretch = Math.ceil((2 * dots.length) / MAX_DOTS);
   if (stretch <= 2) return dots;
@@ -67,7 +67,7 @@ function drawBars(figure, measure, named) {
 function drawMeasure(figure, measure, blamed) {
   const values = valuesOf(measure);
   const isEvidence = data.evidence.includes(measure.key);
-  const named = singledOut(blamed, (rank) => values.has(rank), isEvidence);
+  const named = highlighted(blamed, (rank) => values.has(rank), isEvidence);
   if (rankCount() <= MAX_BARS) return drawBars(figure, measure, named);
   const crowd = [...values].filter(([rank]) => !named.has(rank));
   const largest = largestOf(measure.values);
@@ -80,11 +80,11 @@ function drawMeasure(figure, measure, blamed) {
     x: points.map(([rank]) => rank),
     y: points.map(([, value]) => value / size),
   });
-  const said = (rank) => `rank ${rank}: ${quantity(values.get(rank), measure.unit)}`;
+  const labelOf = (rank) => `rank ${rank}: ${quantity(values.get(rank), measure.unit)}`;
   const others =
     crowd.length > 1
       ? `${plural(crowd.length, named.size ? "other rank" : "rank")}, median ${quantity(median(crowd.map(([, value]) => value)), measure.unit)}`
-      : crowd.length && said(crowd[0][0]);
+      : crowd.length && labelOf(crowd[0][0]);
   const [low, high] = [Math.min, Math.max].map(
     (pick) => measure.values.reduce((a, b) => pick(a, b)) / size,
   );
@@ -93,7 +93,7 @@ function drawMeasure(figure, measure, blamed) {
   plot(figure, {
     title: captionOf(measure.title, unit),
     legend: [
-      ...[...named].map(([rank, paint]) => [said(rank), paint]),
+      ...[...named].map(([rank, paint]) => [labelOf(rank), paint]),
       ...(others ? [[others, colour("others")]] : []),
     ],
     note:
@@ -123,7 +123,7 @@ function drawMeasure(figure, measure, blamed) {
       },
       yaxis: { range: [Math.min(0, low) - room, Math.max(0, high) + room] },
     },
-    describe: (point) => `${said(point.x)}\n${measure.title}\nhost ${data.ranks.hosts[point.x]}`,
+    describe: (point) => `${labelOf(point.x)}\n${measure.title}\nhost ${data.ranks.hosts[point.x]}`,
     choose: (point) => view.change({ rank: point.x }),
   });
 }

@@ -10,7 +10,8 @@ function valuesOf(measure) {
   return measure.byRank;
 }
 
-// All ranks if they are few. Otherwise the blamed, the picked, and three that span the rest.
+// Chooses all ranks if they are few. Otherwise it chooses the blamed ranks, the picked one, and the
+// busiest, median and idlest of the rest.
 function phaseRows(work) {
   if (work.size <= MAX_PHASE_ROWS) return [...work.keys()].map((rank) => [rank, ""]);
   const named = new Set([...data.blamed, view.number("rank")].filter((rank) => work.has(rank)));
@@ -83,7 +84,7 @@ function describeRank(rank) {
   ].join(" ");
 }
 
-// The picked rank's measures, those farthest from the other ranks' median first.
+// Lists the picked rank's measures, those farthest from the other ranks' median first.
 function drawComparison(parent, rank) {
   parent.replaceChildren();
   const rows = data.measures

@@ -12,9 +12,9 @@ from rankscope._base.records import Attributes
 from rankscope._base.values import shorten
 from rankscope._report import periods, tables
 from rankscope._report.attempts import AttemptSummary
-from rankscope._report.measurements import STEP
+from rankscope._report.reading.measurements import STEP
+from rankscope._report.reading.processes import Process
 from rankscope._report.report import Report
-from rankscope._report.sources import Process
 
 ATTEMPT = "{attempt}"
 OWN_WORK, WAITED, TROUBLE = "step:work", f"waited:{ATTEMPT}", f"trouble:{ATTEMPT}"
@@ -167,8 +167,8 @@ def measures(report: Report, always: Sequence[int]) -> dict[str, Measure]:
 
 def directory(report: Report, processes: Sequence[Process]) -> dict[str, Any]:
     """By rank: its last host, and how each of the main attempts ended for it."""
-    workers = sorted(processes, key=lambda process: process.resource.get(names.ATTEMPT, 0))
-    hosts = {p.rank: p.resource.get(names.HOST, "") for p in workers if p.rank is not None}
+    workers = sorted(processes, key=lambda process: process.resource.attempt)
+    hosts = {p.rank: p.resource.host for p in workers if p.rank is not None}
     hosts |= {w.rank: w.host for attempt in report.attempts for w in attempt.workers}
     hosts = dict.fromkeys(tables.blamed(report), "") | hosts
     endings = {

@@ -1,20 +1,22 @@
-// A y axis on which neither a wide range nor a spike flattens the rest of a curve.
+// Choosing a y axis on which neither a wide range nor a spike flattens the rest of a curve.
 
-const LOG_ABOVE = 20; // Times the median.
+// The scale is logarithmic if the highest value is more than this many times the median.
+const LOG_ABOVE = 20;
 // How far beyond the usual values, from `low` to `high`, a spike may lie and still be on the scale.
 const REACH = {
   linear: (low, high) => Math.max(20 * (high - low), 5 * Math.abs(high)),
   log: (low, high) => Math.max(2 * (high - low), 3), // In powers of ten.
 };
 
-// `lines` has each rank's values. What lies beyond the `low` and `high` returned is marked there.
+// `lines` has each rank's values. Values outside the returned `low` and `high` are drawn as marks
+// at the edge of the chart.
 function fitScale(lines, unit) {
   const sorted = lines.filter((line) => line.length).map((line) => line.toSorted((a, b) => a - b));
   const outermost = (pick, share) =>
     pick(...sorted.map((line) => line[Math.round(share * (line.length - 1))]));
   const [lowest, highest] = [outermost(Math.min, 0), outermost(Math.max, 1)];
   const asked = view.text("scale");
-  const isAmount = ["s", "By"].includes(unit); // In these a brief rise is often the whole point.
+  const isAmount = ["s", "By"].includes(unit); // Their spikes matter, so none is cut off.
   const isWide = !isAmount && highest > LOG_ABOVE * median(sorted.map(median));
   const type = lowest > 0 && (asked ? asked === "log" : isWide) ? "log" : "linear";
   const whole = { type, low: -Infinity, high: Infinity };

@@ -1,23 +1,23 @@
-// From a time to a step and back, by a rank's count of steps at each snapshot.
+// Converting between times and step numbers, by interpolating a rank's count of steps.
 
-// The stretches in which a rank's count rose, each as [since, until, from, to].
+// Returns the stretches of time in which a rank's count of steps rose.
 function risesOf(rank) {
   const lines = curveOf(data.steps)?.lines ?? {};
   const line = lines[rank] ?? Object.values(lines)[0];
   if (!line) return [];
   const { x, y } = line;
   line.rises ??= x.flatMap((at, i) =>
-    at !== null && y[i + 1] > y[i] ? [[at, x[i + 1], y[i], y[i + 1]]] : [],
+    at !== null && y[i + 1] > y[i] ? [{ start: at, end: x[i + 1], from: y[i], to: y[i + 1] }] : [],
   );
   return line.rises;
 }
 
 // A value belongs to the step that has just been counted, and steps are numbered from 0.
 function stepAt(rank, at) {
-  const rise = risesOf(rank).findLast(([since]) => since <= at + 0.01);
+  const rise = risesOf(rank).findLast(({ start }) => start <= at + 0.01);
   if (!rise) return null;
-  const [since, until, from, to] = rise;
-  return Math.round(from + (to - from) * Math.min((at - since) / (until - since), 1)) - 1;
+  const { start, end, from, to } = rise;
+  return Math.round(from + (to - from) * Math.min((at - start) / (end - start), 1)) - 1;
 }
 
 function aboutStep(rank, at) {
@@ -25,18 +25,18 @@ function aboutStep(rank, at) {
   return step === null ? "" : `about step ${counted(step)}`;
 }
 
-// Round numbers of steps, along the top of a chart that is `width` pixels wide.
+// Returns labels at round step numbers, for the top of a chart that is `width` pixels wide.
 function stepLabels(rank, width) {
   const [since, until] = timeRange();
-  const rises = risesOf(rank).filter((rise) => rise[1] >= since && rise[0] <= until);
+  const rises = risesOf(rank).filter(({ start, end }) => end >= since && start <= until);
   if (!rises.length) return [];
   const gap = ((until - since) * 64) / width;
-  const pace = median(rises.map(([start, end, from, to]) => (to - from) / (end - start)));
+  const pace = median(rises.map(({ start, end, from, to }) => (to - from) / (end - start)));
   const power = 10 ** Math.floor(Math.log10(Math.max(gap * pace, 1)));
   const every = power * [1, 2, 5, 10].find((factor) => factor * power >= gap * pace);
   const labels = [];
   let reached = -Infinity;
-  for (const [start, end, from, to] of rises) {
+  for (const { start, end, from, to } of rises) {
     for (let step = Math.ceil((from - 1) / every) * every; step < to; step += every) {
       const at = start + ((end - start) * (step + 1 - from)) / (to - from);
       if (at > until - gap / 3) break;

@@ -1,5 +1,5 @@
 "use strict";
-// What the reader has chosen lives in the URL, and everything on the page is drawn from it.
+// Shared helpers, and the view: the reader's choices, which are kept in the URL's fragment.
 
 let data;
 const byId = (id) => document.getElementById(id);
@@ -8,7 +8,7 @@ const rankCount = () => Object.keys(data.ranks.hosts).length;
 const counted = (count) => count.toLocaleString("en-US");
 const plural = (count, noun) => `${counted(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-// The job's text only ever reaches the page through `textContent`.
+// Adds an element. The job's text is only ever set as `textContent`, so it cannot become markup.
 function add(parent, tag, text = "", className = "") {
   const child = parent.appendChild(document.createElement(tag));
   child.textContent = text;
@@ -31,19 +31,19 @@ const view = {
     const [since, until] = view.text("zoom").split("~").map(parseFloat);
     return since < until && since > -1e9 && until < 1e9 ? [since, until] : null;
   },
-  // A followed link is a step in the history. A changed control only amends the present step.
-  change(changes, isStep = false) {
+  // Following a link adds an entry to the browser's history. Changing a control does not.
+  change(changes, addsHistory = false) {
     const next = view.read();
     for (const [name, value] of Object.entries({ show: "", ...changes })) {
       if (value === "") next.delete(name);
       else next.set(name, value);
     }
-    history[isStep ? "pushState" : "replaceState"](null, "", `#${next}`);
+    history[addsHistory ? "pushState" : "replaceState"](null, "", `#${next}`);
     draw()?.scrollIntoView();
   },
 };
 
-// One offset serves the whole page: the reader's at the job's start, or none.
+// All times are shown in one zone: UTC, or the reader's offset as it was at the job's start.
 const clock = {
   get local() {
     return -new Date(data.start * 1000).getTimezoneOffset();
@@ -58,14 +58,14 @@ const clock = {
   get zone() {
     return clock.nameOf(clock.offset);
   },
-  // Milliseconds that read as the zone's own time when they are taken for UTC.
+  // Plotly knows no time zones, so it is given milliseconds that are shifted by the offset.
   shifted: (at) => (at + clock.offset * 60) * 1000,
-  // A date drops fractions, and a float may fall just short of its whole millisecond.
+  // `Date` truncates, so 0.01 is added in case a float falls just short of a whole millisecond.
   stamp: (at) => new Date(clock.shifted(at) + 0.01).toISOString().slice(0, 23).replace("T", " "),
   full: (at) => `${clock.stamp(at).slice(0, 19)} ${clock.zone}`,
 };
 
-// The unit in which values up to `largest` read best, and its size.
+// Returns the name and size of the unit in which values up to `largest` read best.
 function scaleFor(unit, largest) {
   const steps = {
     s: [

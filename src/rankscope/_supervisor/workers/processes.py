@@ -1,22 +1,17 @@
 """What the kernel knows of a worker's processes, and the little that is ever done to them."""
 
-import json
 import mmap
 import os
 import resource
-import shutil
 import signal
-import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
 
-from rankscope._base.interpreter.stacks import StackFrame
 from rankscope._base.status import Status
 
-_PY_SPY_PATIENCE_S = 10
 # How long a worker's thread may take to get the GIL and act on SIGTERM.
 _SIGTERM_PATIENCE_S = 1.5
 
@@ -43,27 +38,6 @@ def _has_unread_sigterm(pid: int, descriptor: int, pipe: Sequence[int]) -> bool:
                 file.write(numbers := file.read(256) or b"")
                 return signal.SIGTERM in numbers
     return False
-
-
-def _py_spy(pid: int, *options: str) -> str:
-    if (program := shutil.which("py-spy")) is None:
-        return ""
-    try:
-        command = [program, "dump", *options, "--pid", str(pid)]
-        return subprocess.run(
-            command, capture_output=True, timeout=_PY_SPY_PATIENCE_S, stdin=subprocess.DEVNULL
-        ).stdout.decode(errors="replace")
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-
-
-def stack_from_outside(pid: int) -> list[StackFrame]:
-    """The main thread's, where py-spy can get it. It only reads the process's memory."""
-    with suppress(ValueError, LookupError, TypeError):
-        threads = json.loads(_py_spy(pid, "--nonblocking", "--json"))
-        main = next((each for each in threads if each["thread_name"] == "MainThread"), threads[-1])
-        return [(f["filename"], f["line"], f["name"]) for f in reversed(main["frames"])]
-    return []
 
 
 class Processes:
@@ -185,13 +159,3 @@ class Processes:
         for process in self._family():
             with suppress(psutil.Error):
                 process.kill()
-
-    def native_stack(self, pid: int) -> list[str]:
-        """The main thread's C frames inside its last Python call, where py-spy can get them."""
-        shown = _py_spy(pid, "--native")
-        frames = []
-        for line in shown.partition(f"Thread {pid} ")[2].split("\n")[1:]:
-            if not line.startswith(" ") or ".py:" in line:
-                break
-            frames.append(f"[native] {line.strip()[:200]}")
-        return frames[:12][::-1]

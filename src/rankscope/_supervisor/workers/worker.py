@@ -12,6 +12,7 @@ from rankscope._diagnosis import errors
 from rankscope._diagnosis.evidence import Condition, Rank
 from rankscope._diagnosis.exits import Departure, classify
 from rankscope._diagnosis.wait_graph import gave_up
+from rankscope._supervisor.workers import py_spy
 from rankscope._supervisor.workers.memory import MemoryHistory
 from rankscope._supervisor.workers.processes import Processes
 from rankscope._supervisor.workers.status_server import Inbox
@@ -235,7 +236,7 @@ class WatchedWorker:
         if is_stuck and "native_stack" not in fetched:
             self._request_detail()
             fetched["native_stack"] = None
-            start_thread("py-spy", lambda: fetched.update(native_stack=processes.native_stack(pid)))
+            start_thread("py-spy", lambda: fetched.update(native_stack=py_spy.native_stack(pid)))
 
     def fetch_stack_if_frozen(self, now: float) -> None:
         if self._condition(now) == "unresponsive":
