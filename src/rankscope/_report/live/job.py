@@ -8,7 +8,7 @@ from typing import TypeVar
 from rankscope._base import names
 from rankscope._export.journal import layout, reader
 from rankscope._export.journal.layout import Category
-from rankscope._report.reading.moments import MetricKey, RecentMoments
+from rankscope._report.reading.moments import RecentMoments
 from rankscope._report.reading.processes import attempt_starts, resource_of
 from rankscope._report.reading.runs import Run, RunFolder
 from rankscope._report.report import Report, outline
@@ -41,7 +41,7 @@ class LiveNode:
         return has_news or was_alive != self.alive
 
     def gauge(self, name: str, subject: str | int | None = None) -> float | None:
-        return self.gauges.now.values.get(MetricKey(name, subject))
+        return self.gauges.now.value(name, subject)
 
 
 class LiveWorker:

@@ -13,10 +13,14 @@ _SILENT_S = 3
 _OVERDUE_S, _OVERDUE_STEPS = 5.0, 3.0
 # A smaller lag, as a share of the step, is noise, and would only shuffle the rows.
 _LATE_SHARE = 0.05
-_CLOCKS = (
-    (names.PHASE_DEVICE_DURATION, names.WAITING_DEVICE_DURATION),
-    (names.PHASE_DURATION, names.WAITING_DURATION),
-)
+# The series of each phase, and of waiting: on the device's clock, and else on the host's.
+_CLOCKS = [
+    ({phase: MetricKey(phases, phase) for phase in names.PHASES}, MetricKey(waiting))
+    for phases, waiting in (
+        (names.PHASE_DEVICE_DURATION, names.WAITING_DEVICE_DURATION),
+        (names.PHASE_DURATION, names.WAITING_DURATION),
+    )
+]
 
 
 class Trouble(IntEnum):
@@ -52,7 +56,7 @@ class RankRow:
 
     def own(self, name: str) -> float | None:
         """Return a gauge or a counter that the rank's own process keeps."""
-        return self.worker.moments.now.values.get(MetricKey(name)) if self.worker else None
+        return self.worker.moments.now.value(name) if self.worker else None
 
     @property
     def has_bad_loss(self) -> bool:
@@ -85,9 +89,9 @@ def _add_progress(row: RankRow, moments: RecentMoments, is_stepping: bool) -> No
     since = moments.before if now.mean(STEP, moments.before) else None
     row.steps, row.step_s, row.loss = now.steps or None, now.mean(STEP, since), now.loss
     for phases, waiting in _CLOCKS:
-        means = {phase: now.mean(MetricKey(phases, phase), since) or 0.0 for phase in names.PHASES}
+        means = {phase: now.mean(key, since) or 0.0 for phase, key in phases.items()}
         if whole := sum(means.values()):
-            means["waiting"] = now.mean(MetricKey(waiting), since) or 0.0
+            means["waiting"] = now.mean(waiting, since) or 0.0
             row.shares = {phase: mean / whole for phase, mean in means.items()}
             break
     if is_stepping and now.first_step_at:

@@ -41,6 +41,7 @@ class CallTime(NamedTuple):
 
 
 STEP = MetricKey(names.STEP_DURATION)
+_NO_CALLS = CallTime()
 
 
 def _in_history(name: str) -> bool:
@@ -59,8 +60,7 @@ class Moment:
         self.time = totals.time if totals else 0.0
         self.is_delta = False
         self.first_step_at: float | None = None
-        self.values: dict[MetricKey, float] = {}
-        """Gauges and counters."""
+        self._values: dict[tuple[str, str | int | None], float] = {}
         self.timings: dict[MetricKey, CallTime] = {}
         self.losses: dict[LossSeries, float] = {}
         self.loss_extremes: dict[LossSeries, list[TimedValue]] = {}
@@ -87,13 +87,17 @@ class Moment:
         elif reading.kind == "histogram":
             self.timings[MetricKey.of(reading)] = CallTime(histogram.total, histogram.sum)
         else:
-            self.values[MetricKey.of(reading)] = reading.value
+            self._values[MetricKey.of(reading)] = reading.value
             if name == names.STEPS and not reading.is_delta:
                 self.first_step_at = reading.start
 
+    def value(self, name: str, subject: str | int | None = None) -> float | None:
+        """Return a gauge's last value, or a counter's total."""
+        return self._values.get((name, subject))
+
     @property
     def steps(self) -> int:
-        return int(self.values.get(MetricKey(names.STEPS), 0))
+        return int(self.value(names.STEPS) or 0)
 
     @property
     def loss(self) -> float | None:
@@ -101,8 +105,8 @@ class Moment:
 
     def mean(self, key: MetricKey, since: "Moment | None" = None) -> float | None:
         """Return the mean duration since an earlier moment, or since the process began."""
-        now = self.timings.get(key, CallTime())
-        before = since.timings.get(key, CallTime()) if since else CallTime()
+        now = self.timings.get(key, _NO_CALLS)
+        before = since.timings.get(key, _NO_CALLS) if since else _NO_CALLS
         calls = now.calls - before.calls
         return (now.total_s - before.total_s) / calls if calls > 0 else None
 
