@@ -13,7 +13,8 @@ from rankscope._base.system.helpers import peer_of
 from rankscope._base.text import plural, rank_list, seconds
 from rankscope._cli import CommandError
 from rankscope._cli.choice import Choice, note
-from rankscope._model.codec import Invalid, Struct, from_json
+from rankscope._model.codec import Invalid, from_json
+from rankscope._model.messages import NodeStacks, RankStack
 from rankscope._report import screen
 from rankscope._report.live.job import LiveNode
 from rankscope._report.reading.runs import Run
@@ -29,22 +30,6 @@ _CONDITIONS = {
     "unobserved": "not heard from: still starting, or not a Python with rankscope",
     "unanswered": "gave no answer in time",
 }
-
-
-class RankStack(Struct):
-    rank: int
-    pid: int | None
-    condition: str
-    frames: list[str]
-    steps: int
-    idle_s: float
-
-
-class StacksReply(Struct):
-    """A supervisor's answer."""
-
-    pid: int
-    ranks: list[RankStack]
 
 
 def _hosts(nodes: Sequence[LiveNode]) -> str:
@@ -75,7 +60,7 @@ def _reply(connection: socket.socket, deadline: float) -> list[RankStack]:
         text = file.read()
     if not text:
         raise ConnectionRefusedError("it answers only the job's own user")
-    reply = from_json(StacksReply, text)
+    reply = from_json(NodeStacks, text)
     # A supervisor in a container has process ids of its own, which py-spy cannot use from here.
     for each in reply.ranks if reply.pid == peer_of(connection)[0] else ():
         if each.pid and each.condition in ("stopped", "unresponsive") and not each.frames:

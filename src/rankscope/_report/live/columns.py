@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rankscope._base import names
 from rankscope._base.text import seconds, size
-from rankscope._report.live.ranks import RankRow
+from rankscope._report.live.ranks import TopRow
 from rankscope._report.screen import Cell
 
 
@@ -14,20 +14,20 @@ class NumberColumn(NamedTuple):
     """A column is hidden while no rank has a value in it."""
 
     title: str
-    value: Callable[[RankRow], float | None]
+    value: Callable[[TopRow], float | None]
     """`row.gauge` and `row.own` give any of rankscope's metrics, by its name."""
     format: Callable[[float], str]
     drop_order: int | None = None
     """A narrow terminal loses the column with the lowest number first. None keeps it always."""
-    style: Callable[[RankRow], str] = lambda row: ""
+    style: Callable[[TopRow], str] = lambda row: ""
     is_sparse: bool = False
     """Healthy ranks have no value, so the median is shown only if most ranks have one."""
 
-    def cell(self, row: RankRow) -> Cell:
+    def cell(self, row: TopRow) -> Cell:
         value = self.value(row)
         return Cell("" if value is None else self.format(value), self.style(row))
 
-    def median(self, rows: Sequence[RankRow]) -> str:
+    def median(self, rows: Sequence[TopRow]) -> str:
         values = [value for value in map(self.value, rows) if value is not None and value == value]
         if not values or (self.is_sparse and len(values) * 2 <= sum(bool(r.steps) for r in rows)):
             return ""

@@ -34,7 +34,7 @@ class Trouble(IntEnum):
 
 
 @dataclass
-class RankRow:
+class TopRow:
     rank: int
     node: LiveNode | None
     worker: LiveWorker | None
@@ -76,15 +76,15 @@ def _states_in_report(job: LiveJob) -> dict[int, tuple[str, Trouble]]:
         for worker in attempt.workers
     }
     for finding in reversed(job.report.findings):  # The root cause, listed first, wins.
-        if finding["attempt"] == job.attempt and finding["severity"] != "info":
-            is_error = finding["severity"] == "error"
-            state = finding["kind"].replace("_", " ") + "?" * (is_error and not finding["certain"])
+        if finding.attempt == job.attempt and finding.severity != "info":
+            is_error = finding.severity == "error"
+            state = finding.kind.replace("_", " ") + "?" * (is_error and not finding.certain)
             trouble = Trouble.BLAMED if is_error else Trouble.WARNED
-            found |= dict.fromkeys(finding["ranks"], (state, trouble))
+            found |= dict.fromkeys(finding.ranks, (state, trouble))
     return found
 
 
-def _add_progress(row: RankRow, moments: RecentMoments, is_stepping: bool) -> None:
+def _add_progress(row: TopRow, moments: RecentMoments, is_stepping: bool) -> None:
     now = moments.now
     since = moments.before if now.mean(STEP, moments.before) else None
     row.steps, row.step_s, row.loss = now.steps or None, now.mean(STEP, since), now.loss
@@ -105,10 +105,10 @@ def _add_progress(row: RankRow, moments: RecentMoments, is_stepping: bool) -> No
             row.idle_s = idle
 
 
-def _row(job: LiveJob, rank: int, is_running: bool, is_hung: bool) -> RankRow:
+def _row(job: LiveJob, rank: int, is_running: bool, is_hung: bool) -> TopRow:
     node, worker = job.nodes.get(rank), job.worker(rank)
     host = node.host if node else worker.host if worker else ""
-    row = RankRow(rank, node, worker, host, "stalled" if is_hung else "running")
+    row = TopRow(rank, node, worker, host, "stalled" if is_hung else "running")
     row.lag_s = row.gauge(names.COLLECTIVE_LAG) or 0.0
     if node is None:
         row.state = "running" if worker and worker.is_alive() else "ended"
@@ -123,14 +123,14 @@ def _row(job: LiveJob, rank: int, is_running: bool, is_hung: bool) -> RankRow:
     return row
 
 
-def rows(job: LiveJob) -> list[RankRow]:
+def rows(job: LiveJob) -> list[TopRow]:
     states, is_running, is_hung = _states_in_report(job), job.is_running, job.is_hung
     found = [_row(job, rank, is_running, is_hung) for rank in job.ranks]
     for row in found:
         row.state, row.trouble = states.get(row.rank, (row.state, row.trouble))
     step_s = next((row.step_s for row in found if row.step_s), math.inf)
 
-    def badness(row: RankRow) -> tuple[int, bool, float, float]:
+    def badness(row: TopRow) -> tuple[int, bool, float, float]:
         stopped_at = (row.steps or 0) if row.idle_s else math.inf
         lag = row.lag_s if row.lag_s >= _LATE_SHARE * step_s else 0.0
         return row.trouble, not row.has_bad_loss, stopped_at, -lag

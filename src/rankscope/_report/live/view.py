@@ -12,14 +12,14 @@ from rankscope._base.text import plural, seconds
 from rankscope._report import screen
 from rankscope._report.live import columns, ranks
 from rankscope._report.live.job import LiveJob
-from rankscope._report.live.ranks import RankRow, Trouble
+from rankscope._report.live.ranks import TopRow, Trouble
 from rankscope._report.screen import Cell, line
 
 _MAX_FINDINGS, _LINES_A_FINDING, _LEAST_ROWS = 4, 3, 3
 _STYLES = {Trouble.BLAMED: "bold red", Trouble.UNHEARD: "red", Trouble.WARNED: "yellow"}
 
 
-def _cells(row: RankRow) -> list[Cell | str]:
+def _cells(row: TopRow) -> list[Cell | str]:
     style, host = _STYLES.get(row.trouble, ""), row.host.partition(".")[0]
     numbers = (column.cell(row) for column in columns.COLUMNS)
     return [Cell(str(row.rank), style), host, Cell(row.state, style), *numbers]
@@ -40,7 +40,7 @@ def _title(job: LiveJob) -> Text:
     return title + line("".join(f", {part}" for part in parts))
 
 
-def _progress(job: LiveJob, rows: Sequence[RankRow]) -> str:
+def _progress(job: LiveJob, rows: Sequence[TopRow]) -> str:
     parts = []
     if steps := [row.steps for row in rows if row.steps]:
         parts.append(f"step {max(steps):,}")
@@ -61,20 +61,20 @@ def _findings(job: LiveJob) -> list[Text]:
     if job.report is None:
         return []
     report = job.report
-    current = [
-        f for f in report.findings if f["attempt"] == job.attempt and f["severity"] != "info"
-    ]
+    current = [f for f in report.findings if f.attempt == job.attempt and f.severity != "info"]
     lines = [
         line(
-            f"{time.strftime('%H:%M:%S', time.localtime(each['began_at']))} {each['summary']}",
-            "bold red" if each["severity"] == "error" else "yellow",
+            f"{time.strftime('%H:%M:%S', time.localtime(each.began_at))} {each.summary}",
+            "bold red" if each.severity == "error" else "yellow",
         )
         for each in current
     ]
-    lines[1:1] = [line(each["advice"]) for each in current[:1]]
-    said = [text for each in current for text in (each["summary"], each["advice"])]
-    hints = {attempt.hint for attempt in report.attempts}
-    others = [h for h in report.headlines if h not in hints and not any(s in h for s in said)]
+    lines[1:1] = [line(each.advice) for each in current[:1]]
+    others = [
+        each.text
+        for each in report.headlines
+        if not (each.is_hint or (each.finding and each.finding.attempt == job.attempt))
+    ]
     lines += [line(headline, "yellow") for headline in reversed(others)]
     if len(lines) > _MAX_FINDINGS + 1:
         more = len(lines) - _MAX_FINDINGS
@@ -82,7 +82,7 @@ def _findings(job: LiveJob) -> list[Text]:
     return lines
 
 
-def _state_counts(job: LiveJob, rows: Sequence[RankRow]) -> str:
+def _state_counts(job: LiveJob, rows: Sequence[TopRow]) -> str:
     states = Counter(row.state for row in rows)
     parts = [f"{count:,} {state}" for state, count in states.items()]
     for last in job.report.attempts[-1:] if job.report else ():

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rankscope._base import names
-from rankscope._diagnosis.goodput import RankTime, Training
+from rankscope._diagnosis.goodput import RankTime, training_of
+from rankscope._model.nodes import Training
 from rankscope._report.reading.moments import CallTime
 from rankscope._report.reading.series import Reading
 
@@ -88,7 +89,7 @@ class StepTimes:
 
     def training(self, attempt: int) -> Training:
         """A rank that recorded no training time is taken to have trained throughout its steps."""
-        return Training.of(
+        return training_of(
             [
                 RankTime(
                     each.first_step_at,
