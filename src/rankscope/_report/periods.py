@@ -1,4 +1,4 @@
-"""A finding's period and cost in words. The figures are the finding's own."""
+"""Putting a finding's period and cost into words. Its detector has worked out the figures."""
 
 from typing import NamedTuple
 
@@ -11,10 +11,10 @@ from rankscope._report.report import Report
 class Period(NamedTuple):
     since: float
     until: float
-    """For a finding that has not ended: the attempt's end, or the present."""
+    """If the finding has not ended, this is the attempt's end, or the present."""
     is_stall: bool
     is_failure: bool
-    """It happened at one moment, and the rest of the period is the attempt coming down."""
+    """A failure happens at one moment. The rest of its period is the attempt's teardown."""
 
     @property
     def length(self) -> float:
@@ -59,7 +59,7 @@ def _length(finding: Finding, period: Period, attempt: AttemptSummary) -> str:
 
 
 def course_of(finding: Finding, period: Period, report: Report) -> str:
-    """What follows the time at which it began, as in `12 s into attempt 0, and lasted 22 s`."""
+    """Return the words after a finding's time, as in `12 s into attempt 0, and lasted 22 s`."""
     if (attempt := attempt_of(finding, report)) is None:
         return f"in attempt {finding.attempt}."
     words = f"{seconds(max(period.since - attempt.started_at, 0))} into attempt {attempt.attempt}"

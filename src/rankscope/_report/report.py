@@ -22,8 +22,9 @@ from rankscope._report.reading.runs import Run
 from rankscope._report.reading.steps import MeanStep
 
 _MAX_HEADLINES = 12
-# With more ranks than the first, timings and the user's values are read of the second.
-_MAX_RANKS_IN_FULL, _RANKS_SAMPLED = 1_024, 256
+# In a larger job, `@prof` timings and the user's metrics are read from only a sample of the ranks.
+_MAX_RANKS_IN_FULL = 1_024
+_RANKS_SAMPLED = 256
 _UNWATCHED = "no rank here was watched by `rankscope run` or `rankscope exec`"
 _INCOMPLETE = (
     "the record is incomplete: part of the journal could not be written, as on a full disk"
@@ -54,9 +55,9 @@ class Straggler:
 class Headline(NamedTuple):
     text: str
     finding: Finding | None = None
-    """The finding that it tells of, if any."""
+    """The finding that the line is about, if any."""
     rest: str = ""
-    """What it says beyond that finding."""
+    """What the line says besides that finding."""
     is_hint: bool = False
 
 
@@ -74,7 +75,7 @@ class Report:
     restart_loss_s: float = 0.0
     attempts: list[AttemptSummary] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    """Here, one that has passed has the severity `info`."""
+    """A finding that has passed is listed with the severity `info`."""
     hangs: list[Hang] = field(default_factory=list)
     stragglers: list[Straggler] = field(default_factory=list)
     phases: list[MeanStep] = field(default_factory=list)
@@ -85,7 +86,7 @@ class Report:
     incomplete: bool = False
     """Some process had records that it could not write."""
     sampled_ranks: list[int] | None = None
-    """Set if only these ranks' functions, GPUs and own metrics were read, as there are so many."""
+    """In a large job, the only ranks whose functions, GPUs and own metrics were read."""
 
     def to_plain(self) -> codec.Plain:
         attempts = [
@@ -114,7 +115,7 @@ def _hangs(findings: Sequence[Finding]) -> list[Hang]:
 
 
 def _stragglers(findings: Sequence[Finding]) -> list[Straggler]:
-    """Each rank's latest."""
+    """Return the latest straggler finding of each rank."""
     found = {}
     for each in sorted(findings, key=lambda finding: finding.noticed_at):
         if late := each.details_as(Straggling):
@@ -134,7 +135,7 @@ def _status(nodes: Sequence[NodeRecords], attempts: Sequence[AttemptSummary]) ->
     said |= {"unknown" if node.incomplete else "lost" for node in present if not node.end}
     if "cancelled" in said and not (last and last.status == "failed" and "failed" in said):
         return "cancelled"
-    if last and last.status == "succeeded" and "failed" in said:  # The command, after its ranks.
+    if last and last.status == "succeeded" and "failed" in said:  # The command failed later.
         return "failed"
     if last and last.status != "rescaled" and not said <= {"lost", "unknown"}:
         return last.status
@@ -180,7 +181,7 @@ def _headlines(report: Report, nodes: Sequence[NodeRecords]) -> list[Headline]:
 
 
 def _restart_loss(attempts: Sequence[AttemptSummary], first_step: dict[int, float]) -> float:
-    """From the end of each attempt to the first step of the next, or else to its start."""
+    """Add up the time from each attempt's end to the next one's first step, or else its start."""
     return sum(
         max(first_step.get(after.attempt, after.started_at) - before.ended_at, 0.0)
         for before, after in pairwise(attempts)

@@ -1,10 +1,10 @@
-"""The report's tables as text, for the terminal and the page alike. None grows with the ranks."""
+"""The report's tables as text, for the terminal and the page. None grows with the ranks."""
 
 import math
 import time
 from collections.abc import Callable, Container, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rankscope._base import names
 from rankscope._base.text import plural, rank_list, seconds, size
@@ -24,11 +24,12 @@ _MAX_FINDINGS = 8
 class Table(NamedTuple):
     title: str
     columns: Sequence[str]
-    """Those that start with `>` hold numbers."""
-    rows: Sequence[Sequence[Any]]
+    """A title that starts with `>` marks a column of numbers, which is aligned right."""
+    rows: Sequence[Sequence[str | float]]
+    """A number is a time, which the page shows in the reader's zone."""
     omitted: int = 0
     marked: Container[int] = ()
-    """The rows, by their place, that are of a blamed rank."""
+    """The indexes of the rows that are about a blamed rank."""
 
 
 def clock(moment: float) -> str:
@@ -64,14 +65,14 @@ def overview(report: Report) -> str:
 
 
 def blamed(report: Report) -> list[int]:
-    """The ranks that no summary may leave out: of the gravest and latest findings first."""
-    ordered = sorted(report.findings, key=gravity)
+    """Return the ranks that findings blame, those of the most severe and latest finding first."""
+    ordered = sorted(report.findings, key=severity_order)
     # Each finding's likeliest rank comes before any finding's second.
     ranks = (rank for place in range(3) for f in ordered for rank in f.ranks[place : place + 1])
     return list(dict.fromkeys(ranks))[:MAX_RANKS_LISTED]
 
 
-def gravity(finding: Finding) -> tuple[int, int]:
+def severity_order(finding: Finding) -> tuple[int, int]:
     return ("error", "warning", "info").index(finding.severity), -finding.attempt
 
 
@@ -80,7 +81,7 @@ def is_about(row: RankRow, finding: Finding) -> bool:
 
 
 def time_spent(report: Report) -> str:
-    """Goodput, and what took the rest of the time. Empty if nothing is known of either."""
+    """Describe the goodput, and what took the rest of the time. Empty if neither is known."""
     if not report.time:
         return ""
     spent, goodput = report.time.spent_s, report.time.goodput
@@ -93,7 +94,7 @@ def time_spent(report: Report) -> str:
 
 
 def courses(report: Report) -> list[str]:
-    """When the last few findings began, and how long they lasted."""
+    """Say when the last few findings began, and how long they lasted."""
     found = [(each, periods.period_of(each, report)) for each in actionable(report)[-3:]]
     return [
         f"{each.kind.replace('_', ' ')}: {periods.verb_of(each, period)} at "
@@ -103,7 +104,7 @@ def courses(report: Report) -> list[str]:
 
 
 def phases(report: Report) -> Table:
-    """Of many ranks: those that a finding names, and those that the others wait for."""
+    """With many ranks, list those that a finding names, and those that wait the least."""
     shown = report.phases
     if len(shown) > MAX_RANKS_LISTED:
         named = {rank for each in actionable(report) for rank in each.ranks[:3]}
@@ -117,24 +118,24 @@ def phases(report: Report) -> Table:
 
 
 def to_look_at(attempt: AttemptSummary, ranks: Sequence[int | None]) -> WorkerSummary | None:
-    """The first of these. Where there is none, as when all fail alike, one with a traceback."""
+    """Return the worker of the first blamed rank. If none is blamed, one with a traceback."""
     if ranks:
         return next((w for w in attempt.workers if w.rank == ranks[0]), None)
     return next((w for w in attempt.workers if w.traceback), None)
 
 
-def culprits(report: Report, most: int) -> list[tuple[int, WorkerSummary]]:
-    """The worker to look at in each of the last attempts that has one."""
+def culprits(report: Report, most: int) -> dict[int, WorkerSummary]:
+    """Return the worker to look at in each of the last few attempts that have one."""
     found = [
         (attempt.attempt, worker)
         for attempt in report.attempts
         if (worker := to_look_at(attempt, [attempt.culprit.rank] if attempt.culprit else ()))
     ]
-    return found[-most:]
+    return dict(found[-most:])
 
 
 def actionable(report: Report) -> list[Finding]:
-    """The last findings that call for action, each attempt's root cause first."""
+    """Return the last findings that call for action, each attempt's root cause first."""
     return [finding for finding in report.findings if finding.severity != "info"][-_MAX_FINDINGS:]
 
 
@@ -160,13 +161,13 @@ def waits_in(finding: Finding) -> Table:
 
 
 def waits(report: Report) -> Table:
-    """In the last finding that says."""
+    """Return who waited for whom, from the last finding that has such a table."""
     found = [table for table in map(waits_in, actionable(report)) if table.rows]
     return found[-1] if found else Table("", (), ())
 
 
-def attempts(report: Report, clock: Callable[[float], object] = clock) -> Table:
-    rows = []
+def attempts(report: Report, clock: Callable[[float], str | float] = clock) -> Table:
+    rows: list[list[str | float]] = []
     for attempt in report.attempts[-_MAX_ATTEMPTS:]:
         until = attempt.ended_at or report.started_at + report.duration_s
         culprit = attempt.culprit

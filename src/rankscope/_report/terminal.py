@@ -1,9 +1,9 @@
-"""The report for a terminal. The job's text goes through `printable`, and is never markup."""
+"""The report for a terminal. The job's text is escaped, and never read as markup."""
 
 from rich.table import Table
 from rich.text import Text
 
-from rankscope._base.text import printable
+from rankscope._base.text import printable, size
 from rankscope._report import screen, tables, tracebacks
 from rankscope._report.report import Report
 
@@ -53,14 +53,10 @@ def show(report: Report) -> None:
 
     grid(tables.findings(report))
     grid(tables.waits(report))
-    for attempt, worker in tables.culprits(report, most=2):
+    for attempt, worker in tables.culprits(report, most=2).items():
         if worker.traceback or worker.output:
             title = "Traceback" if worker.traceback else "Last output"
-            memory = (
-                f" (using {tables.number(worker.memory_bytes, 'By')})"
-                if worker.memory_bytes
-                else ""
-            )
+            memory = f" (using {size(worker.memory_bytes)})" if worker.memory_bytes else ""
             where = f"rank {worker.rank} in attempt {attempt}"
             excerpt(f"{title} of {where}{memory}", worker.traceback or worker.output)
     for hang in [hang for hang in report.hangs if not hang.resumed][-1:]:
@@ -85,5 +81,5 @@ def _grid(table: tables.Table) -> Table:
             overflow="fold",
         )
     for row in table.rows:
-        grid.add_row(*(Text(printable(cell)) for cell in row))
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
     return grid

@@ -1,4 +1,4 @@
-"""The little that can be said of processes that used the library with no supervisor."""
+"""The findings for processes that used the library with no supervisor."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ def _fatal_error(process: Process) -> Error | None:
 
 
 def findings(processes: Sequence[Process]) -> list[Finding]:
-    """From the exceptions that ended ranks. A rank that was killed, or hung, leaves no record."""
+    """Diagnose the exceptions that ended ranks. A killed or hung rank leaves no record."""
     attempts: dict[int, dict[int, Rank]] = {}
     for process in processes:
         if process.rank is not None and (error := _fatal_error(process)):
@@ -49,7 +49,7 @@ def findings(processes: Sequence[Process]) -> list[Finding]:
 
 
 def failed_calls(processes: Sequence[Process], ranks: set[int | None]) -> list[str]:
-    """The last `@prof` call that raised in each of these ranks. It may have been caught."""
+    """Describe each rank's last `@prof` call that raised. The error may have been caught."""
     found = []
     for process in (each for each in processes if each.rank in ranks):
         failed = [

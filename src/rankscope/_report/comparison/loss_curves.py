@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rankscope._report.comparison.estimates import STRETCHES, Estimate
 from rankscope._report.reading.losses import LossSeries
-from rankscope._report.reading.moments import Moment
+from rankscope._report.reading.moments import MetricsMoment
 
 # Losses are compared over the last part of the steps: the smallest share with enough values.
 _SHARES = (0.1, 0.25, 0.5, 0.75)
@@ -34,7 +34,7 @@ class LossCurve:
     extremes: set[StepValue] = field(default_factory=set)
 
 
-def add_curves(curves: dict[LossSeries, LossCurve], moments: Sequence[Moment]) -> None:
+def add_curves(curves: dict[LossSeries, LossCurve], moments: Sequence[MetricsMoment]) -> None:
     """Add one process's values. Where no steps were counted, each value counts as one."""
     for series in moments[-1].losses if moments else ():
         curve, before = curves.setdefault(series, LossCurve()), None

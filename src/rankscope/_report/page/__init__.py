@@ -1,4 +1,4 @@
-"""The report as one HTML file that needs nothing else."""
+"""The report as one self-contained HTML file."""
 
 import base64
 import gzip
@@ -79,8 +79,8 @@ def render(report: Report, processes: Sequence[Process]) -> str:
         "blamed": tables.blamed(report),
         "featured": featured,
         "ranks": directory,
-        "measures": [measure.for_page(key) for key, measure in measures.items()],
-        "evidence": [key for card in shown for kind, key in card.charts if kind == "measure"],
+        "measures": [measure.for_page() for measure in measures.values()],
+        "evidence": [c.key for card in shown for c in card.charts if c.kind == "measure"],
         "steps": names.STEPS,
         "curves": list(drawn.values()),
         "timeline": timeline.build(report, shown, featured),
@@ -94,7 +94,7 @@ def render(report: Report, processes: Sequence[Process]) -> str:
         "functions": tables.functions(report, _MAX_FUNCTIONS),
         "metrics": tables.metrics(report),
         "has_curves": bool(drawn),
-        "has_peers": len(directory["hosts"]) > 1,
+        "has_peers": len(directory.hosts) > 1,
         "version": __version__,
         "style": Markup(_asset("page.css")),
         "script": Markup("\n".join(_asset(f"{name}.js") for name in _SCRIPTS)),

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypeGuard
 
 from rankscope._base import names
 from rankscope._base.text import plural, rank_list, size
@@ -26,7 +26,7 @@ _LEFT_OUT = (
     *("waits", "stacks", "cause", "detail", "location", "idle_s", "since", "cost_s", "step"),
     *("finite_at", "comparison", "tally", "measured_on"),
 )
-# For what a finding is about: the charts by rank, and over time, that may show it. Best first.
+# The charts that can show each quantity, the best first: by rank, and then over time.
 _MEASURES: dict[Quantity | None, tuple[str, ...]] = {
     "own_time": (ranks.OWN_WORK,),
     "memory": (names.WORKER_MEMORY,),
@@ -43,8 +43,21 @@ _CURVES: dict[Quantity | None, tuple[str, ...]] = {
 }
 
 
+class Fact(NamedTuple):
+    label: str
+    text: str
+
+
+class Chart(NamedTuple):
+    kind: Literal["measure", "curve"]
+    """A measure has one number for each rank. A curve has a line over time."""
+    key: str
+
+
 class Excerpt(NamedTuple):
-    title: str
+    what: str
+    """`Traceback`, `Last output` or `Stack`."""
+    whose: str
     remark: str
     parts: list[tracebacks.TextPart]
     is_blamed: bool
@@ -58,12 +71,11 @@ class Card:
     title: str
     verb: str
     course: str
-    facts: list[tuple[str, str]]
+    facts: list[Fact]
     waits: tables.Table
     tables: list[tables.Table]
     excerpts: list[Excerpt]
-    charts: list[tuple[str, str]]
-    """Each is a `measure` or a `curve`, and its key."""
+    charts: list[Chart]
 
 
 def _title(finding: Finding) -> str:
@@ -76,42 +88,42 @@ def _title(finding: Finding) -> str:
     return f"{kind}: {doubt}{rank_list(blamed, 4)}{host}"
 
 
-def _fact(key: str, value: Any) -> tuple[str, str]:
-    """The unit is in the key's name."""
+def _fact(key: str, value: object) -> Fact:
+    """Format one field of a finding's details. The field's name gives its unit, as in `lag_s`."""
     label = key.removesuffix("_bytes").replace("_", " ")
     if isinstance(value, bool) or not isinstance(value, int | float):
-        return label, shorten(value if isinstance(value, str) else json.dumps(value), 300)
+        return Fact(label, shorten(value if isinstance(value, str) else json.dumps(value), 300))
     if "bytes" in key:
-        return label, size(value)
+        return Fact(label, size(value))
     if key.endswith("_s"):
-        return label.removesuffix(" s"), tables.number(value, "s")
-    return label, f"{value:.0%}" if key.endswith("share") else tables.number(value)
+        return Fact(label.removesuffix(" s"), tables.number(value, "s"))
+    return Fact(label, f"{value:.0%}" if key.endswith("share") else tables.number(value))
 
 
-def _unsaid(evidence: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _other_fields(evidence: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in evidence.items():
         if key in _LEFT_OUT or value is False or value in (None, "", []):
             continue
         if isinstance(value, dict):
-            yield from _unsaid(value, f"{prefix}{key} ")
+            yield from _other_fields(value, f"{prefix}{key} ")
         else:
             yield prefix + key, value
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> TypeGuard[list[dict[str, object]]]:
     return isinstance(value, list) and bool(value) and all(isinstance(r, dict) for r in value)
 
 
-def _table(key: str, rows: list[dict[str, Any]]) -> tables.Table:
+def _table(key: str, rows: list[dict[str, object]]) -> tables.Table:
     columns = list(rows[0])
-    cells = [[_fact(name, row.get(name, ""))[1] for name in columns] for row in rows[:_MAX_ROWS]]
-    headings = [_fact(name, rows[0][name])[0] for name in columns]
+    cells = [[_fact(name, row.get(name, "")).text for name in columns] for row in rows[:_MAX_ROWS]]
+    headings = [_fact(name, rows[0][name]).label for name in columns]
     return tables.Table(key.replace("_", " "), headings, cells, len(rows) - len(cells))
 
 
-def _excerpt(title: str, remark: str, text: str, is_blamed: bool) -> Excerpt:
+def _excerpt(what: str, whose: str, remark: str, text: str, is_blamed: bool) -> Excerpt:
     parts = [part._replace(text=shorten(part.text, _MAX_EXCERPT)) for part in tracebacks.fold(text)]
-    return Excerpt(title, remark, parts, is_blamed)
+    return Excerpt(what, whose, remark, parts, is_blamed)
 
 
 def _excerpts(finding: Finding, report: Report) -> Iterator[Excerpt]:
@@ -119,19 +131,22 @@ def _excerpts(finding: Finding, report: Report) -> Iterator[Excerpt]:
     stacks = waits.stacks if (waits := finding.details_as(Waits)) else []
     worker = attempt and finding.severity == "error" and tables.to_look_at(attempt, finding.ranks)
     if worker and (text := worker.traceback or ("" if stacks else worker.output)):
-        title = f"{'Traceback' if worker.traceback else 'Last output'} of rank {worker.rank}"
+        what = "Traceback" if worker.traceback else "Last output"
         memory = f"using {size(worker.memory_bytes)}" if worker.memory_bytes else ""
-        yield _excerpt(title, memory, text, True)
+        yield _excerpt(what, f"rank {worker.rank}", memory, text, True)
     for group in stacks[:_MAX_STACKS]:
         place = "waits in" if group.waiting else "last collective:"
         remark = f"{place} {group.last_collective}" if group.last_collective else ""
         text = group.stack or f"no stack: {group.condition}"
         is_blamed = tables.is_about(group, finding)
-        yield _excerpt(f"Stack of {group.ranks}", remark, text, is_blamed)
+        yield _excerpt("Stack", group.ranks, remark, text, is_blamed)
 
 
 def _by_rank(finding: Finding, measures: Mapping[str, ranks.Measure]) -> list[str]:
-    """A mean over all steps understates a trouble that only some of them had."""
+    """Return the measures in which the blamed rank stands out.
+
+    A mean over all steps is left out if only some steps were affected, as it would understate that.
+    """
     about = finding.details.subject()
     keys = [ranks.function_key(about.function)] if about.function else []
     usual = _MEASURES.get(about.quantity, ())
@@ -143,12 +158,12 @@ def _by_rank(finding: Finding, measures: Mapping[str, ranks.Measure]) -> list[st
         for key in keys
         if key in measures
         and measures[key].sets_apart(finding.ranks)
-        and (is_throughout or not ranks.is_mean(key))
+        and (is_throughout or not measures[key].is_mean)
     ]
 
 
 def _over_time(finding: Finding, curves: Mapping[str, Curve]) -> list[str]:
-    """If the finding is about one metric, show that, and of its series those not finite."""
+    """Return the curves that show the finding. Of one metric's, the non-finite are preferred."""
     about = finding.details.subject()
     named = [curve for curve in curves.values() if curve.name == about.metric]
     broken = [c for c in named if any(line.nonfinite for line in c.lines.values())]
@@ -160,21 +175,21 @@ def _over_time(finding: Finding, curves: Mapping[str, Curve]) -> list[str]:
 
 def _charts(
     finding: Finding, measures: Mapping[str, ranks.Measure], curves: Mapping[str, Curve]
-) -> list[tuple[str, str]]:
-    by_rank = [("measure", key) for key in _by_rank(finding, measures)]
-    by_time = [("curve", key) for key in _over_time(finding, curves)]
+) -> list[Chart]:
+    by_rank = [Chart("measure", key) for key in _by_rank(finding, measures)]
+    by_time = [Chart("curve", key) for key in _over_time(finding, curves)]
     return list(dict.fromkeys([*by_rank[:1], *by_time[:1], *by_rank, *by_time]))[:_MAX_CHARTS]
 
 
 def build(
     report: Report, measures: Mapping[str, ranks.Measure], curves: Mapping[str, Curve]
 ) -> list[Card]:
-    """The gravest first, and of those the latest attempt's, which is what ended the job."""
-    ordered = sorted(report.findings, key=tables.gravity)
+    """The most severe finding comes first, and among equals that of the latest attempt."""
+    ordered = sorted(report.findings, key=tables.severity_order)
     found = []
     for number, finding in enumerate(ordered[:_MAX_CARDS], 1):
         period = periods.period_of(finding, report)
-        rest = dict(_unsaid(codec.to_plain(finding.details)))
+        rest = dict(_other_fields(codec.to_plain(finding.details)))
         facts = [_fact(key, value) for key, value in rest.items() if not _is_table(value)]
         card = Card(
             number,
@@ -194,7 +209,7 @@ def build(
 
 
 def notes(report: Report, shown: Sequence[Card]) -> list[str]:
-    """What the terminal would say, and no card does."""
+    """Return what the terminal's report says that no card shows."""
     found = [
         text for each in report.headlines if (text := each.rest if each.finding else each.text)
     ]

@@ -1,28 +1,48 @@
-"""What the job, and each rank that matters, was doing at each moment."""
+"""What the job, and each featured rank, was doing at each moment."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
 
 from rankscope._base.text import seconds
+from rankscope._model.codec import Struct, replace
 from rankscope._report.attempts import AttemptSummary
 from rankscope._report.page.cards import Card
 from rankscope._report.report import Report
 
 JOB, OTHERS = "job", "other ranks"
 _MAX_ATTEMPTS = 50
-Row = int | str
+RowName = int | str
 
 
-class Bar(NamedTuple):
+class Bar(Struct):
     since: float
     until: float
     state: str
     text: str
-    label: str = ""
+    label: str
 
 
-def _state_during(card: Card, row: Row) -> str | None:
+class TimelineRow(Struct):
+    row: RowName
+    bars: list[Bar]
+
+
+class FindingMark(Struct):
+    number: int
+    at: float
+    title: str
+    step: int | None
+    row: RowName
+
+
+class ShownTimeline(Struct):
+    """The timeline as timeline.js gets it."""
+
+    rows: list[TimelineRow]
+    marks: list[FindingMark]
+
+
+def _state_during(card: Card, row: RowName) -> str | None:
     finding, period = card.finding, card.period
     if not (period.is_stall or period.is_failure):
         if row in finding.ranks or (row == JOB and not finding.cost_s):
@@ -35,13 +55,15 @@ def _state_during(card: Card, row: Row) -> str | None:
     return "waiting" if period.is_stall else "victim" if finding.ranks else "failed"
 
 
-def _layers(attempt: AttemptSummary, end: float, cards: Sequence[Card], row: Row) -> Iterator[Bar]:
-    """Each covers those before it."""
+def _layers(
+    attempt: AttemptSummary, end: float, cards: Sequence[Card], row: RowName
+) -> Iterator[Bar]:
+    """Yield one row's bars for one attempt. A later bar is drawn over an earlier one."""
     name, start = f"attempt {attempt.attempt}", attempt.started_at
     yield Bar(start, end, "running", f"{name}: {attempt.status}", name if row == JOB else "")
     if attempt.training_at:
         yield Bar(
-            start, min(attempt.training_at, end), "starting", f"{name}, before its first step"
+            start, min(attempt.training_at, end), "starting", f"{name}, before its first step", ""
         )
     for card in sorted(cards, key=lambda c: (c.period.is_stall or c.period.is_failure, -c.number)):
         if card.finding.attempt == attempt.attempt and (state := _state_during(card, row)):
@@ -52,7 +74,7 @@ def _layers(attempt: AttemptSummary, end: float, cards: Sequence[Card], row: Row
 
 
 def _flattened(layers: Sequence[Bar]) -> Iterator[Bar]:
-    """Bars that do not overlap, so that a pointer is only ever on one."""
+    """Cut the bars so that none overlap, and the pointer is only ever on one."""
     edges = sorted({edge for bar in layers for edge in (bar.since, bar.until)})
 
     def on_top(piece: tuple[float, float]) -> Bar | None:
@@ -62,35 +84,31 @@ def _flattened(layers: Sequence[Bar]) -> Iterator[Bar]:
     for bar, group in groupby(pairwise(edges), on_top):
         if bar:
             pieces = list(group)
-            yield bar._replace(since=pieces[0][0], until=pieces[-1][1])
+            yield replace(bar, since=pieces[0][0], until=pieces[-1][1])
 
 
-def _bars(report: Report, cards: Sequence[Card], row: Row) -> Iterator[Bar]:
+def _bars(report: Report, cards: Sequence[Card], row: RowName) -> Iterator[Bar]:
     now = report.started_at + report.duration_s
     reached = report.started_at if len(report.attempts) <= _MAX_ATTEMPTS else None
     for attempt in report.attempts[-_MAX_ATTEMPTS:]:
         if row == JOB and reached and reached < attempt.started_at:
-            yield Bar(reached, attempt.started_at, "starting", f"before attempt {attempt.attempt}")
+            yield Bar(
+                reached, attempt.started_at, "starting", f"before attempt {attempt.attempt}", ""
+            )
         reached = attempt.ended_at or now
         if isinstance(row, str) or row < attempt.world_size:
             yield from _flattened(list(_layers(attempt, reached, cards, row)))
 
 
-def build(report: Report, cards: Sequence[Card], featured: Sequence[int]) -> dict[str, Any]:
+def build(report: Report, cards: Sequence[Card], featured: Sequence[int]) -> ShownTimeline:
     size = max((attempt.world_size for attempt in report.attempts), default=0)
     others = [OTHERS] if size > len(featured) else []
     ranks = featured if others else sorted(featured)
-    rows: list[Row] = [JOB, *ranks, *others] if size else []
-    marks = [
-        {"number": card.number, "at": card.period.since, "title": card.title}
-        | {"step": card.finding.step}
-        | {"row": next((rank for rank in card.finding.ranks if rank in featured), JOB)}
-        for card in cards
-    ]
-    return {
-        "rows": [
-            {"row": row, "bars": [bar._asdict() for bar in _bars(report, cards, row)]}
-            for row in rows
-        ],
-        "marks": marks,
-    }
+    rows: list[RowName] = [JOB, *ranks, *others] if size else []
+    marks = []
+    for card in cards:
+        row = next((rank for rank in card.finding.ranks if rank in featured), JOB)
+        marks.append(
+            FindingMark(card.number, card.period.since, card.title, card.finding.step, row)
+        )
+    return ShownTimeline([TimelineRow(row, list(_bars(report, cards, row))) for row in rows], marks)

@@ -53,7 +53,7 @@ def _in_top(name: str) -> bool:
     return name != names.PROF_DURATION and _in_history(name)
 
 
-class Moment:
+class MetricsMoment:
     """One process's totals at one time, arranged for looking up."""
 
     def __init__(self, totals: SeriesTotals | None = None) -> None:
@@ -103,7 +103,7 @@ class Moment:
     def loss(self) -> float | None:
         return self.losses[series] if (series := losses.of_training(self.losses)) else None
 
-    def mean(self, key: MetricKey, since: "Moment | None" = None) -> float | None:
+    def mean(self, key: MetricKey, since: "MetricsMoment | None" = None) -> float | None:
         """Return the mean duration since an earlier moment, or since the process began."""
         now = self.timings.get(key, _NO_CALLS)
         before = since.timings.get(key, _NO_CALLS) if since else _NO_CALLS
@@ -115,22 +115,22 @@ def _is_stale_flag(reading: Reading) -> bool:
     return reading.name == names.STALE
 
 
-def _moment_after(totals: SeriesTotals, frames: Iterable[Frame]) -> Moment:
+def _moment_after(totals: SeriesTotals, frames: Iterable[Frame]) -> MetricsMoment:
     totals.add(frames)
-    return Moment(totals)
+    return MetricsMoment(totals)
 
 
 def _snapshots(frames: Iterable[Frame]) -> Iterator[list[Frame]]:
     return (list(found) for _, found in groupby(frames, key=lambda frame: frame.time_ns))
 
 
-def history(process: Process, most: int) -> list[Moment]:
+def history(process: Process, most: int) -> list[MetricsMoment]:
     """Return about `most` moments, spread evenly over the process's life."""
     newest = process.last_snapshot(Category.METRICS)
     is_delta = _moment_after(SeriesTotals(_in_history, buckets=False), newest).is_delta
     first = next(process.frames(Category.METRICS), None)
     gap_ns = (newest[0].time_ns - first.time_ns) / most if newest and first else 0
-    found: dict[int, Moment] = {}
+    found: dict[int, MetricsMoment] = {}
     # A short run has few exports, so the interim snapshots between them are read too.
     for category in (Category.METRICS, *(() if is_delta or gap_ns > 2e9 else [Category.INTERIM])):
         totals, due = SeriesTotals(_in_history, buckets=False), 0.0
@@ -147,7 +147,7 @@ class RecentMoments:
     """A process's totals now and a little earlier, read from the end of its journal."""
 
     def __init__(self, writer: str) -> None:
-        self.now = self.before = Moment()
+        self.now = self.before = MetricsMoment()
         self._writer = writer
         # These three are used only under delta temporality, where every export must be added.
         self._follower, self._totals = reader.Follower(), SeriesTotals(_in_top, buckets=False)
