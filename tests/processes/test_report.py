@@ -46,12 +46,8 @@ def test_a_format_1_journal_opens_whole(tmp_path, collector):
 
 
 def differences(then, now, path=""):
-    if isinstance(then, dict):
-        return (
-            [each for key in then for each in differences(then[key], now.get(key), f"{path}.{key}")]
-            if now
-            else [path]
-        )
+    if isinstance(then, dict) and now is not None:
+        return [at for key in then for at in differences(then[key], now.get(key), f"{path}.{key}")]
     if isinstance(then, list) and len(then) == len(now):
         return [each for a, b in zip(then, now, strict=True) for each in differences(a, b, path)]
     return [] if now == (pytest.approx(then) if isinstance(then, float) else then) else [path]
@@ -62,9 +58,11 @@ def test_a_journal_with_untyped_findings_gives_the_report_that_its_release_gave(
     journal = FORMAT_1.with_name("format-1-findings")
     then = json.loads(journal.with_suffix(".json").read_text())
     result = cli("report", journal, "--json", "--html", tmp_path / "report.html")
-    assert differences(then, json.loads(result.stdout)) == [
-        ".findings.evidence.measured_from"
-    ]  # Internal.
+    now = json.loads(result.stdout)
+    # That release measured the straggler once more as it read the journal.
+    assert now["stragglers"][0]["lag_s"] == pytest.approx(then["stragglers"][0]["lag_s"], rel=0.01)
+    remeasured = [".findings.evidence.measured_from", ".stragglers.lag_s", ".stragglers.summary"]
+    assert differences(then, now) == remeasured
     assert "rankscope:" not in result.stderr
 
 
