@@ -1,30 +1,35 @@
-"""How rankscope's own trouble is kept from the job: contained, counted and reported once."""
+"""Keeping rankscope's own errors from the job: they are caught, counted and reported once."""
 
 import logging
 import signal
 import threading
+from collections import deque
 from types import TracebackType
 
 from rankscope._base.console import say
 from rankscope._base.records import Signal, take
-from rankscope._base.state import process
 from rankscope._base.text import printable
 
 THREAD_PREFIX = "rankscope-"
 _MAX_WARNINGS = 200
 
+warned: set[object] = set()
+"""The keys of the warnings that have been given."""
+# Appending to a deque is atomic, so a signal handler can count a drop too.
+_drops: deque[tuple[Signal, str, int]] = deque()
+
 
 def warn_once(message: str, key: object = None) -> None:
     """Log `message`, unless a message with the same `key` (by default, itself) came before."""
     key = message if key is None else key
-    if key in process.warned or len(process.warned) >= _MAX_WARNINGS:
+    if key in warned or len(warned) >= _MAX_WARNINGS:
         return
-    process.warned.add(key)
+    warned.add(key)
     warn(message)
 
 
 def warn(message: str) -> None:
-    # Not `warnings.warn`, which raises into the job under `-W error`.
+    # `warnings.warn` is not used, because it would raise into the job under `-W error`.
     try:
         logger = logging.getLogger("rankscope")
         if logger.hasHandlers():
@@ -36,12 +41,12 @@ def warn(message: str) -> None:
 
 
 def is_stop_request(error: object) -> bool:
-    """Whether it is what Ctrl-C, or torch's handler of a signal to its agent, raises."""
+    """Return whether the error comes from Ctrl-C, or from a signal to torchrun's agent."""
     return isinstance(error, KeyboardInterrupt) or type(error).__name__ == "SignalException"
 
 
 def reraise_signal(error: BaseException) -> None:
-    """Let pass what one of the job's signal handlers raised. It can surface inside our code."""
+    """Re-raise an error from one of the job's signal handlers, which can run inside our code."""
     if is_stop_request(error):
         raise error
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
@@ -54,7 +59,7 @@ def reraise_signal(error: BaseException) -> None:
 
 
 def _code_of(handler: object) -> object:
-    handler = getattr(handler, "func", handler)  # A partial.
+    handler = getattr(handler, "func", handler)  # Unwrap a `functools.partial`.
     return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
 
 
@@ -67,12 +72,13 @@ def describe(error: BaseException) -> str:
 
 
 def contain(activity: str, error: Exception) -> None:
+    """Warn once that `activity` failed, and let the job go on."""
     reraise_signal(error)
     warn_once(f"{activity} failed: {describe(error)}", key=activity)
 
 
 class Guard:
-    """A block whose failure is reported once and goes no further. Keep the job's code outside."""
+    """A block whose failure is reported once and then ignored. Never run the job's code in one."""
 
     __slots__ = ("_activity",)
 
@@ -96,11 +102,11 @@ class Guard:
 
 def count_dropped(signal: Signal, reason: str, count: int = 1) -> None:
     if count:
-        process.drops.append((signal, reason, count))
+        _drops.append((signal, reason, count))
 
 
 def take_dropped() -> list[tuple[Signal, str, int]]:
-    return take(process.drops, len(process.drops))
+    return take(_drops, len(_drops))
 
 
 def on_own_thread() -> bool:

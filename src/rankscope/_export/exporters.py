@@ -1,12 +1,10 @@
-"""Any SDK exporter, fed with the SDK's own data classes."""
+"""Using any OpenTelemetry exporter as a destination, by converting to the SDK's data classes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.logs import LogRecord, SeverityNumber
-from opentelemetry.sdk.logs import ReadableLogRecord
 from opentelemetry.sdk.metrics import Exemplar
 from opentelemetry.sdk.metrics import export as sdk
 from opentelemetry.sdk.resources import Resource
@@ -30,6 +28,12 @@ from rankscope._base.records import (
     each_log,
 )
 from rankscope._export.queued import Queued
+from rankscope._export.sdk_compat import (
+    LogRecord,
+    ReadableLogRecord,
+    SeverityNumber,
+    span_attributes,
+)
 
 _SCOPE = InstrumentationScope(names.SCOPE, __version__)
 
@@ -66,8 +70,8 @@ def _readable_span(span: Span, resource: Resource) -> ReadableSpan:
         span_context(span.ref),
         span_context(parent) if span.parent_id else None,
         resource,
-        span.attributes,
-        [Event(event.name, event.attributes, event.time_ns) for event in span.events],
+        span_attributes(span.attributes),
+        [Event(each.name, span_attributes(each.attributes), each.time_ns) for each in span.events],
         [trace.Link(span_context(link)) for link in span.links],
         status=status_of(span),
         start_time=span.start_ns,
@@ -114,7 +118,7 @@ def _metric(points: Sequence[Point], snapshot: Snapshot) -> sdk.Metric:
 
 
 def to_sdk(signal: Signal, batch: Sequence[Any], attributes: Attributes) -> Any:
-    """The argument that the signal's exporters take."""
+    """Convert a batch into the argument that an SDK exporter's `export` takes."""
     resource = Resource(attributes)
     if signal == "logs":
         return [ReadableLogRecord(log_record(log, {}), resource, _SCOPE) for log in each_log(batch)]

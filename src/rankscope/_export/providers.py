@@ -1,9 +1,9 @@
-"""The `global` destination: recording through the application's own providers."""
+"""The `global` destination, which records through the application's OpenTelemetry providers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opentelemetry import logs, metrics, trace
+from opentelemetry import metrics, trace
 from opentelemetry.sdk.trace import Tracer as SdkTracer
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
@@ -15,10 +15,11 @@ from rankscope._base.job.identity import Identity
 from rankscope._base.records import NO_SPAN, Attributes, Point, Signal, Span, SpanRef, each_log
 from rankscope._export.exporters import context_of, log_record, status_of
 from rankscope._export.queued import Queued
+from rankscope._export.sdk_compat import get_logger, span_attributes
 
 
 class _GivenIds(IdGenerator):
-    """Hands the SDK the ids that a span already has, which its children and logs refer to."""
+    """Makes the SDK reuse a span's ids, which its children and log records already refer to."""
 
     ref = NO_SPAN
 
@@ -38,11 +39,11 @@ class GlobalProviders(Queued):
         self._identity = identity
         self._ids = _GivenIds()
         self._recorders: dict[str, Callable[[float, Attributes], None]] = {}
-        # No snapshots: their meter provider sees every value, and does its own aggregating.
+        # Metrics need no queue: the meter provider gets every value, and aggregates them itself.
         super().__init__("global", ("logs", "traces"))
 
     def _place(self) -> Attributes:
-        """The rank and the like go on each record, because the resource is the application's."""
+        """Return the `job.*` attributes. Each record has them, as we cannot set the resource."""
         found = self._identity.attributes
         return {key: value for key, value in found.items() if key.startswith("job.")}
 
@@ -62,13 +63,13 @@ class GlobalProviders(Queued):
     def deliver(self, signal: Signal, batch: list[Any]) -> None:
         place = self._place()
         if signal == "logs":
-            logger = logs.get_logger(names.SCOPE, __version__)
+            logger = get_logger(names.SCOPE, __version__)
             for log in each_log(batch):
                 logger.emit(log_record(log, place))
             return
         tracer = trace.get_tracer(names.SCOPE, __version__)
         if isinstance(tracer, SdkTracer):
-            tracer.id_generator = self._ids  # This tracer is our scope's alone.
+            tracer.id_generator = self._ids  # The application's own tracers are not affected.
         for span in batch:
             self._replay(span, tracer, place)
 
@@ -77,11 +78,11 @@ class GlobalProviders(Queued):
         copy = tracer.start_span(
             span.name,
             context_of(SpanRef(span.ref.trace_id, span.parent_id)),
-            attributes=place | span.attributes,
+            attributes=span_attributes(place | span.attributes),
             links=[trace.Link(span_context(link)) for link in span.links],
             start_time=span.start_ns,
         )
         for event in span.events:
-            copy.add_event(event.name, event.attributes, event.time_ns)
+            copy.add_event(event.name, span_attributes(event.attributes), event.time_ns)
         copy.set_status(status_of(span))
         copy.end(span.end_ns)

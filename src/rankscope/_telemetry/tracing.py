@@ -1,11 +1,11 @@
-"""Spans: where each belongs, how large a trace may grow, and when a span can be sent."""
+"""Making spans: which trace each belongs to, how large a trace may grow, and when to send."""
 
 import os
 import random
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry import context, trace
 
@@ -14,27 +14,34 @@ from rankscope._base.context import span_context
 from rankscope._base.errors import count_dropped, describe
 from rankscope._base.masking.masker import QUICK_S
 from rankscope._base.records import NO_SPAN, Attributes, Span, SpanEvent, SpanRef, take
+from rankscope._base.system import forks
 from rankscope._base.values import MAX_ATTRIBUTES, Cleaner
 from rankscope._telemetry.sampling import Sampler
 
 MAX_TRACE_SPANS = 10_000
 MAX_SPAN_EVENTS = 128
-_ANNOUNCE_AFTER_S = 5
-_BATCH = 32
-_CROWDED = 2_000
+_MARK_START_AFTER_S = 5
+_BATCH_SPANS = 32
+_HURRY_AT_SPANS = 2_000
 _MAX_BACKLOG = 100_000
-# One bit in each of two ids. Samplers read a trace id's low half, which stays random.
-_NEVER_ZERO = 1 << 128 | 1
-
-Parentage = tuple[int, tuple[SpanRef, ...]]
-"""A span's parent's id, and its links."""
 
 
-class Room:
+class SpanQuota:
     """How many more spans this process may add to one trace."""
 
     def __init__(self, left: int) -> None:
         self.left = left
+
+
+class Placement(NamedTuple):
+    """Where in a trace a new span goes."""
+
+    ref: SpanRef
+    parent_id: int
+    links: tuple[SpanRef, ...]
+    parent: "LiveSpan | None"
+    """The parent span, if this process's tracer made it."""
+    room: SpanQuota
 
 
 class LiveSpan(trace.Span):
@@ -51,7 +58,8 @@ class LiveSpan(trace.Span):
         self.events: list[SpanEvent] = []
         self.dropped_events = 0
         self.error: str | None = None
-        # Ending and announcing race for the span's id. Whichever pops this first has it.
+        # A span's id goes to whichever comes first: its end, or its start marker (see
+        # `Tracer.release`). Popping from this list decides that atomically.
         self.unclaimed = [True]
 
     def note(self, event: SpanEvent) -> None:
@@ -117,7 +125,7 @@ class LiveSpan(trace.Span):
 
 
 class Tracer:
-    """Makes spans without the SDK's tracer, whose ids come from the job's own `random` state.
+    """Makes spans without the SDK's tracer, which draws ids from the job's own `random` state.
 
     With `parents_first`, no span is sent before its parent, so a trace stays whole after a kill.
     """
@@ -144,39 +152,42 @@ class Tracer:
         self._held: deque[tuple[Span, LiveSpan]] = deque()
 
     def move_under(self, outer: SpanRef | None, quota: int) -> None:
-        self.outer, self._outer_room = outer and self.decide(outer, outer.sampled), Room(quota)
+        """Make `outer` the parent of up to `quota` top-level spans and their children."""
+        self.outer, self._outer_room = outer and self.decide(outer, outer.sampled), SpanQuota(quota)
 
     def new_span_id(self) -> int:
         return self._random_bits(64) or 1
 
     def decide(self, ref: SpanRef, parent_sampled: bool | None) -> SpanRef:
-        """`ref`, saying whether the spans that we add to its trace are exported."""
+        """Return `ref`, with the sampler's decision on whether its trace is exported."""
         sampled = self._sampler is None or self._sampler(ref.trace_id, parent_sampled)
         return ref if ref.sampled == sampled else ref._replace(sampled=sampled)
 
-    def place(
-        self, current: trace.Span
-    ) -> tuple[SpanRef, int, tuple[SpanRef, ...], LiveSpan | None, Room]:
-        """A new span's ids, parent's id, links, parent if it is ours, and the room in its trace."""
+    def place(self, current: trace.Span) -> Placement:
+        """Place a new span under `current`, or in a new, linked trace if that trace is full."""
         parent, above, room = None, self.outer, self._outer_room
         if type(current) is LiveSpan:
             parent, above, room = current, current.ref, current.room
-            if current.tracer is not self:  # Inherited through a fork: not ours to announce.
-                parent, room = None, Room(0) if self._parents_first else room
+            # The span came through a fork, so the parent process is the one to send it.
+            if current.tracer is not self:
+                parent, room = None, SpanQuota(0) if self._parents_first else room
         elif current is not trace.INVALID_SPAN:
             theirs = current.get_span_context()
             if theirs.is_valid and (theirs.trace_flags.sampled or self._sampler):
                 ref = SpanRef(theirs.trace_id, theirs.span_id)
-                above, room = self.decide(ref, theirs.trace_flags.sampled), Room(MAX_TRACE_SPANS)
+                above, room = (
+                    self.decide(ref, theirs.trace_flags.sampled),
+                    SpanQuota(MAX_TRACE_SPANS),
+                )
         if above and room.left > 0:
             room.left -= 1
             ref = SpanRef(above.trace_id, self.new_span_id(), above.sampled)
-            return ref, above.span_id, (), parent, room
+            return Placement(ref, above.span_id, (), parent, room)
         links = tuple(ref for ref in dict.fromkeys((self.outer, above)) if ref) if above else ()
         fresh = SpanRef(self._random_bits(128) or 1, self.new_span_id())
         if self._sampler:
             fresh = self.decide(fresh, above.sampled if above else None)
-        return fresh, 0, links, None, Room(MAX_TRACE_SPANS - 1)
+        return Placement(fresh, 0, links, None, SpanQuota(MAX_TRACE_SPANS - 1))
 
     def start(self, name: str, attributes: Attributes, start_ns: int | None = None) -> LiveSpan:
         span = LiveSpan(self, name, attributes, start_ns or time.time_ns())
@@ -187,7 +198,8 @@ class Tracer:
         if self.open.pop(live, False) is False:
             return
         ref, parent_id = live.ref, live.parent_id
-        if not _claim(live):  # Its id has gone to its announcement.
+        # The start marker has taken the span's id, so the span becomes the marker's child.
+        if not _claim(live):
             ref, parent_id = ref._replace(span_id=self.new_span_id()), ref.span_id
         span = Span(
             live.name,
@@ -210,38 +222,31 @@ class Tracer:
             if type(current) is LiveSpan:
                 current.note(event)
                 return current.ref
-            parts: Any = [event.name, event.attributes]
-            if self.cleaner.masker.deferring:
-                parts = self.cleaner.masker.apply_patterns(parts, QUICK_S)
-            current.add_event(parts[0], parts[1], event.time_ns)
+            self._note_on_theirs(current, event)
             return self.current()
         ref, parent_id, links, parent, _ = self.place(current)
         when = event.time_ns
         self._queue(
             Span(event.name, ref, parent_id, when, when, {}, (event,), links, error), parent
         )
-        if len(self._ended) >= _BATCH:  # Unlike a timed call, an event may write to the journal.
-            self._send(take(self._ended, _BATCH))
+        if (
+            len(self._ended) >= _BATCH_SPANS
+        ):  # An event may take the time to send a batch. A timed call leaves that to the pipeline.
+            self._send(take(self._ended, _BATCH_SPANS))
         return ref
 
-    def parentage(self) -> Parentage | None:
-        """What `place` would give a span now, unless a current span or a sampler has a say."""
-        if self._sampler or trace.get_current_span() is not trace.INVALID_SPAN:
-            return None
-        outer = self.outer
-        if outer is None:
-            return 0, ()
-        return (outer.span_id, ()) if self._outer_room.left > 0 else (0, (outer,))
+    def _note_on_theirs(self, span: trace.Span, event: SpanEvent) -> None:
+        """Add an event to a span that the application made with its own tracer."""
+        with forks.importing:
+            from rankscope._export.sdk_compat import span_attributes
 
-    def new_ids(self, parent_id: int) -> tuple[bytes, bytes]:
-        """The trace's id and its own, as OTLP has them, for a span of that `parentage`."""
-        bits = (self._random_bits(192) | _NEVER_ZERO).to_bytes(24, "big")
-        if parent_id and self.outer:
-            self._outer_room.left -= 1
-            return self.outer.trace_id.to_bytes(16, "big"), bits[16:]
-        return bits[:16], bits[16:]
+        name, attributes, masker = event.name, event.attributes, self.cleaner.masker
+        if masker.deferring:
+            name, attributes = masker.apply_patterns([name, attributes], QUICK_S)
+        span.add_event(name, span_attributes(attributes), event.time_ns)
 
     def current(self) -> SpanRef:
+        """Return the span that a log record made now belongs to."""
         found = trace.get_current_span().get_span_context()
         if found.is_valid:
             return SpanRef(found.trace_id, found.span_id, found.trace_flags.sampled)
@@ -253,9 +258,13 @@ class Tracer:
             live.end()
 
     def release(self, everything: bool, pace: Callable[[], None]) -> None:
-        """Send the ended spans. One whose ancestor is still open waits a while for it to end."""
-        everything |= len(self._held) >= _CROWDED
-        cutoff = time.monotonic() - (0 if everything else _ANNOUNCE_AFTER_S)
+        """Send the spans that have ended.
+
+        A span with an open ancestor waits a few seconds. If the ancestor is still open then, a
+        start marker of zero length is sent in its place, so that the span has a parent.
+        """
+        everything |= len(self._held) >= _HURRY_AT_SPANS
+        cutoff = time.monotonic() - (0 if everything else _MARK_START_AFTER_S)
         for span, parent in take(self._held, len(self._held)):
             ancestors: list[LiveSpan] = []
             ancestor: LiveSpan | None = parent
@@ -266,7 +275,7 @@ class Tracer:
             if any(live.opened_at > cutoff for live in ancestors):
                 self._held.append((span, parent))
                 continue
-            self._ended.extend(_announcement(live) for live in ancestors[::-1] if _claim(live))
+            self._ended.extend(_start_marker(live) for live in ancestors[::-1] if _claim(live))
             self._ended.append(span)
         self._send_ended(pace)
 
@@ -281,12 +290,12 @@ class Tracer:
             self._held.append((span, parent))
         else:
             self._ended.append(span)
-        if backlog >= _CROWDED:
+        if backlog >= _HURRY_AT_SPANS:
             self._hurry()
 
     def _send_ended(self, pace: Callable[[], None]) -> None:
-        for _ in range(0, len(self._ended), _BATCH):
-            if batch := take(self._ended, _BATCH):
+        for _ in range(0, len(self._ended), _BATCH_SPANS):
+            if batch := take(self._ended, _BATCH_SPANS):
                 self._send(batch)
                 pace()
 
@@ -298,6 +307,6 @@ def _claim(live: LiveSpan) -> bool:
         return False
 
 
-def _announcement(live: LiveSpan) -> Span:
+def _start_marker(live: LiveSpan) -> Span:
     name, start = f"{live.name} (started)", live.start_ns
     return Span(name, live.ref, live.parent_id, start, start, dict(live.attributes), (), live.links)

@@ -1,4 +1,4 @@
-"""The journal as a destination: written on the caller's thread, shipped on another."""
+"""The journal as a destination. The caller's thread writes it, and another thread ships it."""
 
 import os
 import shlex
@@ -17,16 +17,16 @@ from rankscope._base.errors import (
     reraise_signal,
     warn_once,
 )
-from rankscope._base.job import identity as who
+from rankscope._base.job.identity import Identity, assignment, is_fork, process_kind
 from rankscope._base.records import ERROR, Encoded, Lines, Log, Snapshot, Span, count_items, take
-from rankscope._base.settings import Settings, collector_id, otlp_targets
+from rankscope._base.settings import Settings
 from rankscope._base.system import forks
 from rankscope._base.system.threads import Condition
 from rankscope._export.destination import Destination
 from rankscope._export.journal.layout import Category, writer_alive
 from rankscope._export.journal.writer import Writer
 from rankscope._export.otlp.encoding import Encoder, no_pause
-from rankscope._export.otlp.preserialized import Preserializer
+from rankscope._export.otlp.targets import collector_id, otlp_targets
 
 if TYPE_CHECKING:
     from rankscope._export.journal.shipper import ShipperThread
@@ -37,6 +37,8 @@ _MAX_UNWRITTEN_LIFECYCLE = 1_000
 
 
 class _Unwritten(NamedTuple):
+    """An encoded request that could not be written, and waits in memory."""
+
     category: Category
     payload: bytes
     items: int
@@ -44,31 +46,33 @@ class _Unwritten(NamedTuple):
     exported: bool = False
 
 
-def _place(settings: Settings) -> tuple[str, bool]:
-    """The directory to write in, and whether this process ships it."""
-    directory, collector, assigned = settings.directory, collector_id(settings), who.assignment()
+def _choose_directory(settings: Settings) -> tuple[str, bool]:
+    """Return the directory to write in, and whether this process ships it to the collector."""
+    directory, collector, assigned = settings.directory, collector_id(settings), assignment()
     assert directory
     if not (assigned and collector and directory == assigned.directory):
         return directory, bool(collector)
     if collector == assigned.collector_id:
         return directory, False
-    # The worker chose a collector of its own, and the agent would send this to the job's.
+    # This worker has its own collector. It needs its own directory, because the agent ships the
+    # shared one to the job's collector.
     return os.path.join(directory, f"collector-{collector}"), True
 
 
-def _pick(lines: Lines, errors: bool) -> Lines:
+def _select_lines(lines: Lines, errors: bool) -> Lines:
+    """Return only the error lines, or only the others."""
     rows = [row for row in zip(*lines[:3], strict=True) if (row[1] >= ERROR) == errors]
     times, severities, bodies = zip(*rows, strict=True) if rows else ((), (), ())
     return Lines(times, severities, bodies, lines.attributes, lines.span)
 
 
 class Journal(Destination):
-    """What cannot be written waits in memory for the next try, and then is exported directly."""
+    """A request that cannot be written waits in memory. If a retry fails, it is sent directly."""
 
     wants_interim_metrics = True
 
-    def __init__(self, settings: Settings, identity: who.Identity) -> None:
-        directory, ships = _place(settings)
+    def __init__(self, settings: Settings, identity: Identity) -> None:
+        directory, ships = _choose_directory(settings)
         writer = self._writer = Writer(directory, settings.directory_max_bytes)
         self._settings, self._identity = settings, identity
         self._encoder = Encoder(identity)
@@ -76,16 +80,17 @@ class Journal(Destination):
         self._failing = self._has_gaps = self._released = False
         self._unwritten: deque[_Unwritten] = deque()
         self._unwritten_bytes = 0
-        # These hold the verdict, so they wait until exit, when there is a reserve to write into.
+        # Lifecycle events hold the verdict, so they are kept until exit, when the writer frees the
+        # disk space that it has reserved.
         self._lifecycle: deque[_Unwritten] = deque()
         self._retrying = threading.Lock()
         self._shipper: ShipperThread | None = None
         try:
-            writer.open(with_reserve=who.process_kind() == "agent")
+            writer.open(with_reserve=process_kind() == "agent")
         except OSError as error:
             self._note_failure(error)
         self._targets = otlp_targets(settings) if ships else None
-        if not (settings.ships_later and who.process_kind() == "agent"):
+        if not (settings.ships_later and process_kind() == "agent"):
             self._start_shipping()
 
     def _start_shipping(self) -> None:
@@ -95,14 +100,16 @@ class Journal(Destination):
             from rankscope._export.journal.shipper import Shipper, ShipperThread
 
             if self._targets is not None:
-                # Exit waits for it, so a short-lived fork does not even list the directory.
-                own = self._writer.streams if who.is_fork() else None
+                # A fork ships only its own files, because listing the directory would slow its
+                # exit.
+                own = self._writer.streams if is_fork() else None
                 shipper = Shipper(self._writer.directory, self._targets, None, self._ships_for, own)
                 self._shipper = ShipperThread(shipper)
                 self._targets = None
 
     def _ships_for(self, writer: str) -> bool:
-        if writer == self._writer.name or who.process_kind() == "agent":
+        """The agent ships every writer's files. Others ship their own, and dead writers'."""
+        if writer == self._writer.name or process_kind() == "agent":
             return True
         return not writer_alive(self._writer.directory, writer)
 
@@ -114,20 +121,16 @@ class Journal(Destination):
             category = Category.LIFECYCLE
         else:
             category = Category.ERRORS if item.severity >= ERROR else Category.EVENTS
-        self.append(category, self._encoder.encode_log(item), 1, None)
+        self._write(category, [item])
 
     def send_logs(self, logs: Sequence[Log]) -> None:
         for is_error, batch in groupby(logs, lambda log: log.severity >= ERROR):
             self._write(Category.ERRORS if is_error else Category.EVENTS, list(batch))
 
-    def preserializer(self) -> Preserializer:
-        """For the resource as it is now. Its formats, once filled in, go to `append`."""
-        return Preserializer(self._identity.attributes)
-
     def _write_lines(self, lines: Lines) -> None:
         if max(lines.severities) >= ERROR:
-            self._write(Category.ERRORS, [_pick(lines, errors=True)])
-            lines = _pick(lines, errors=False)
+            self._write(Category.ERRORS, [_select_lines(lines, errors=True)])
+            lines = _select_lines(lines, errors=False)
         self._write(Category.LINES, [lines])
 
     def send_spans(self, spans: Sequence[Span]) -> None:
@@ -145,13 +148,13 @@ class Journal(Destination):
             contain("encoding for the journal", error)
             count_dropped(category.signal, "journal_failed", sum(map(count_items, batch)))
             return
-        # The frames of one snapshot share its time, which is how a reader joins them.
+        # All frames of one snapshot get its time, which is how a reader groups them.
         time_ns = batch[0].time_ns if category.signal == "metrics" else None
         for payload, items in requests:
-            self.append(category, payload, items, time_ns)
+            self._append(category, payload, items, time_ns)
 
-    def append(self, category: Category, payload: bytes, items: int, time_ns: int | None) -> None:
-        """Write a request that is already encoded."""
+    def _append(self, category: Category, payload: bytes, items: int, time_ns: int | None) -> None:
+        """Write an encoded request, or keep it in memory if writing fails."""
         if not self._failing:
             try:
                 self._writer.append(category, payload, items, time_ns)
@@ -208,7 +211,8 @@ class Journal(Destination):
         try:
             self._write_unwritten()
             self._failing = False
-            self._write_unwritten()  # What another thread added just then.
+            # Another thread may have added more before `_failing` was cleared.
+            self._write_unwritten()
             self._writer.mark_incomplete(self._has_gaps)
         except OSError as error:
             reraise_signal(error)

@@ -1,4 +1,4 @@
-"""Reading a journal's files. Damage costs only itself, with a message."""
+"""Reading a journal's files. Damaged data is skipped with a warning."""
 
 import errno
 import math
@@ -16,7 +16,7 @@ from rankscope._export.journal.layout import Category, Segment, Streams
 from rankscope._export.otlp.messages import SCHEMAS
 
 _FIRST_WINDOW_BYTES = 2**14
-_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_TRANSIENT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def report_damage(segment: Segment, damage: Damage) -> None:
@@ -28,7 +28,10 @@ def report_damage(segment: Segment, damage: Damage) -> None:
 
 
 def open_segment(segment: Segment) -> int | None:
-    """A descriptor for a sound segment. Raises `NewerFormat` or a passing error, or warns."""
+    """Open a segment, or return None if it is gone or unreadable.
+
+    Raises `NewerFormat`, or an `OSError` if the process is short of descriptors or memory.
+    """
     try:
         descriptor = os.open(segment.path, os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -36,12 +39,12 @@ def open_segment(segment: Segment) -> int | None:
         except BaseException:
             os.close(descriptor)
             raise
-    except FileNotFoundError:  # Evicted since it was listed.
+    except FileNotFoundError:  # The size cap has deleted it since it was listed.
         return None
     except NewerFormat:
         raise
     except (OSError, UnreadableSegment) as error:
-        if getattr(error, "errno", None) in _PASSING:
+        if getattr(error, "errno", None) in _TRANSIENT:
             raise
         warn_once(f"skipping {segment.path}: {describe(error)}")
         return None
@@ -49,7 +52,7 @@ def open_segment(segment: Segment) -> int | None:
 
 
 def _is_being_written(segment: Segment, damage: Damage, descriptor: int) -> bool:
-    """Its writer may have finished the frame, and ended, since we read the first part."""
+    """Return whether a partial frame is still being written, or was finished since our read."""
     return damage.torn and (
         layout.writer_alive(segment.directory, segment.writer)
         or os.fstat(descriptor).st_size > damage.end
@@ -57,7 +60,7 @@ def _is_being_written(segment: Segment, damage: Damage, descriptor: int) -> bool
 
 
 def read_frames(segment: Segment, last_bytes: int | None = None) -> Iterator[Frame]:
-    """All of them, or those that lie within the segment's `last_bytes`."""
+    """Yield all of a segment's frames, or those within its `last_bytes`."""
     descriptor = open_segment(segment)
     if descriptor is None:
         return
@@ -74,14 +77,14 @@ def read_frames(segment: Segment, last_bytes: int | None = None) -> Iterator[Fra
         os.close(descriptor)
 
 
-class Follower:
-    """Reads a stream on from where it last stopped. It keeps no file open, as there can be many."""
+class StreamReader:
+    """Reads a stream from where it last stopped. It keeps no file open, as there can be many."""
 
     def __init__(self) -> None:
         self._number, self._offset = -1, 0
 
     def read(self, segments: Sequence[Segment], most_bytes: int) -> list[Frame]:
-        """The next frames, until they exceed `most_bytes`. None at all means that it is read."""
+        """Return the next frames, about `most_bytes` of them. An empty list means the end."""
         for segment in segments:
             if segment.number > self._number:
                 self._number, self._offset = segment.number, 0
@@ -127,7 +130,7 @@ def decode(category: Category, frame: Frame) -> Any:
 
 
 def newest_first(segments: Sequence[Segment]) -> Iterator[tuple[Segment, Frame]]:
-    """A stream's frames from its end. The cost is that of what is taken, however long it is."""
+    """Yield a stream's frames from its end, reading little more of it than is consumed."""
     for segment in reversed(segments):
         window, reached, size = _FIRST_WINDOW_BYTES, math.inf, size_of(segment)
         while True:
@@ -140,7 +143,7 @@ def newest_first(segments: Sequence[Segment]) -> Iterator[tuple[Segment, Frame]]
 
 
 def snapshots(segments: Sequence[Segment]) -> Iterator[list[tuple[Segment, Frame]]]:
-    """The frames of each snapshot in a metrics stream, the newest snapshot first."""
+    """Yield the frames of each snapshot in a metrics stream, the newest snapshot first."""
     for _, found in groupby(newest_first(segments), key=lambda each: each[1].time_ns):
         yield list(found)[::-1]
 
@@ -150,7 +153,7 @@ def last_snapshot(segments: Sequence[Segment]) -> list[tuple[Segment, Frame]]:
 
 
 def final_interim(found: Streams, writer: str) -> list[tuple[Segment, Frame]]:
-    """A writer's last interim snapshot, if no export came after it."""
+    """Return a writer's last interim snapshot, unless an export came after it."""
     interim = last_snapshot(found.get((writer, Category.INTERIM), ()))
     exported = last_snapshot(found.get((writer, Category.METRICS), ())) if interim else []
     return [] if exported and exported[0][1].time_ns >= interim[0][1].time_ns else interim

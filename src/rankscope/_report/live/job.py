@@ -28,7 +28,7 @@ class LiveNode:
         self.folder, self.gauges = folder, RecentMoments(writer)
         self.host, self.attempt, self.alive = "", -1, False
         self.ranks: list[int] = []
-        self._writer, self._events = writer, reader.Follower()
+        self._writer, self._events = writer, reader.StreamReader()
 
     def read_events(self) -> bool:
         """Return whether the supervisor has written an event, or ended, since the last call."""

@@ -8,7 +8,7 @@ from operator import itemgetter
 from rankscope._base.records import ERROR
 from rankscope._export.journal.frames import Frame
 from rankscope._export.journal.layout import Category, Segment
-from rankscope._export.journal.reader import Follower
+from rankscope._export.journal.reader import StreamReader
 from rankscope._report.logs.entries import LogDecoder, LogEntry, LogFilter
 from rankscope._report.reading.runs import Run
 
@@ -25,19 +25,19 @@ class MergedLog:
 
     def __init__(self, wanted: LogFilter) -> None:
         self._wanted = wanted
-        self._streams: dict[tuple[str, Category], tuple[Follower, LogDecoder]] = {}
+        self._streams: dict[tuple[str, Category], tuple[StreamReader, LogDecoder]] = {}
         self._held: list[tuple[int, int, LogEntry]] = []
         self._characters, self._serial = 0, itertools.count()
 
     def read(self, run: Run) -> Iterator[LogEntry]:
-        """Yield the new entries, except the last few seconds' worth, which `release` yields."""
+        """Yield the new entries, except the last few seconds' priority, which `release` yields."""
         wants_lines = (self._wanted.level or 0) < ERROR
         found = {
             (writer, category): segments
             for folder in run.folders
             for (writer, category), segments in folder.streams.items()
             if category.signal == "logs"
-            and (wants_lines or category.worth >= Category.ERRORS.worth)
+            and (wants_lines or category.priority >= Category.ERRORS.priority)
         }
         share = min(_READ_AHEAD_BYTES // max(len(found), 1), _MAX_READ_BYTES)
         streams = [self._frames(stream, segments, share) for stream, segments in found.items()]
@@ -51,9 +51,9 @@ class MergedLog:
         self, stream: tuple[str, Category], segments: Sequence[Segment], share: int
     ) -> Iterator[tuple[int, Frame, LogDecoder]]:
         if stream not in self._streams:
-            self._streams[stream] = (Follower(), LogDecoder(stream[1], self._wanted))
-        follower, decoder = self._streams[stream]
-        while frames := follower.read(segments, share):
+            self._streams[stream] = (StreamReader(), LogDecoder(stream[1], self._wanted))
+        reader, decoder = self._streams[stream]
+        while frames := reader.read(segments, share):
             frames = list(filter(decoder.may_match, frames))
             yield from ((frame.time_ns, frame, decoder) for frame in frames)
 

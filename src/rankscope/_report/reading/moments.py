@@ -150,7 +150,7 @@ class RecentMoments:
         self.now = self.before = MetricsMoment()
         self._writer = writer
         # These three are used only under delta temporality, where every export must be added.
-        self._follower, self._totals = reader.Follower(), SeriesTotals(_in_top, buckets=False)
+        self._reader, self._totals = reader.StreamReader(), SeriesTotals(_in_top, buckets=False)
         self._exports = deque([self.now], maxlen=_RECENT_SNAPSHOTS)
 
     def update(self, streams: Streams, looks_back: bool) -> None:
@@ -166,7 +166,7 @@ class RecentMoments:
         if not self.now.is_delta:
             self.now = _moment_after(SeriesTotals(_in_top, buckets=False), newest)
         if self.now.is_delta:
-            while frames := self._follower.read(exports, 2**22):
+            while frames := self._reader.read(exports, 2**22):
                 self._exports += (_moment_after(self._totals, each) for each in _snapshots(frames))
             self.before = self._exports[0]
             self.now = _moment_after(self._totals.copy(), interim if newest is interim else ())
