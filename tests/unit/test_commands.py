@@ -43,7 +43,7 @@ def test_a_stream_reads_the_same_from_its_end_and_as_it_grows(tmp_path_factory, 
         for n, (parts, size) in enumerate(snapshots)
     ]
     data = b"".join(frames.pack(p, 1, n) for n, parts in enumerate(wanted) for p in parts)
-    data, follower, followed = frames.FILE_HEADER + data, reader.Follower(), []
+    data, follower, followed = frames.FILE_HEADER + data, reader.StreamReader(), []
     for end in (*sorted(draw.randrange(len(data)) for _ in range(3)), len(data)):
         Path(segment.path).write_bytes(data[:end])
         while found := follower.read([segment], 10_000):
