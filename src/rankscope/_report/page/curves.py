@@ -1,5 +1,6 @@
 """Every metric over time, for as many ranks and moments as the page has room for."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -57,7 +58,8 @@ class Curve(Struct):
     name: str
     title: str
     unit: str
-    lines: dict[int | None, RankLine]
+    lines: dict[str, RankLine]
+    """By the rank as JSON text, which is `null` for a process that has no rank."""
 
 
 class _CurveKey(NamedTuple):
@@ -245,7 +247,7 @@ def read(report: Report, processes: Sequence[Process], featured: Sequence[int]) 
             for (name, label, rank), line in lines.items():
                 if label not in curves:
                     curves[label] = Curve(label, name, title_of(label), line.unit, {})
-                drawn = curves[label].lines.setdefault(rank, RankLine([], [], []))
+                drawn = curves[label].lines.setdefault(json.dumps(rank), RankLine([], [], []))
                 drawn.sampled |= is_sampled
                 _draw(line, drawn, most, report.started_at)
     loss = losses.of_training(losses.LossSeries.of(v.name, v.attributes) for v in report.metrics)
