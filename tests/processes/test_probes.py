@@ -9,19 +9,19 @@ from support import python
 SCRIPT = """
 import json, logging, torch
 from torch.autograd import Variable
-from rankscope._probes.cuda_graphs import CudaGraphs
+from rankscope._probes.cuda_graphs import CudaGraphProbe
 from rankscope._probes.errors import Errors
 from rankscope._probes.probe import Moment
-from rankscope._probes.timing import calls, marks
-from rankscope._probes.timing.backward import Backward
-from rankscope._probes.timing.steps import Steps
+from rankscope._probes.timing import calls, tracker
+from rankscope._probes.timing.backward import BackwardHooks
+from rankscope._probes.timing.steps import StepProbe
 
 found, roots = {}, []
-steps = Steps(CudaGraphs())
+steps = StepProbe(CudaGraphProbe())
 steps.hook()
 errors = Errors(steps, int, print)
-Backward(steps, lambda given, step: roots.append(len(given)), True, int)
-marks.current.thread = threading.get_ident()
+BackwardHooks(steps, lambda given, step: roots.append(len(given)), True, int)
+tracker.current.thread = threading.get_ident()
 weight = torch.ones(3, requires_grad=True)
 optimizer = torch.optim.SGD([weight])
 
@@ -67,12 +67,12 @@ except Exception:
 noted("swallowed")
 
 def call_engine(output, gradient):
-    marks.current.queue.clear()
+    tracker.current.queue.clear()
     Variable._execution_engine.run_backward(
         tensors=(output,), grad_tensors=(gradient,), keep_graph=False, create_graph=False,
         inputs=(), allow_unreachable=True, accumulate_grad=True,
     )
-    return [roots.pop(), list(marks.current.queue)[1::2] == [marks.BACKWARD, marks.OTHER]]
+    return [roots.pop(), list(tracker.current.queue)[1::2] == [tracker.BACKWARD, tracker.OTHER]]
 
 found["a loss"] = call_engine(weight.sum(), torch.ones(()))
 (freed := weight * 2).data = torch.empty(1)
@@ -85,9 +85,9 @@ dist = torch.distributed
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 found["untimed"] = []
 for name in ("all_gather_single", "reduce_scatter_single", "all_to_all_single"):
-    marks.current.queue.clear()
+    tracker.current.queue.clear()
     getattr(dist, name)(torch.ones(2), torch.ones(2), async_op=True)
-    found["untimed"] += [] if marks.current.queue else [name]
+    found["untimed"] += [] if tracker.current.queue else [name]
 print(json.dumps(found), flush=True)
 os._exit(0)
 """

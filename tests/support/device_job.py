@@ -14,7 +14,7 @@ rank = int(os.environ["RANK"])
 gpu = FakeCuda(real_time=True).install()
 # Graphs were hooked as torch was imported, before the stand-in took their place.
 [graphs] = (each for each in process.worker._probes if each.name == "cuda_graphs")
-graphs._hook("CUDAGraph", torch.cuda)
+graphs._hook(gpu.backend.CUDAGraph)
 
 
 def all_reduce():

@@ -1,4 +1,4 @@
-"""A strict stand-in for CUDA, laid over the CPU build of torch. It proves nothing about a GPU.
+"""A strict stand-in for CUDA, put behind `accelerator`. It proves nothing about a GPU.
 
     with FakeCuda() as gpu:  # In a job's script: gpu = FakeCuda(real_time=True).install()
         gpu.start()          # As the job's first use of CUDA would
@@ -22,7 +22,7 @@ from unittest import mock
 
 import torch
 
-from rankscope._instruments import cuda as ours
+from rankscope._instruments import accelerator
 
 _gpu = None
 _pinned = {}  # By address. Like events, it outlasts one stand-in.
@@ -130,26 +130,24 @@ class FakeCuda:
     def install(self):
         global _gpu
         _gpu = self
-        cuda = {
-            "is_initialized": self.is_initialized,
-            "_lazy_init": self._require_start,
-            "init": self._require_start,
-            "device_count": lambda: len(self.uuids),
-            "current_device": self.current_device,
-            "current_stream": self.current_stream,
-            "get_device_properties": self._properties,
-            "is_current_stream_capturing": lambda: self.capturing_thread == threading.get_ident(),
-            "synchronize": _forbidden("synchronize()"),
-            "Event": Event,
-            "CUDAGraph": CUDAGraph,
-        }
+        self.backend = SimpleNamespace(
+            is_initialized=self.is_initialized,
+            device_count=lambda: len(self.uuids),
+            current_device=self.current_device,
+            current_stream=self.current_stream,
+            get_device_properties=self._properties,
+            is_current_stream_capturing=lambda: self.capturing_thread == threading.get_ident(),
+            synchronize=_forbidden("synchronize()"),
+            Event=Event,
+            CUDAGraph=CUDAGraph,
+        )
         native = {"_cuda_hasPrimaryContext": self._has_context, "_cuda_setDevice": self.start}
         for patch in (
-            mock.patch.multiple(torch.cuda, **cuda),
+            mock.patch.object(accelerator, "_backend", lambda: self.backend),
             mock.patch.multiple(torch._C, create=True, **native),
             mock.patch.object(torch, "empty", self._empty),
             mock.patch.object(torch.Tensor, "copy_", lambda *a, **k: self._copy(*a, **k)),
-            mock.patch.object(ours.usage, "device", None),
+            mock.patch.object(accelerator.usage, "device", None),
         ):
             self._patches.enter_context(patch)
         return self
@@ -196,7 +194,7 @@ class FakeCuda:
 
     @contextmanager
     def capture(self):
-        graph = torch.cuda.CUDAGraph()
+        graph = CUDAGraph()
         graph.capture_begin()
         try:
             yield graph

@@ -4,13 +4,14 @@ import pytest
 
 import rankscope
 from rankscope import prof
-from rankscope._instruments import cuda, device_time
+from rankscope._instruments import device_time
+from rankscope._instruments.device_events import EventPool
 from support.fake_cuda import FakeCuda
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(device_time, "_pool", cuda.EventPool(3 * device_time.MAX_UNREAD))
+    monkeypatch.setattr(device_time, "_pool", EventPool(3 * device_time.MAX_UNREAD))
     with FakeCuda() as fake:
         yield fake
 

@@ -13,8 +13,8 @@ from torch.amp import GradScaler
 from rankscope import put_metric
 from rankscope._diagnosis.detectors import nonfinite
 from rankscope._diagnosis.evidence import Rank
-from rankscope._instruments import cuda, meter
-from rankscope._probes.loss import Loss
+from rankscope._instruments import accelerator, meter
+from rankscope._probes.loss import LossProbe
 from rankscope._probes.probe import Moment
 from rankscope.testing import capture
 from support.fake_cuda import FakeCuda
@@ -24,7 +24,7 @@ from support.simulated import ended, evidence
 class Trainer:
     def __init__(self):
         self.steps = 0
-        self.probe = Loss(lambda: self.steps, lambda tensors: None)
+        self.probe = LossProbe(lambda: self.steps, lambda tensors: None)
 
     def backward(self, *roots):
         tensors = [torch.tensor(r) if type(r) is float else r for r in roots]
@@ -50,7 +50,7 @@ class Trainer:
 @pytest.fixture(autouse=True)
 def _unhook(monkeypatch):
     monkeypatch.setattr(GradScaler, "scale", GradScaler.scale)
-    monkeypatch.setattr(meter, "observer", None)
+    monkeypatch.setattr(meter, "listener", None)
     monkeypatch.setattr("rankscope._probes.loss._SCALERS", {"torch.amp.grad_scaler": "GradScaler"})
 
 
@@ -300,7 +300,7 @@ def test_a_loss_on_a_gpu_keeps_its_step_though_it_is_read_later():
                 gpu.advance(0.7)
             with gpu.capture():
                 trainer.backward(gpu.tensor(1.0))
-            assert cuda.usage.device == 1 and trainer.probe.read(Moment(0))["step"] < 14
+            assert accelerator.usage.device == 1 and trainer.probe.read(Moment(0))["step"] < 14
             gpu.drain()
             assert trainer.probe.read(Moment(0, ending=True))["step"] == 19
 

@@ -9,9 +9,9 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 
-from rankscope._instruments.cuda import Usage
+from rankscope._instruments.accelerator import DeviceUsage
 from rankscope._probes import collectives
-from rankscope._probes.cuda_graphs import CudaGraphs
+from rankscope._probes.cuda_graphs import CudaGraphProbe
 from rankscope._probes.nccl_dump import ask_server
 from rankscope._probes.probe import Moment
 from support import until
@@ -82,9 +82,9 @@ def cuda(monkeypatch):
     for module in (torch, graphs, generic):
         monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setitem(sys.modules, "torch.distributed.distributed_c10d", c10d)
-    monkeypatch.setattr("rankscope._instruments.cuda.usage", Usage())
+    monkeypatch.setattr("rankscope._instruments.accelerator.usage", DeviceUsage())
     build.torch, build.c10d, build.make_group, build.group = torch, c10d, make_group, make_group()
-    build.graphs, build.probe = CudaGraphs(), collectives.FlightRecorder()
+    build.graphs, build.probe = CudaGraphProbe(), collectives.FlightRecorder()
     build.graph, build.generic_graph = graphs.CUDAGraph(), generic.Graph()
     yield build
     build.cuda_answers.set()

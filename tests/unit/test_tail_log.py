@@ -287,7 +287,7 @@ def test_one_thread_serves_every_file_and_one_failure_spares_the_rest(tmp_path, 
 
 
 def read_in_chunks(data, cuts):
-    splitter, grouper, records = lines.Splitter(), Grouper(), []
+    splitter, grouper, records = lines.LineSplitter(), Grouper(), []
     for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True):
         head, first, last = splitter.feed(chunk := data[start:end])
         records += zip(*grouper.feed(head + lines.decode_block(chunk[first:last])), strict=True)

@@ -16,9 +16,11 @@ from rankscope._base import names
 from rankscope._diagnosis import goodput
 from rankscope._diagnosis.evidence import Evidence, Rank
 from rankscope._diagnosis.verdict import diagnose
-from rankscope._probes.timing import marks, probe
+from rankscope._probes.timing import probe, tracker
 from rankscope._probes.timing.gaps import Gaps, computes_loss
-from rankscope._probes.timing.marks import (
+from rankscope._probes.timing.pace import SampledTotals
+from rankscope._probes.timing.split import StepSplitter
+from rankscope._probes.timing.tracker import (
     BACKWARD,
     CHECKPOINT,
     DATA,
@@ -30,8 +32,6 @@ from rankscope._probes.timing.marks import (
     UPDATED,
     WAITING,
 )
-from rankscope._probes.timing.pace import Counters
-from rankscope._probes.timing.split import Splitter
 
 END = OTHER | UPDATED | STEP
 USUAL = {"data": 0.01, "forward": 0.02, "backward": 0.03, "optimizer": 0.005, "other": 0.005}
@@ -47,7 +47,7 @@ def marked(*stays):
 
 
 def phases_of(*stays, before=()):
-    splitter = Splitter()
+    splitter = StepSplitter()
     splitter.guesses = 0
     run = splitter.split(marked(*before, (END, 0), *stays, (END, 0)))[-1]
     found = {name: round(each[-1], 6) for name, each in zip(names.PHASES, run.phases, strict=True)}
@@ -69,7 +69,7 @@ def test_the_loss_is_part_of_the_forward_pass_and_a_wait_is_part_of_its_phase():
 def test_samples_tell_a_fetch_between_the_passes_from_the_loss(tmp_path, line, phase):
     (script := tmp_path / "train.py").write_text(f"here = sys._getframe()  # {line}")
     exec(compile(script.read_text(), str(script), "exec"), scope := {"sys": sys})
-    splitter = Splitter(gaps := Gaps())
+    splitter = StepSplitter(gaps := Gaps())
     gaps.note_sample(103.0, computes_loss([scope["here"]], {scope["here"].f_code}))
     [run] = splitter.split(marked((END, 0), (FORWARD, 1), (OTHER, 5), (BACKWARD, 1), (END, 0)))
     assert run.phases[names.PHASES.index(phase)][0] >= 5
@@ -90,7 +90,7 @@ def test_an_evaluation_is_a_pause_and_a_frozen_model_is_not(batches):
     training = [(NO_GRAD, 4), (FORWARD, 1), (BACKWARD, 1)]
     before = [(END, 0), *training] * 2
     assert phases_of(*training, before=before) == {"forward": 5, "backward": 1}
-    splitter, evaluation = Splitter(), [(NO_GRAD, 9), (DATA, 1)] * batches
+    splitter, evaluation = StepSplitter(), [(NO_GRAD, 9), (DATA, 1)] * batches
     queue = marked(*before, (END, 0), *evaluation, *training, (END, 0))
     *_, run = (r for at in range(0, len(queue), 1000) for r in splitter.split(queue[at:][:1000]))
     assert run.pause_s == pytest.approx(10 * batches + 4, abs=10 * (batches > 3))
@@ -98,7 +98,7 @@ def test_an_evaluation_is_a_pause_and_a_frozen_model_is_not(batches):
 
 
 def test_a_checkpoint_counts_though_no_step_follows_it():
-    splitter = Splitter()
+    splitter = StepSplitter()
     splitter.split(
         marked((END, 1), (CHECKPOINT, 2), (OTHER, 1), (END, 1), (CHECKPOINT, 4), (OTHER, 0))
     )
@@ -112,7 +112,7 @@ STATES = st.sampled_from([*range(7), *range(WAITING, WAITING + 7), OTHER | UPDAT
 @given(st.lists(st.tuples(STATES, st.integers(0, 300)), max_size=60), st.integers(1, 9))
 def test_phases_add_up_to_each_step_however_the_marks_arrive(stays, at_once):
     queue = marked((END, 0.125), *((code, n / 1024) for code, n in stays), (END, 0))
-    splitter, size = Splitter(), 2 * at_once
+    splitter, size = StepSplitter(), 2 * at_once
     runs = [r for at in range(0, len(queue), size) for r in splitter.split(queue[at : at + size])]
     ends = [at for at, code in zip(queue[::2], queue[1::2], strict=True) if code == END]
     seconds = [each for run in runs for each in run.seconds]
@@ -124,13 +124,13 @@ def test_phases_add_up_to_each_step_however_the_marks_arrive(stays, at_once):
 class SimulatedRank:
     def __init__(self, number, job):
         self.number, self.queue, self.counters = number, deque([job.now, END]), Counter()
-        self.clock = probe._Clock(self.queue, lambda: self.read(job.now), Splitter())
+        self.clock = probe._Clock(self.queue, lambda: self.read(job.now), StepSplitter())
         self.clock._give_way, self.parts, self.upstream = bool, {}, None
 
     def read(self, now):
         totals = self.counters
         functions = {"load": totals["load"]}
-        return Counters(
+        return SampledTotals(
             now, totals["gc"], totals["cpu"], totals["samples"], totals["busy"], functions
         )
 
@@ -297,8 +297,8 @@ def test_ranks_that_do_not_wait_for_each_other_are_not_compared():
 
 
 def test_garbage_collections_are_timed_by_a_callback_that_runs_no_python(monkeypatch):
-    monkeypatch.setattr(marks.gc, "callbacks", added := [])
-    (own := marks.Marks()).time_collections()
+    monkeypatch.setattr(tracker.gc, "callbacks", added := [])
+    (own := tracker.PhaseTracker()).time_garbage_collections()
     monkeypatch.undo()
     frames = []
     gc.callbacks.extend(added)
@@ -310,5 +310,5 @@ def test_garbage_collections_are_timed_by_a_callback_that_runs_no_python(monkeyp
         sys.setprofile(None)
         took = time.perf_counter() - began
         gc.callbacks.remove(*added)
-    assert 0 < own.collected_s() <= took
+    assert 0 < own.garbage_collection_s() <= took
     assert not [code for code in frames if "rankscope" in code.co_filename]

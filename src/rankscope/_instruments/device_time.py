@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from rankscope._base import names
 from rankscope._base.errors import Guard, count_dropped
 from rankscope._base.records import take
-from rankscope._instruments import cuda
+from rankscope._instruments import accelerator
+from rankscope._instruments.device_events import DeviceEvent, EventPool
 from rankscope._instruments.sites import Recorder, Site
 from rankscope._telemetry import runtime
 
@@ -21,7 +22,7 @@ MAX_UNREAD = 1_024
 
 _GUARD = Guard("timing a call on the device")
 # With room for the calls that have begun and not ended. It outlasts any pipeline, as its events do.
-_pool = cuda.EventPool(3 * MAX_UNREAD)
+_pool = EventPool(3 * MAX_UNREAD)
 
 
 class DeviceTimer:
@@ -36,9 +37,9 @@ class DeviceTimer:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._feeds: dict[Recorder, Feed] = {}
-        self._unread: deque[tuple[Recorder, cuda.Mark, cuda.Mark]] = deque()
+        self._unread: deque[tuple[Recorder, DeviceEvent, DeviceEvent]] = deque()
 
-    def add(self, recorder: Recorder, start: cuda.Mark) -> None:
+    def add(self, recorder: Recorder, start: DeviceEvent) -> None:
         if len(self._unread) >= MAX_UNREAD:
             count_dropped("metrics", "queue_full")
         elif end := _pool.record(start.device):
@@ -63,14 +64,14 @@ class DeviceTimer:
         return self._feeds[recorder]
 
 
-def begin(site: Site) -> cuda.Mark | None:
-    if cuda.in_use():
+def begin(site: Site) -> DeviceEvent | None:
+    if accelerator.is_initialized():
         with _GUARD:
             return _pool.record() if site.bind() else None
     return None
 
 
-def end(site: Site, start: cuda.Mark) -> None:
+def end(site: Site, start: DeviceEvent) -> None:
     with _GUARD:
         if (recorder := site.bind()) and (pipeline := runtime.started()):
             timer = pipeline.attachment(DeviceTimer.of)

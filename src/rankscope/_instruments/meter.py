@@ -16,6 +16,7 @@ from rankscope._base.errors import contain, count_dropped, reraise_signal, warn_
 from rankscope._base.records import Attributes, Kind
 from rankscope._base.state import process
 from rankscope._base.values import Cleaner, as_number
+from rankscope._instruments import accelerator
 from rankscope._instruments.nonfinite import Nonfinite
 from rankscope._instruments.readback import local_value, readback
 from rankscope._telemetry import runtime
@@ -46,7 +47,7 @@ _shortcuts = process.metric_shortcuts
 _tensor_type: type | None = None
 
 
-class Observer(Protocol):
+class ValueListener(Protocol):
     """Told of a series' first value, of each that is not finite, and of the next that is."""
 
     def current_step(self) -> int: ...
@@ -54,7 +55,7 @@ class Observer(Protocol):
     def note_metric(self, series: object, name: str, value: float, step: int) -> None: ...
 
 
-observer: Observer | None = None
+listener: ValueListener | None = None
 
 
 # All of a call but its value, which may still be on a GPU: key, name, kind, unit, labels and step.
@@ -113,7 +114,7 @@ class Meter:
         name = self._cleaner.label(given_name, 1024)
         labels = self._labels(group, attributes)
         key = (name, kind, frozenset(labels.items()))
-        call = (key, name, kind, unit, labels, observer.current_step() if observer else 0)
+        call = (key, name, kind, unit, labels, listener.current_step() if listener else 0)
         feed, is_float = None, type(value) is float
         if not is_float and _is_on_device(value):
             if len(self._from_device) < MAX_NAMES:
@@ -153,7 +154,7 @@ class Meter:
             number = math.inf if number > 0 else -math.inf
         is_news = not is_finite or key in self.nonfinite.latest
         is_turn = is_news and self.nonfinite.note(
-            key, name, number, labels, used_as == "gauge", step if observer else None
+            key, name, number, labels, used_as == "gauge", step if listener else None
         )
         if is_finite:
             is_new = feed is None
@@ -163,8 +164,8 @@ class Meter:
         # A fold dates its values, and no finite one may be dated inside a run of NaNs.
         if feed and (is_turn or len(feed.pending) >= FOLD_AT):
             self._registry.fold(feed)
-        if is_news and observer:
-            observer.note_metric(key, name, number, step)
+        if is_news and listener:
+            listener.note_metric(key, name, number, step)
         return feed if is_finite else None
 
     def _labels(self, group: Any, attributes: Mapping[str, Any] | None) -> Attributes:
@@ -224,7 +225,7 @@ class Meter:
 
 
 def _is_on_device(value: Any) -> bool:
-    if getattr(value, "is_cuda", None) is not True:
+    if not accelerator.holds(value):
         return False
     return bool(local_value(value).numel() == 1 and not value.is_complex())
 
@@ -234,8 +235,8 @@ def _number(value: Any) -> float | str:
     global _tensor_type
     if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
         _tensor_type = type(value)
-    is_whole_tensor = getattr(value, "is_cuda", None) is True  # Even to try could wait.
-    number = None if is_whole_tensor else as_number(value)
+    # A tensor on a GPU that comes here has several elements. Trying to convert it could wait.
+    number = None if accelerator.holds(value) else as_number(value)
     return f"a {type(value).__name__}" if number is None else number
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from rankscope._base.errors import count_dropped, on_own_thread, reraise_signal
 from rankscope._base.state import process
 from rankscope._base.system.threads import Condition, Deadline
-from rankscope._instruments import cuda
+from rankscope._instruments import accelerator
+from rankscope._instruments.device_events import DeviceEvent, EventPool
 
 # CUDA queues about a thousand launches before it makes the host wait, and each copy is one.
 SLOTS = 2048
@@ -25,7 +26,7 @@ def local_value(tensor: Any) -> Any:
 class _Pending(NamedTuple):
     deliver: Callable[[Any], None]
     value: Any
-    mark: cuda.Mark | None = None
+    event: DeviceEvent | None = None
     slot: int = 0
 
 
@@ -35,7 +36,7 @@ class Readback:
     def __init__(self) -> None:
         self.progress = 0
         self.pending: deque[_Pending] = deque()
-        self._events = cuda.EventPool(SLOTS)
+        self._events = EventPool(SLOTS)
         self._free = list(range(SLOTS))
         self._buffer: Any = None
         self._views: dict[tuple[int, Any], Any] = {}
@@ -43,26 +44,26 @@ class Readback:
 
     def read_later(self, tensor: Any, deliver: Callable[[Any], None]) -> str | None:
         """Returns why not, if it cannot be."""
-        if not cuda.in_use():  # A fork has inherited the tensor.
+        if not accelerator.is_initialized():  # A fork has inherited the tensor.
             return "device_unavailable"
-        if cuda.is_capturing():
+        if accelerator.is_capturing():
             return "graph_capture"
         self.collect()
         try:
             slot = self._free.pop()
         except IndexError:
             return "device_behind"
-        mark = None
+        event = None
         try:
             view = self._view(slot, tensor.dtype)
             value = tensor.detach()
             view.copy_(value.reshape(()) if value.ndim else value, non_blocking=True)
-            mark = self._events.record(tensor.get_device())
+            event = self._events.record(tensor.get_device())
         except RuntimeError as error:  # A fault on the device, which is the job's to find.
             reraise_signal(error)
-        if mark is None:  # The slot is not used again, as a copy may yet arrive in it.
+        if event is None:  # The slot is not used again, as a copy may yet arrive in it.
             return "device_unavailable"
-        self.pending.append(_Pending(deliver, view, mark, slot))
+        self.pending.append(_Pending(deliver, view, event, slot))
         if self not in process.sources:
             process.sources.append(self)
         return None
@@ -79,20 +80,20 @@ class Readback:
 
     def collect(self) -> bool:
         """Deliver what has arrived. True if nothing is left that this thread could wait for."""
-        if not self.pending or on_own_thread() or not cuda.in_use():
+        if not self.pending or on_own_thread() or not accelerator.is_initialized():
             return True
         if not self._collecting.acquire(blocking=False):
             return False
         try:
             while self.pending:
-                deliver, value, mark, slot = self.pending[0]
-                if mark and not self._events.is_done(mark):
+                deliver, value, event, slot = self.pending[0]
+                if event and not self._events.is_done(event):
                     return self._events.has_failed
                 self.pending.popleft()
                 self.progress += 1
-                if mark:
+                if event:
                     value = value.item()
-                    self._events.release(mark)
+                    self._events.release(event)
                     self._free.append(slot)
                 deliver(value)
             return True
@@ -105,9 +106,7 @@ class Readback:
             torch = sys.modules["torch"]
             with torch.inference_mode(False):  # Or it could be written to only in that mode.
                 if self._buffer is None:
-                    shape = (SLOTS, _SLOT_BYTES)
-                    buffer = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
-                    self._buffer = buffer
+                    self._buffer = accelerator.pinned_bytes((SLOTS, _SLOT_BYTES))
                 self._views[slot, dtype] = self._buffer[slot].view(dtype)[0]
         return self._views[slot, dtype]
 

@@ -6,7 +6,7 @@ from rankscope._base import status
 from rankscope._base.interpreter import frames, stacks
 from rankscope._instruments.sites import Profiler
 from rankscope._probes.probe import Moment, Probe
-from rankscope._probes.timing import marks
+from rankscope._probes.timing import tracker
 from rankscope._telemetry import runtime
 
 _MODULE_FILE = "/torch/nn/modules/module.py"
@@ -24,7 +24,7 @@ def _profiler() -> Profiler | None:
     return pipeline.attachment(Profiler.of) if pipeline else None
 
 
-class Calls(Probe):
+class ProfCallProbe(Probe):
     name, counts = "calls", "activity"
 
     def progress(self) -> int:
@@ -34,7 +34,7 @@ class Calls(Probe):
         return profiler.seconds() if (profiler := _profiler()) else {}
 
 
-class Imports(Probe):
+class ImportProbe(Probe):
     """Importing can take minutes on a shared file system."""
 
     name, counts = "imports", "work"
@@ -54,7 +54,7 @@ def _place_in_model(innermost_first: list[frames.Frame]) -> object:
     return None
 
 
-class Work(Probe):
+class WorkProbe(Probe):
     """Batches and passes, as in an evaluation or in gradient accumulation.
 
     The timed calls count them. Where those show nothing, as in one long pass, samples of the stack
@@ -69,7 +69,7 @@ class Work(Probe):
         self._places_seen = 0
 
     def progress(self) -> int:
-        return marks.current.calls + self._places_seen
+        return tracker.current.calls + self._places_seen
 
     def sample(self) -> None:
         if self._is_still:
@@ -80,7 +80,7 @@ class Work(Probe):
         self._is_still = moment.idle_s >= status.INTERVAL_S
         if not moment.idle_s:
             return None
-        if marks.current.state == marks.CHECKPOINT:
+        if tracker.current.state == tracker.CHECKPOINT:
             return "saving"
         files = {frame.f_code.co_filename for frame in stacks.training_stack()}
         return "compiling" if any(part in file for file in files for part in _COMPILER) else None

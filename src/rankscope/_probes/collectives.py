@@ -16,7 +16,7 @@ from typing import Any
 from rankscope._base.errors import Guard
 from rankscope._base.interpreter import patching, stacks
 from rankscope._base.status import Collectives
-from rankscope._instruments import cuda
+from rankscope._instruments import accelerator
 from rankscope._probes.flight_recorder import Counters, Entry, read_counters, read_entries
 from rankscope._probes.nccl_dump import NcclDump
 from rankscope._probes.probe import Moment, Probe
@@ -179,7 +179,7 @@ class FlightRecorder(Probe):
     def _interpret(self, backend: str, raw: bytes) -> Collectives:
         dump = pickle.loads(raw)
         dump["entries"] = self._groups.without_destroyed(dump.get("entries", []))
-        return read_entries(backend, dump, self._groups.ranks, cuda.usage.has_captured)
+        return read_entries(backend, dump, self._groups.ranks, accelerator.usage.has_captured)
 
     def _read_nccl(self, with_frames: bool) -> bytes | None:
         """None while it cannot be had, and empty if it never will.
@@ -187,7 +187,7 @@ class FlightRecorder(Probe):
         Always through the server. Even if the counters show nothing pending, a dump asks CUDA
         about any entry that has not retired.
         """
-        if cuda.usage.captures:  # A query from any thread would break the capture.
+        if accelerator.usage.captures:  # A query from any thread would break the capture.
             return None
         if self._nccl_dump is None or (
             self._nccl_dump[1].done and self._nccl_dump[0] != self._moves

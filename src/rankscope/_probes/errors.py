@@ -21,7 +21,7 @@ from rankscope._base.status import Error
 from rankscope._base.system import shortages
 from rankscope._instruments import eventlog
 from rankscope._probes.probe import Moment, Probe
-from rankscope._probes.timing.steps import Steps, error_id
+from rankscope._probes.timing.steps import StepProbe, error_id
 
 _MAX_CONTEXT = 4
 _PROCESS_ENTRY = "/multiprocessing/process.py"
@@ -121,7 +121,7 @@ class Errors(Probe):
     name = "errors"
 
     def __init__(
-        self, steps: Steps, moves: Callable[[], int], on_fatal: Callable[[BaseException], None]
+        self, steps: StepProbe, moves: Callable[[], int], on_fatal: Callable[[BaseException], None]
     ) -> None:
         self._steps, self._moves, self._on_fatal = steps, moves, on_fatal
         self.forget()

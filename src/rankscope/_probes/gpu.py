@@ -1,42 +1,29 @@
-"""Which GPU the worker uses. The supervisor reads its state, from outside."""
-
-from types import ModuleType
-from typing import Any
+"""Which GPU the worker uses. The supervisor reads that GPU's state from outside the worker."""
 
 from rankscope._base import status
-from rankscope._base.interpreter import patching
-from rankscope._instruments import cuda
+from rankscope._instruments import accelerator
 from rankscope._probes.probe import Moment, Probe
 
 
-class Gpu(Probe):
+class GpuProbe(Probe):
     name = "gpu"
 
     def __init__(self) -> None:
         self._selected: int | None = None
         self._uuids: dict[int, str] = {}
-        patching.when_imported("torch.cuda", lambda module: self._hook(module, "set_device"))
-        patching.when_imported(
-            "torch.accelerator", lambda module: self._hook(module, "set_device_index")
-        )
+        accelerator.on_device_selected(self._on_selected)
 
-    def _hook(self, module: ModuleType, name: str) -> None:
-        patching.observe(module, name, after=self._note_selection)
-
-    def _note_selection(self, *args: Any, **kwargs: Any) -> None:
-        """On the job's thread, since each thread has a current device of its own."""
-        if module := cuda.in_use():
-            self._selected = module.current_device()
+    def _on_selected(self, device: int) -> None:
+        self._selected = device
 
     def read(self, moment: Moment) -> status.Gpu | None:
-        if not (module := cuda.in_use()):
+        if not accelerator.is_initialized():
             return None
-        device = self._selected if cuda.usage.device is None else cuda.usage.device
+        device = self._selected if accelerator.usage.device is None else accelerator.usage.device
         if device is None:
-            if module.device_count() != 1:
+            if accelerator.device_count() != 1:
                 return None
             device = 0
         if device not in self._uuids:
-            # torch read the properties as it started CUDA, so this does not reach the driver.
-            self._uuids[device] = str(getattr(module.get_device_properties(device), "uuid", ""))
+            self._uuids[device] = accelerator.uuid(device)
         return {"uuid": self._uuids[device]} if self._uuids[device] else None

@@ -5,15 +5,14 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from math import inf, isfinite
+from math import isfinite
 from types import ModuleType
 from typing import Any
 
 from rankscope._base import names, status
 from rankscope._base.interpreter import dynamo, patching
-from rankscope._base.state import process
 from rankscope._base.system.threads import Deadline
-from rankscope._instruments import cuda, meter, prof
+from rankscope._instruments import accelerator, meter, prof
 from rankscope._instruments.meter import Meter
 from rankscope._instruments.readback import local_value, readback
 from rankscope._probes.episodes import Episodes
@@ -33,6 +32,11 @@ def _feed(pipeline: Pipeline) -> Feed:
     return pipeline.registry.feed(pipeline.registry.series(names.LOSS, "gauge", "", {}))
 
 
+def _is_traced() -> bool:
+    """Whether a dispatch mode is active, such as fake tensors. It would see us read the loss."""
+    return bool(getattr(sys.modules["torch"]._C, "_len_torch_dispatch_stack", int)())
+
+
 def _readable(root: Any) -> Any:
     """The tensor that holds a root's value. None for a graph's edge, or a tensor without data."""
     tensor, torch = local_value(root), sys.modules["torch"]
@@ -43,7 +47,7 @@ def _readable(root: Any) -> Any:
     return tensor if is_plain or type(tensor).__name__ == "AsyncCollectiveTensor" else None
 
 
-class Loss(Probe):
+class LossProbe(Probe):
     name = "loss"
 
     def __init__(
@@ -55,23 +59,9 @@ class Loss(Probe):
         self._step, self._passes, self._passes_before = -1, 0, 0
         self._step_read: int | None = None
         self._unscaled: deque[tuple[weakref.ref[Any], Any]] = deque(maxlen=4)
-        self._plain_type: Any = None
-        self._feed: list[float] = []
-        self._is_usual = False
-        """A finite loss needs only to be added to that feed."""
-        self._is_traced: Callable[[], int] = int
-        meter.observer = self
-        process.on_change.append(self._forget_feed)
-        patching.when_imported("torch", self._meet_torch)
+        meter.listener = self
         for module, name in _SCALERS.items():
             patching.when_imported(module, functools.partial(self._hook_scaler, name))
-
-    def _forget_feed(self) -> None:
-        self._is_usual = False
-
-    def _meet_torch(self, torch: ModuleType) -> None:
-        self._plain_type = torch.Tensor
-        self._is_traced = getattr(torch._C, "_len_torch_dispatch_stack", int)
 
     def _hook_scaler(self, name: str, module: ModuleType) -> None:
         scaler_class = patching.find(module, name, "loss under that scaler")
@@ -87,7 +77,7 @@ class Loss(Probe):
                 patching.set_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
                 raise
             if scaled is not outputs:  # It is enabled.
-                self._episodes.has_scaler, self._is_usual = True, False
+                self._episodes.has_scaler = True
                 if not prof.compiling():
                     dynamo.eagerly(self._note_scaling, outputs, scaled)
             return scaled
@@ -108,36 +98,22 @@ class Loss(Probe):
         self._unscaled.clear()
         return tensor
 
-    @dynamo.never_compiled
     def on_backward(self, tensors: Sequence[Any], step: int) -> None:
-        """On the training thread, before a backward pass from these roots."""
+        """Runs on the training thread, before a backward pass from these roots."""
         if step != self._step:
             if self._passes != self._passes_before and self._passes_before:
                 self._episodes.uneven_steps.append(self._step)
             self._step, self._passes_before, self._passes = step, self._passes, 0
         self._passes += 1
-        is_traced = self._is_traced
-        root: Any = tensors[0] if len(tensors) == 1 and not is_traced() else None
-        # One more finite loss on the CPU. After a step's work, each further call misses the caches.
-        if self._is_usual and type(root) is self._plain_type and root.is_cpu and root.numel() == 1:
-            value = root.item()
-            if type(value) is float and -inf < value < inf:
-                self._feed.append(value)
-                self._step_read = step
-                return
-        dynamo.eagerly(self._read_root, step, root, tensors)
-
-    def _read_root(self, step: int, root: Any, tensors: Sequence[Any]) -> None:
-        if readback.pending:
-            readback.collect()
-        if type(root) is not self._plain_type and (root := _readable(root)) is None:
+        readback.collect()
+        if len(tensors) != 1 or _is_traced() or (root := _readable(tensors[0])) is None:
             return
         is_cpu = root.is_cpu
         if not is_cpu:
             self._on_device(tensors)
-            if not root.is_cuda:  # On another device, reading may wait or compile.
+            if not accelerator.holds(root):  # On other devices, reading may wait or compile.
                 return
-            cuda.usage.device = root.get_device()
+            accelerator.usage.device = root.get_device()
         if root.numel() != 1:
             return
         if self._episodes.has_scaler and (root := self._before_scaling(tensors[0])) is None:
@@ -157,12 +133,9 @@ class Loss(Probe):
                 nonfinite = pipeline.attachment(Meter.of).nonfinite
                 is_turn = nonfinite.note(names.LOSS, names.LOSS, value, {}, True, step)
         if is_finite and pipeline:
-            self._feed = pipeline.attachment(_feed).pending
-            self._feed.append(value)
+            pipeline.attachment(_feed).pending.append(value)
         if is_turn and pipeline:  # So that no finite value is dated inside a run of NaNs.
             pipeline.registry.fold(pipeline.attachment(_feed))
-        is_usual = is_finite and not (self._episodes.loss or self._episodes.has_scaler)
-        self._is_usual = is_usual and pipeline is not None and pipeline is process.active
         self._step_read = step
 
     # For `put_metric`

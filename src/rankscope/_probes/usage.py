@@ -35,7 +35,7 @@ def _export_usage(pipeline: Pipeline) -> None:
     pipeline.before_collect.append(record)
 
 
-class Usage(Probe):
+class UsageProbe(Probe):
     name = "usage"
 
     def read(self, moment: Moment) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from rankscope._base import names
 from rankscope._base.job import identity
 from rankscope._base.records import INFO
+from rankscope._instruments import accelerator
 from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import runtime
 
@@ -15,15 +16,14 @@ _LIBRARIES = "torch numpy triton transformers accelerate deepspeed lightning pyt
 
 def _loaded() -> dict[str, str]:
     """Only what the job has imported, and not through a lazy module's `__getattr__`."""
-    wanted = {name: (name, "__version__") for name in _LIBRARIES.split()}
     found = {"python": sys.version.split()[0]}
-    for label, (module, key) in (wanted | {"cuda": ("torch.version", "cuda")}).items():
-        if version := getattr(sys.modules.get(module), "__dict__", {}).get(key):
-            found[label] = str(version)
-    return found
+    for name in _LIBRARIES.split():
+        if version := getattr(sys.modules.get(name), "__dict__", {}).get("__version__"):
+            found[name] = str(version)
+    return found | accelerator.toolkit_versions()
 
 
-class Versions(Probe):
+class VersionProbe(Probe):
     name = "versions"
 
     def __init__(self, steps_done: Callable[[], int]) -> None:

@@ -15,24 +15,24 @@ from rankscope._base.job import identity
 from rankscope._base.settings import is_enabled
 from rankscope._base.state import process
 from rankscope._probes import frameworks
-from rankscope._probes.activity import Calls, Imports, Work
+from rankscope._probes.activity import ImportProbe, ProfCallProbe, WorkProbe
 from rankscope._probes.channel import Channel, RankTaken, send_secrets
 from rankscope._probes.collectives import FlightRecorder
-from rankscope._probes.cuda_graphs import CudaGraphs
+from rankscope._probes.cuda_graphs import CudaGraphProbe
 from rankscope._probes.errors import Errors
-from rankscope._probes.gpu import Gpu
+from rankscope._probes.gpu import GpuProbe
 from rankscope._probes.log_records import LogSender
-from rankscope._probes.loss import Loss
+from rankscope._probes.loss import LossProbe
 from rankscope._probes.monitor import Monitor
 from rankscope._probes.p2p import PointToPoint
 from rankscope._probes.probe import Probe
 from rankscope._probes.stack import MainStack
-from rankscope._probes.timing import marks
-from rankscope._probes.timing.backward import Backward, Observer
-from rankscope._probes.timing.probe import Phases
-from rankscope._probes.timing.steps import Steps
-from rankscope._probes.usage import Usage
-from rankscope._probes.versions import Versions
+from rankscope._probes.timing import tracker
+from rankscope._probes.timing.backward import BackwardHooks, OnBackward
+from rankscope._probes.timing.probe import PhaseProbe
+from rankscope._probes.timing.steps import StepProbe
+from rankscope._probes.usage import UsageProbe
+from rankscope._probes.versions import VersionProbe
 from rankscope._telemetry import runtime
 
 
@@ -72,32 +72,34 @@ class Worker:
             faulthandler.enable(2)
 
     def _make_probes(self) -> list[Probe]:
-        graphs, calls = CudaGraphs(), Calls()
+        graphs, calls = CudaGraphProbe(), ProfCallProbe()
         self._recorder = recorder = FlightRecorder()
-        steps = Steps(graphs)
+        steps = StepProbe(graphs)
         self._errors = Errors(steps, lambda: self._monitor.moves, self.end)
-        self._phases = Phases(
-            steps, calls.seconds, lambda: recorder.on_device, is_enabled(Phases.name)
+        self._phases = PhaseProbe(
+            steps, calls.seconds, lambda: recorder.on_device, is_enabled(PhaseProbe.name)
         )
-        probes = [graphs, calls, Imports(), Work(), self._errors, self._phases]
-        probes.append(Versions(steps.progress))
-        on_backward: Observer = self._phases.on_backward
-        if is_enabled(Steps.name):
+        probes = [graphs, calls, ImportProbe(), WorkProbe(), self._errors, self._phases]
+        probes.append(VersionProbe(steps.progress))
+        on_backward: OnBackward = self._phases.on_backward
+        if is_enabled(StepProbe.name):
             steps.hook()
             probes.append(steps)
         if is_enabled(FlightRecorder.name):
             recorder.turn_on()
             probes.append(recorder)
-        if is_enabled(Loss.name):
-            probes.append(loss := Loss(steps.progress, self._phases.note_tensors))
+        if is_enabled(LossProbe.name):
+            probes.append(loss := LossProbe(steps.progress, self._phases.note_tensors))
             on_backward = loss.on_backward
         has_transfers: Callable[[], int] = int
         if is_enabled(PointToPoint.name):
             probes.append(transfers := PointToPoint(steps.progress))
             self._phases.upstream, has_transfers = lambda: transfers.upstream, transfers.progress
-        if is_enabled(Loss.name) or is_enabled(Phases.name):
-            Backward(steps, on_backward, is_enabled(Phases.name), has_transfers)
-        return probes + [kind() for kind in (MainStack, Usage, Gpu) if is_enabled(kind.name)]
+        if is_enabled(LossProbe.name) or is_enabled(PhaseProbe.name):
+            BackwardHooks(steps, on_backward, is_enabled(PhaseProbe.name), has_transfers)
+        return probes + [
+            kind() for kind in (MainStack, UsageProbe, GpuProbe) if is_enabled(kind.name)
+        ]
 
     def attach(self, channel: Channel, on_message: Callable[[dict[str, Any]], None] | None) -> None:
         earlier, self._channel, self._pid = self._channel, channel, os.getpid()
@@ -117,7 +119,7 @@ class Worker:
 
     def detach(self) -> None:
         self._monitor.stop()
-        marks.current.stop()
+        tracker.current.stop()
         self._pid = 0
         if self._records:
             self._records.channel = None

@@ -95,7 +95,7 @@ class RdzvEvent:
     created: float = field(default_factory=time.time)
 
 
-class _Handler(Protocol):
+class _EventHandler(Protocol):
     def record(self, event: Any) -> None: ...
 
 
@@ -121,14 +121,14 @@ class _BuiltInHandler:
         )
 
 
-_handlers: dict[str | None, _Handler] = {}
+_handlers: dict[str | None, _EventHandler] = {}
 
 
-def register_event_handler(destination: str, handler: _Handler) -> None:
+def register_event_handler(destination: str, handler: _EventHandler) -> None:
     _handlers[destination] = handler
 
 
-def get_logging_handler(destination: str | None = None) -> _Handler:
+def get_logging_handler(destination: str | None = None) -> _EventHandler:
     """The handler registered for `destination`, else rankscope's. An unknown name discards."""
     if destination in _handlers:
         return _handlers[destination]

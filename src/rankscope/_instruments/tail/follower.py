@@ -29,7 +29,7 @@ class OpenFile(SharedFile):
             return b""
 
 
-class Follower:
+class FileFollower:
     def __init__(self, path: str) -> None:
         self.path = path
         self.file: OpenFile | None = None

@@ -39,7 +39,7 @@ def _whole_characters(data: bytes) -> bytes:
     return data[: len(data) - len(decoder.getstate()[0])]
 
 
-class Splitter:
+class LineSplitter:
     """Holds the unfinished last line, of which it keeps no more than will be shown."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ import time
 from rankscope._base.records import Attributes, Lines, Log, SpanRef
 from rankscope._instruments.tail.grouping import Grouper
 from rankscope._instruments.tail.json_lines import parse_record
-from rankscope._instruments.tail.lines import Splitter, decode_block
+from rankscope._instruments.tail.lines import LineSplitter, decode_block
 from rankscope._instruments.tail.masking import StreamMasker
 from rankscope._telemetry import runtime
 
@@ -18,7 +18,7 @@ class LineStream:
     def __init__(self, attributes: Attributes, span: SpanRef | None = None) -> None:
         self._attributes = attributes
         self._span = span
-        self._splitter = Splitter()
+        self._splitter = LineSplitter()
         self._masker = StreamMasker()
         self._grouper = Grouper()
         self._news_since = self.last_read = 0.0

@@ -10,8 +10,8 @@ from rankscope._base.errors import Guard, count_dropped, describe, warn_once
 from rankscope._base.records import Attributes, SpanRef
 from rankscope._base.state import process
 from rankscope._base.system.threads import Completion, Condition, Pacer, Wakeup, start_thread
-from rankscope._instruments.tail.follower import Follower, OpenFile
-from rankscope._instruments.tail.lines import Splitter, decode_block
+from rankscope._instruments.tail.follower import FileFollower, OpenFile
+from rankscope._instruments.tail.lines import LineSplitter, decode_block
 from rankscope._instruments.tail.stream import LineStream
 from rankscope._telemetry import runtime
 
@@ -46,7 +46,7 @@ class TailedFile(LineStream):
         span: SpanRef | None = None,
         accept: Callable[[str], object] | None = None,
     ) -> None:
-        self.follower = Follower(path)
+        self.follower = FileFollower(path)
         self.failed = False
         super().__init__(attributes, span)
         self._accept = accept
@@ -69,7 +69,7 @@ class TailedFile(LineStream):
             data = self.follower.read()
             if data is None:
                 self._flush_line(final=True)
-                self._splitter = Splitter()
+                self._splitter = LineSplitter()
             elif data:
                 self.feed(data, time.time_ns())
                 pace()

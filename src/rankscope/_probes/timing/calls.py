@@ -8,8 +8,8 @@ from typing import Any
 
 from rankscope._base.interpreter import dynamo, patching
 from rankscope._instruments import prof
-from rankscope._probes.timing import marks
-from rankscope._probes.timing.marks import CHECKPOINT, DATA, WAITING
+from rankscope._probes.timing import tracker
+from rankscope._probes.timing.tracker import CHECKPOINT, DATA, WAITING
 
 Call = tuple[str, str, int]
 """A module, the path of a function in it, and the state while that runs."""
@@ -58,14 +58,14 @@ _NOTHING: Any = object()
 
 
 def timed(original: Callable[..., Any], state: int) -> Callable[..., Any]:
-    current = marks.current
-    enter, leave = current.enter_wait if state == WAITING else current.enter, current.leave
+    current = tracker.current
+    enter = current.enter_wait if state == WAITING else functools.partial(current.enter, state)
     # An empty loader, or a queue that is polled in vain, raises and so is not counted.
     gives_batch = state == DATA and original.__name__ != "__iter__"
 
     # A plain function, which `torch.compile` can trace through.
     def wrapper(first: Any = _NOTHING, /, *args: Any, **kwargs: Any) -> Any:
-        outer = None if prof.compiling() else enter(state)
+        outer = None if prof.compiling() else enter()
         try:
             result = original(**kwargs) if first is _NOTHING else original(first, *args, **kwargs)
             if gives_batch and outer is not None:
@@ -76,7 +76,7 @@ def timed(original: Callable[..., Any], state: int) -> Callable[..., Any]:
             raise
         finally:
             if outer is not None:
-                leave(outer)
+                current.switch(outer)
 
     return dynamo.never_compiled(patching.as_pybind_method(wrapper, original))
 

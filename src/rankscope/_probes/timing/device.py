@@ -5,9 +5,10 @@ from time import perf_counter, thread_time
 from typing import Any
 
 from rankscope._base.interpreter import dynamo
-from rankscope._instruments import cuda
-from rankscope._probes.timing import calls, marks
-from rankscope._probes.timing.marks import SKIPPED, STEP, Mark
+from rankscope._instruments import accelerator
+from rankscope._instruments.device_events import DeviceEvent, EventPool
+from rankscope._probes.timing import calls, tracker
+from rankscope._probes.timing.tracker import SKIPPED, STEP
 
 _MAX_EVENTS = 8192
 _READS_PER_STEP = 256
@@ -16,25 +17,23 @@ _MAX_LOAD = 0.002
 _ALLOWANCE_S = 0.05  # So that a young job is timed in full.
 
 
-class DeviceMarks:
+class DeviceTransitions:
     """All but `queue` is for the job's threads."""
 
     def __init__(self, device: int) -> None:
         self.queue: deque[float] = deque()
-        self._device, self._pool = device, cuda.EventPool(_MAX_EVENTS)
-        self._recorded: deque[tuple[cuda.Mark, int]] = deque()
-        self._previous: cuda.Mark | None = None
+        self._device, self._pool = device, EventPool(_MAX_EVENTS)
+        self._recorded: deque[tuple[DeviceEvent, int]] = deque()
+        self._previous: DeviceEvent | None = None
         self._clock = 0.0
         self._stream: Any = None
         """The one on which this step is being timed, if it is."""
         self._skipped, self._paid_until = 0, 0.0
         calls.time_calls(calls.ON_DEVICE)
-        marks.current.note = self._note
+        tracker.current.on_transition = self._on_transition
 
     @dynamo.never_compiled
-    def _note(self, mark: Mark) -> None:
-        marks.current.queue.extend(mark)
-        now, code = mark
+    def _on_transition(self, now: float, code: int) -> None:
         if self._stream is not None or code >= STEP:
             has_work, began = self._stream is not None or bool(self._recorded), thread_time()
             dynamo.eagerly(self._end_step if code >= STEP else self._record, code)
@@ -43,7 +42,7 @@ class DeviceMarks:
                 self._paid_until = since + (thread_time() - began) / _MAX_LOAD
 
     def _record(self, code: int) -> None:
-        if cuda.in_use().current_stream(self._device) != self._stream:
+        if accelerator.current_stream(self._device) != self._stream:
             # What is queued on a side stream does not hold this one up.
             self._stream = None if code >= STEP else self._stream
         elif event := self._pool.record(self._device):
@@ -58,8 +57,8 @@ class DeviceMarks:
         self._skipped = 0 if self._stream is not None else self._skipped + 1
         if perf_counter() < self._paid_until or len(self._recorded) > _MAX_EVENTS // 2:
             self._stream = None
-        elif self._stream is None and not cuda.is_capturing():
-            self._stream = cuda.in_use().current_stream(self._device)
+        elif self._stream is None and not accelerator.is_capturing():
+            self._stream = accelerator.current_stream(self._device)
             self._record(code + self._skipped * SKIPPED)
 
     def _read(self) -> None:

@@ -6,8 +6,8 @@ from itertools import groupby, pairwise
 
 from rankscope._base import names
 from rankscope._base.records import Attributes
-from rankscope._probes.timing.marks import OTHER, WAITING
-from rankscope._probes.timing.split import Run, phase_of
+from rankscope._probes.timing.split import StepGroup, phase_of
+from rankscope._probes.timing.tracker import OTHER, WAITING
 from rankscope._telemetry.pipeline import Pipeline
 from rankscope._telemetry.registry import Feed
 
@@ -48,16 +48,16 @@ class StepExport:
                 registry.record(name, "counter", added, {}, unit)
                 self._totals[name] = total
 
-    def durations(self, run: Run) -> None:
+    def durations(self, run: StepGroup) -> None:
         self._extend(names.STEP_DURATION, run.seconds)
 
-    def phases(self, run: Run, clock: str) -> None:
+    def phases(self, run: StepGroup, clock: str) -> None:
         by_phase, waiting = _NAMES[clock]
         for phase, seconds in zip(names.PHASES, run.phases, strict=True):
             self._extend(by_phase, seconds, phase)
         self._extend(waiting, run.waiting)
 
-    def sample(self, run: Run, first_number: int, usual_s: float) -> None:
+    def sample(self, run: StepGroup, first_number: int, usual_s: float) -> None:
         """One step in a while, and in the same while one that is slow."""
         longest = max(run.seconds)
         is_slow = longest > _SLOW_FACTOR * usual_s + _MIN_EXCESS_S

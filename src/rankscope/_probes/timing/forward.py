@@ -7,15 +7,13 @@ found in samples of the stack. A hook on the instance would be copied and saved 
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from threading import get_ident
-from time import perf_counter
 from types import ModuleType
 from typing import Any
 
 from rankscope._base.interpreter import dynamo, frames, patching
 from rankscope._instruments import prof
-from rankscope._probes.timing import marks
-from rankscope._probes.timing.marks import FORWARD, NO_GRAD, OTHER
+from rankscope._probes.timing import tracker
+from rankscope._probes.timing.tracker import FORWARD, NO_GRAD
 
 _KNOWN = {
     "torch.nn.parallel.distributed": "DistributedDataParallel",
@@ -31,18 +29,11 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
     own = vars(cls).get("__call__")
 
     # cloudpickle may copy this along with the class, so it refers to our state only by module.
-    # The usual case of `enter` and `leave` is inlined: see `Marks`.
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer = None
         if not prof.compiling():
-            current, state = marks.current, FORWARD if is_grad_enabled() else NO_GRAD
-            outer = current.state
-            current.calls += 1
-            if outer == OTHER and get_ident() == current.thread and not current.stepped_in_graph:
-                current.state, note = state, current.note
-                note((perf_counter(), state))
-            else:
-                outer = current.enter(state)
+            tracker.current.calls += 1
+            outer = tracker.current.enter(FORWARD if is_grad_enabled() else NO_GRAD)
         try:
             return own(self, *args, **kwargs) if own else super(cls, self).__call__(*args, **kwargs)
         except BaseException as error:
@@ -50,8 +41,7 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
             raise
         finally:
             if outer is not None:
-                current.state, note = outer, current.note
-                note((perf_counter(), outer))
+                tracker.current.switch(outer)
 
     dynamo.never_compiled(__call__)
     return functools.update_wrapper(__call__, own) if own else __call__

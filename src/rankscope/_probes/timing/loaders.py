@@ -11,7 +11,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from rankscope._base.interpreter import frames, patching
-from rankscope._probes.timing import calls, marks
+from rankscope._probes.timing import calls, tracker
 
 _QUEUES = ("queue", "multiprocessing.queues")
 
@@ -44,7 +44,7 @@ class Loaders:
         if not (queue := _queue_called((frame.f_code for frame in innermost_first[:3]), "get")):
             return False
         self.has_queue = True
-        calls.time_method(queue, "get", marks.DATA)
+        calls.time_method(queue, "get", tracker.DATA)
         return True
 
     def sample(self, training_thread: int) -> None:

@@ -9,8 +9,8 @@ from statistics import median
 from typing import NamedTuple
 
 from rankscope._base.status import Slowdown, Stretch
-from rankscope._probes.timing.marks import BACKWARD, OTHER
-from rankscope._probes.timing.split import Run, phase_of
+from rankscope._probes.timing.split import StepGroup, phase_of
+from rankscope._probes.timing.tracker import BACKWARD, OTHER
 
 _WARM_UP_STEPS = 3
 _WINDOW_S, _WINDOW_STEPS = 0.35, 2  # Marks are read each half second.
@@ -22,7 +22,7 @@ _MAX_FUNCTIONS = 8
 _BASELINE_WINDOWS, _SLOWER = 8, 1.25
 
 
-class Counters(NamedTuple):
+class SampledTotals(NamedTuple):
     """Totals that are read now and then, and not with each step."""
 
     at: float
@@ -33,7 +33,7 @@ class Counters(NamedTuple):
     functions: dict[str, float]
 
 
-class _Window(NamedTuple):
+class _StepWindow(NamedTuple):
     """Sums over its steps."""
 
     steps: float
@@ -42,19 +42,19 @@ class _Window(NamedTuple):
     own: Sequence[float]
 
     @staticmethod
-    def of(run: Run, pause_s: float) -> "_Window":
+    def of(run: StepGroup, pause_s: float) -> "_StepWindow":
         """Steps that were not timed are taken to have been like these."""
         scale, wall = 1 + run.skipped / len(run.seconds), sum(run.seconds)
         own = [scale * each for each in run.own_s]
         own[OTHER] -= scale * pause_s
         waiting = scale * (wall - sum(run.own_s))
-        return _Window(len(run.seconds) + run.skipped, scale * wall, waiting, own)
+        return _StepWindow(len(run.seconds) + run.skipped, scale * wall, waiting, own)
 
     @staticmethod
-    def merge(windows: "Sequence[_Window]") -> "_Window":
+    def merge(windows: "Sequence[_StepWindow]") -> "_StepWindow":
         *sums, own = zip(*windows, strict=True)
         steps, wall, waiting = map(sum, sums)
-        return _Window(steps, wall, waiting, list(map(sum, zip(*own, strict=True))))
+        return _StepWindow(steps, wall, waiting, list(map(sum, zip(*own, strict=True))))
 
     @property
     def own_s(self) -> float:
@@ -65,19 +65,21 @@ _Totals = tuple[int, float, float]
 
 
 class _Scale:
-    def __init__(self, size: int, counters: Counters, totals: _Totals) -> None:
+    def __init__(self, size: int, counters: SampledTotals, totals: _Totals) -> None:
         self.stretch: Stretch | None = None
         self.edges = deque([totals], maxlen=_KEPT + 1)
-        self._size, self._open = size, list[_Window]()
-        self._windows: deque[_Window] = deque(maxlen=_KEPT)
+        self._size, self._open = size, list[_StepWindow]()
+        self._windows: deque[_StepWindow] = deque(maxlen=_KEPT)
         self._counters = deque([counters], maxlen=_KEPT + 1)
         self._variance, self._changes, self._steps = 0.0, 0, 0
 
-    def add(self, shortest: _Window, read: Callable[[], Counters], totals: _Totals) -> None:
+    def add(
+        self, shortest: _StepWindow, read: Callable[[], SampledTotals], totals: _Totals
+    ) -> None:
         self._open.append(shortest)
         if len(self._open) < self._size:
             return
-        window, self._open = _Window.merge(self._open), []
+        window, self._open = _StepWindow.merge(self._open), []
         if self._windows:  # From each to the next, so that a lasting change adds little.
             self._changes = min(self._changes + 1, _NOISE_MEMORY)
             change = (window.own_s - self._windows[-1].own_s) ** 2 / 2
@@ -89,7 +91,7 @@ class _Scale:
         self.stretch = self._sum_up()
 
     def _sum_up(self) -> Stretch:
-        whole, first, last = _Window.merge(self._windows), self._counters[0], self._counters[-1]
+        whole, first, last = _StepWindow.merge(self._windows), self._counters[0], self._counters[-1]
         period = whole.wall_s / whole.steps
         per_step = period / max(last.at - first.at, 1e-9)
         spent = {name: s - first.functions.get(name, 0.0) for name, s in last.functions.items()}
@@ -110,7 +112,7 @@ class _Scale:
             "loader_s": None if busy is None else round(busy * period, 6),
             "loader_error_s": round(2 * doubt * period, 6),
             "functions": {name: round(spent[name] * per_step, 6) for name in costliest},
-            "totals": [],  # These two change with each step, so `Pace.stretches` fills them in.
+            "totals": [],  # These two change with each step, so `RecentSteps.stretches` fills them in.
             "totals_at": 0.0,
         }
 
@@ -123,7 +125,7 @@ class _Trend:
         self._best: list[float] | None = None
         self._since, self._slow_s, self._quick = 0.0, 0.0, 0
 
-    def add(self, window: _Window, typical_s: float) -> None:
+    def add(self, window: _StepWindow, typical_s: float) -> None:
         parts = (*window.own, window.waiting_s)
         self._recent.append([typical_s, *(each / window.steps for each in parts)])
         if self._best and typical_s >= _SLOWER * self._best[0]:
@@ -146,14 +148,14 @@ class _Trend:
         return {"since": self._since, "for_s": lasted, "best_s": self._best, "now_s": now}
 
 
-class Pace:
-    def __init__(self, read: Callable[[], Counters]) -> None:
+class RecentSteps:
+    def __init__(self, read: Callable[[], SampledTotals]) -> None:
         self.steps, self.own_s, self.passes = 0, 0.0, 0
         self.trend = _Trend()
         self._read = read
         self._warm_up, self._windows = _WARM_UP_STEPS, 0
         self._scales: dict[int, _Scale] = {}
-        self._open: list[_Window] = []
+        self._open: list[_StepWindow] = []
         self._lengths: list[float] = []
         self._open_s = 0.0
         self._all_steps = 1  # The first step has no duration, and is never added.
@@ -162,8 +164,8 @@ class Pace:
     def _totals(self) -> _Totals:
         return self._all_steps, round(self._elapsed_s, 2), round(self.own_s, 5)
 
-    def add(self, run: Run, pause_s: float) -> None:
-        part, self._stepped_at = _Window.of(run, pause_s), time.time()
+    def add(self, run: StepGroup, pause_s: float) -> None:
+        part, self._stepped_at = _StepWindow.of(run, pause_s), time.time()
         self._all_steps += int(part.steps)
         self._elapsed_s += part.wall_s
         if self._warm_up > 0:
@@ -181,7 +183,7 @@ class Pace:
         """If it is due. With the latest steps in it, it ends about when the counters are read."""
         if self._open_s < _WINDOW_S or len(self._lengths) < _WINDOW_STEPS:
             return
-        window = _Window.merge(self._open)
+        window = _StepWindow.merge(self._open)
         self.trend.add(window, median(self._lengths))
         self._open, self._lengths, self._open_s = [], [], 0.0
         self._windows += 1

@@ -3,8 +3,8 @@
 from collections import deque
 from statistics import median
 
-from rankscope._probes.timing.marks import OTHER
-from rankscope._probes.timing.split import LONG_STEP_S, Run
+from rankscope._probes.timing.split import LONG_STEP_S, StepGroup
+from rankscope._probes.timing.tracker import OTHER
 
 # Long, rare and in no phase: a checkpoint or an evaluation by means that we do not know.
 _PAUSE_FACTOR, _RARE_STEPS = 2.5, 12
@@ -19,7 +19,7 @@ class Pauses:
         self._lengths: deque[float] = deque(maxlen=_REMEMBERED)
         self._steps, self._paused_at = 0, -_RARE_STEPS
 
-    def judge(self, run: Run, collecting_s: float) -> tuple[float, float]:
+    def judge(self, run: StepGroup, collecting_s: float) -> tuple[float, float]:
         """The seconds for which this rank chose to pause, and those for which it trained."""
         seconds, pause = sum(run.seconds), run.pause_s
         usual = self.usual_s or seconds

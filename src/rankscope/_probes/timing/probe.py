@@ -13,18 +13,19 @@ from rankscope._base.interpreter import dynamo, frames, stacks
 from rankscope._base.records import take
 from rankscope._base.status import Timing
 from rankscope._base.system.threads import Pacer
+from rankscope._instruments import accelerator
 from rankscope._probes.probe import Moment, Probe
-from rankscope._probes.timing import calls, marks
-from rankscope._probes.timing.device import DeviceMarks
+from rankscope._probes.timing import calls, tracker
+from rankscope._probes.timing.device import DeviceTransitions
 from rankscope._probes.timing.export import StepExport
 from rankscope._probes.timing.forward import Models
 from rankscope._probes.timing.gaps import Gaps, computes_loss
 from rankscope._probes.timing.loaders import Loaders
-from rankscope._probes.timing.marks import BETWEEN
-from rankscope._probes.timing.pace import Counters, Pace
+from rankscope._probes.timing.pace import RecentSteps, SampledTotals
 from rankscope._probes.timing.pauses import Pauses
-from rankscope._probes.timing.split import Run, Splitter
-from rankscope._probes.timing.steps import Steps
+from rankscope._probes.timing.split import StepGroup, StepSplitter
+from rankscope._probes.timing.steps import StepProbe
+from rankscope._probes.timing.tracker import BETWEEN
 from rankscope._telemetry import runtime
 from rankscope._telemetry.pipeline import Pipeline
 
@@ -52,20 +53,27 @@ class _Clock:
     """The steps by one clock, the host's or the device's."""
 
     def __init__(
-        self, queue: deque[float], read: Callable[[], Counters], splitter: Splitter
+        self, queue: deque[float], read: Callable[[], SampledTotals], splitter: StepSplitter
     ) -> None:
-        self.splitter, self.pauses, self.pace = splitter, Pauses(), Pace(read)
+        self.splitter, self.pauses, self.pace = splitter, Pauses(), RecentSteps(read)
         self.training_s, self._give_way = 0.0, Pacer()
         self._queue, self._read, self._has_stepped = queue, read, False
         self._collected_s = self._collected_lately = 0.0
 
-    def advance(self) -> Iterator[Run]:
-        queued, collected_s = take(self._queue, len(self._queue)), marks.current.collected_s()
+    def advance(self) -> Iterator[StepGroup]:
+        queued, collected_s = (
+            take(self._queue, len(self._queue)),
+            tracker.current.garbage_collection_s(),
+        )
         collecting_s = collected_s - self._collected_s  # In these steps, or about then.
         for start in range(0, len(queued), _AT_ONCE):
             for run in self.splitter.split(queued[start : start + _AT_ONCE]):
                 if run.is_real and not self._has_stepped:
-                    self._has_stepped, self.pauses, self.pace = True, Pauses(), Pace(self._read)
+                    self._has_stepped, self.pauses, self.pace = (
+                        True,
+                        Pauses(),
+                        RecentSteps(self._read),
+                    )
                 pause_s, training_s = self.pauses.judge(run, collecting_s)
                 self.pace.add(run, pause_s)
                 self._collected_s = self._collected_lately
@@ -77,12 +85,12 @@ class _Clock:
         self.pace.close_window()
 
 
-class Phases(Probe):
+class PhaseProbe(Probe):
     name = "phases"
 
     def __init__(
         self,
-        steps: Steps,
+        steps: StepProbe,
         spent_by_function: Callable[[], dict[str, float]],
         waits_on_device: Callable[[], bool],
         is_enabled: bool,
@@ -95,23 +103,22 @@ class Phases(Probe):
         self._is_on_host = True
         self._device: _Clock | None = None
         self._gaps = Gaps()
-        self._host = _Clock(marks.current.queue, self._counters, Splitter(self._gaps))
+        self._host = _Clock(tracker.current.queue, self._counters, StepSplitter(self._gaps))
         if is_enabled:
             self._models, self._loaders = Models(), Loaders()
             calls.time_calls(calls.ON_HOST)
-            marks.current.time_collections()
-            steps.on_lead.append(lambda parameter: self.note_tensors([parameter]))
+            tracker.current.time_garbage_collections()
+            steps.on_reference.append(lambda parameter: self.note_tensors([parameter]))
 
     def attach(self) -> None:
         """In the process that is the rank, which can be a fork of the one that made this."""
         self._lock = threading.RLock()
         self._dense, self._has_stepped = _FIRST_SAMPLES, False
         self._timed = 0
-        marks.current.thread = stacks.training_thread()
+        tracker.current.thread = stacks.training_thread()
 
-    @dynamo.never_compiled
     def on_backward(self, tensors: Sequence[Any], step: int) -> None:
-        dynamo.eagerly(self.note_tensors, tensors)
+        self.note_tensors(tensors)
 
     def note_tensors(self, tensors: Sequence[Any]) -> None:
         """On the job's thread. A loss or a parameter shows where the work is done."""
@@ -119,9 +126,9 @@ class Phases(Probe):
         if is_known or not tensors or getattr(tensors[0], "is_cpu", True):
             return
         self._is_on_host = False
-        if tensors[0].is_cuda and marks.current.thread:
-            queue = DeviceMarks(tensors[0].get_device()).queue
-            self._device = _Clock(queue, self._counters, Splitter(self._gaps, is_host=False))
+        if accelerator.holds(tensors[0]) and tracker.current.thread:
+            queue = DeviceTransitions(tensors[0].get_device()).queue
+            self._device = _Clock(queue, self._counters, StepSplitter(self._gaps, is_host=False))
 
     def sample_interval(self) -> float:
         if not self._may_train():
@@ -139,7 +146,7 @@ class Phases(Probe):
     def sample(self) -> None:
         if not self._may_train():
             return
-        current = marks.current
+        current = tracker.current
         self._loaders.sample(thread := current.thread or 0)
         self._dense -= 1
         if self._steps.count and not self._has_stepped:
@@ -157,7 +164,7 @@ class Phases(Probe):
         if pipeline := runtime.started():
             pipeline.attachment(self._join)
         self._advance()
-        if self._is_enabled and marks.current.state in BETWEEN and moment.idle_s >= _STILL_S:
+        if self._is_enabled and tracker.current.state in BETWEEN and moment.idle_s >= _STILL_S:
             self._models.wrap_inner()
             self._dense = max(self._dense, _STILL_SAMPLES * (moment.idle_s < _SEARCH_S))
         if pipeline and moment.ending:  # A watch detaches before its last flush.
@@ -185,19 +192,19 @@ class Phases(Probe):
         pipeline.before_collect.append(lambda pace: self._export_totals(pipeline))
 
     def _export_totals(self, pipeline: Pipeline) -> None:
-        if (count := self._steps.progress()) and marks.current.thread:
+        if (count := self._steps.progress()) and tracker.current.thread:
             with self._lock:
                 first_at = self._steps.first_at or time.time()
                 totals = count, self._host.training_s, self._checkpoint_s()
                 pipeline.attachment(StepExport).totals(first_at, *totals)
 
-    def _counters(self) -> Counters:
+    def _counters(self) -> SampledTotals:
         if not self._is_enabled:
-            return Counters(time.perf_counter(), 0.0, 0.0, 0, 0.0, {})
-        return Counters(
+            return SampledTotals(time.perf_counter(), 0.0, 0.0, 0, 0.0, {})
+        return SampledTotals(
             time.perf_counter(),
-            marks.current.collected_s(),
-            _cpu_wait_s(marks.current.thread),
+            tracker.current.garbage_collection_s(),
+            _cpu_wait_s(tracker.current.thread),
             self._loaders.samples,
             self._loaders.busy,
             self._spent_by_function(),
@@ -209,7 +216,7 @@ class Phases(Probe):
         return max([self._host.splitter.checkpoint_s, *named])
 
     def _advance(self) -> None:
-        if not marks.current.thread:
+        if not tracker.current.thread:
             return
         with self._lock:
             pipeline = runtime.started()
@@ -221,7 +228,7 @@ class Phases(Probe):
                     if export:
                         self._export_run(export, run, name)
 
-    def _export_run(self, export: StepExport, run: Run, clock: str) -> None:
+    def _export_run(self, export: StepExport, run: StepGroup, clock: str) -> None:
         if self._is_enabled:
             export.phases(run, clock)
         if clock == "host":

@@ -12,7 +12,7 @@ from operator import add, sub
 from typing import Any, NamedTuple
 
 from rankscope._probes.timing.gaps import Gaps
-from rankscope._probes.timing.marks import (
+from rankscope._probes.timing.tracker import (
     BACKWARD,
     BETWEEN,
     CHECKPOINT,
@@ -36,7 +36,7 @@ _GUESSES = 2
 _MAX_UNFINISHED = 4096
 
 
-class Run(NamedTuple):
+class StepGroup(NamedTuple):
     """Consecutive steps that made the same calls. A long step is a run of its own."""
 
     seconds: list[float]
@@ -103,7 +103,7 @@ def _add_up(columns: Sequence[Sequence[float]], count: int) -> list[float]:
     return list(total)
 
 
-class Splitter:
+class StepSplitter:
     def __init__(self, gaps: Gaps | None = None, is_host: bool = True) -> None:
         """The samples in `gaps` have the host's times."""
         self._gaps, self._is_host = gaps or Gaps(), is_host
@@ -127,7 +127,7 @@ class Splitter:
         within = (at for at, code in enumerate(codes) if code & (WAITING - 1) == CHECKPOINT)
         return sum(times[at + 1] - times[at] for at in within)
 
-    def split(self, marks: Sequence[Any]) -> list[Run]:
+    def split(self, marks: Sequence[Any]) -> list[StepGroup]:
         """`marks` has a time and a code for each."""
         times, codes, known = self._times, self._codes, max(len(self._codes), 1)
         times += marks[::2]
@@ -146,7 +146,7 @@ class Splitter:
             self._shorten()
         return runs
 
-    def _runs(self, ends: Sequence[int]) -> Iterator[Run]:
+    def _runs(self, ends: Sequence[int]) -> Iterator[StepGroup]:
         times, codes = self._times, self._codes
 
         def kind(step: tuple[int, int]) -> object:
@@ -167,7 +167,7 @@ class Splitter:
             )
             self.guesses -= len(steps) * self._has_stepped
 
-    def _run(self, times: Sequence[float], states: Sequence[int]) -> Run:
+    def _run(self, times: Sequence[float], states: Sequence[int]) -> StepGroup:
         size, gaps = len(states), list(map(sub, times[1:], times))
         seconds, columns = list(map(sub, times[size::size], times[::size])), []
         for at in range(size):
@@ -187,7 +187,7 @@ class Splitter:
         phases = [_add_up(each, len(seconds)) for each in by_phase]
         skipped, self._skipped = self._skipped, 0
         waiting = _add_up(waits, len(seconds))
-        return Run(
+        return StepGroup(
             seconds, phases, waiting, own_s, pause_s, times, states, skipped, self._has_stepped
         )
 

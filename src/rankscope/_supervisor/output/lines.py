@@ -9,7 +9,7 @@ from rankscope._base import names
 from rankscope._base.errors import describe, warn_once
 from rankscope._base.masking import secrets
 from rankscope._base.records import Attributes
-from rankscope._instruments.tail.follower import Follower
+from rankscope._instruments.tail.follower import FileFollower
 from rankscope._instruments.tail.lines import MAX_LINE_BYTES
 from rankscope._instruments.tail.stream import LineStream
 from rankscope._instruments.tail.tailer import TailedFile
@@ -42,7 +42,7 @@ class TracedFile:
     """Reads ahead in a file for what a shell has traced, as the relay does in a pipe."""
 
     def __init__(self, path: str) -> None:
-        self._follower, self._open_line = Follower(path), b""
+        self._follower, self._open_line = FileFollower(path), b""
         self._lock = threading.Lock()
 
     def learn_secrets(self) -> None:
