@@ -142,14 +142,14 @@ def construct_and_record_rdzv_event(
 
 
 class _DestinationHandler(logging.Handler):
-    """Takes serialized events, as torch logs them, and ordinary messages too."""
+    """A handler for serialized events, as torch logs them, and for ordinary messages."""
 
     def __init__(self, destination: str | None) -> None:
         super().__init__()
         self.destination = destination
 
     def handle(self, record: logging.LogRecord) -> bool:
-        """With no lock: none is needed, and starting the pipeline under one could deadlock."""
+        """Skip the handler's lock. It is not needed, and starting the pipeline could deadlock."""
         if wanted := bool(self.filter(record)):
             self.emit(record)
         return wanted

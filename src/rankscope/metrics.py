@@ -58,7 +58,7 @@ class MetricsConfig:
 
 
 def initialize_metrics(cfg: MetricsConfig | None = None) -> None:
-    """Accepted for torch's sake. Nothing needs initializing, there or here."""
+    """Does nothing, like torch's own function of this name."""
 
 
 class MetricStream:
@@ -75,7 +75,7 @@ class MetricStream:
         unit: str = "",
         attributes: Mapping[str, object] | None = None,
     ) -> None:
-        """As `put_metric`, for this stream's group and handler."""
+        """Like `put_metric`, with this stream's group and handler."""
         if kind is not None and kind not in KINDS:
             raise ValueError(f"unknown metric kind {kind!r}; choose from {', '.join(KINDS)}")
         if self.handler is _DEFAULT_HANDLER:

@@ -25,7 +25,7 @@ _Filter = Callable[[str], bool]
 
 
 class _Output:
-    """Writes to `dst`. Whatever is wrong with it is reported once, and stops nothing else."""
+    """Writes to `dst`. A failure to write is reported once, and the export carries on."""
 
     def __init__(self, dst: TextIO | None) -> None:
         self._dst = dst
@@ -87,11 +87,11 @@ class TailLog:
     """Follows log files, which may appear late or never, on one background thread.
 
     Args:
-        name: lines reach `dst` behind `[<name><index>]:`.
+        name: each line in `dst` gets the prefix `[<name><index>]:`.
         log_files: paths by index, which is exported as `job.local_rank`.
         dst: where the text goes. With None, the lines are only exported.
         log_line_prefixes: headers by index, in place of the default.
-        interval_sec: the pause between looks at the files.
+        interval_sec: the pause between reads of the files.
         log_line_filter: is given each whole line once. Lines it refuses go nowhere.
     """
 
@@ -126,7 +126,7 @@ class TailLog:
 
     def stop(self) -> None:
         """Return once all of the files' text has reached `dst`. It waits for no collector."""
-        if self._tailer is not None and self._tailer in process.sources:  # Not so in a fork.
+        if self._tailer is not None and self._tailer in process.sources:  # A fork has no tailer.
             self._tailer.finish()
             Deadline(math.inf).wait(self._tailer.all_read)
         self._stopped = True

@@ -125,7 +125,7 @@ class SimulatedRank:
     def __init__(self, number, job):
         self.number, self.queue, self.counters = number, deque([job.now, END]), Counter()
         self.clock = probe._Clock(self.queue, lambda: self.read(job.now), StepSplitter())
-        self.clock._give_way, self.parts, self.upstream = bool, {}, None
+        self.clock._yield_gil, self.parts, self.upstream = bool, {}, None
 
     def read(self, now):
         totals = self.counters

@@ -1,4 +1,4 @@
-"""`@prof(device=True)`: the time between two CUDA events, read once the device has passed both."""
+"""`@prof(device=True)`: the time between two GPU events, read once the device has passed both."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 MAX_UNREAD = 1_024
 
 _GUARD = Guard("timing a call on the device")
-# With room for the calls that have begun and not ended. It outlasts any pipeline, as its events do.
+# The pool also has room for calls in progress. It outlives each pipeline, as its events must.
 _pool = EventPool(3 * MAX_UNREAD)
 
 
 class DeviceTimer:
-    """One pipeline's unread calls. Only the job's threads may ask CUDA about them."""
+    """One pipeline's unread calls. Only the job's threads may ask the device about them."""
 
     @staticmethod
     def of(pipeline: Pipeline) -> DeviceTimer:

@@ -1,4 +1,4 @@
-"""Events of any dialect into the pipeline."""
+"""Sending events to the pipeline, whether they come from torch's API or from one in `compat`."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _time_ns(milliseconds: Any) -> int:
 def _describe(
     clean: Cleaner, name: Any, fields: dict[str, Any], metadata: Any, state: Any = None
 ) -> tuple[str, int, Attributes]:
-    """An event's clean name, the severity that its state implies, and its attributes."""
+    """An event's cleaned name, the severity that its state implies, and its attributes."""
     name = clean.name(name)
     attributes = clean.attributes(metadata)
     state = state or attributes.get("state") or name.rpartition(".")[2]

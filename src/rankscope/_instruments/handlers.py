@@ -21,7 +21,7 @@ class MetricHandler(abc.ABC):
         """Receive one value."""
 
 
-# By group. The key None stands for every group that has no handler of its own.
+# The handlers by group. The key None stands for every group that has no handler of its own.
 _handlers: dict[str | None, MetricHandler] = process.metric_handlers
 
 

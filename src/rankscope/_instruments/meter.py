@@ -1,4 +1,4 @@
-"""From `put_metric`'s arguments to series: names, kinds, limits and odd values."""
+"""Turning `put_metric`'s arguments into series: their names, kinds, limits and odd values."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from rankscope._base import names
 from rankscope._base.errors import contain, count_dropped, reraise_signal, warn_once
@@ -30,7 +30,7 @@ MAX_NAMES = 2_000
 MAX_SERIES_PER_NAME = 1_000
 MAX_SERIES = 10_000
 MAX_LABELS = 32
-# Pending values are folded by whoever records the last of this many, so memory stays flat.
+# The thread that records this many pending values folds them into the series, to bound memory.
 FOLD_AT = 2048
 LARGEST = sys.float_info.max
 
@@ -41,14 +41,14 @@ _RESERVED = (
     *(names.NONFINITE, names.STALE, names.OVERFLOW),
 )
 
-# For calls with no attributes: the pending list, and the least value that may go straight into it.
-# By group, and then by name, or by name and kind if a kind is given.
+# The cache that makes `put_metric` cheaper than torch's null one, for calls with no attributes.
+# It maps a group, and then a name or a (name, kind), to the pending list and the least valid value.
 _shortcuts = process.metric_shortcuts
 _tensor_type: type | None = None
 
 
 class ValueListener(Protocol):
-    """Told of a series' first value, of each that is not finite, and of the next that is."""
+    """Is told a series' first value, each non-finite value, and the next finite one after those."""
 
     def current_step(self) -> int: ...
 
@@ -58,12 +58,19 @@ class ValueListener(Protocol):
 listener: ValueListener | None = None
 
 
-# All of a call but its value, which may still be on a GPU: key, name, kind, unit, labels and step.
-_Call = tuple[object, str, Kind | None, str, Attributes, int]
+class _MetricCall(NamedTuple):
+    """A call of `put_metric` without its value, which may still be on a GPU."""
+
+    key: object
+    name: str
+    kind: Kind | None
+    unit: str
+    labels: Attributes
+    step: int
 
 
 def legal_name(name: str) -> str:
-    """An instrument name. One that had to change ends in a checksum, so it stays distinct."""
+    """A valid instrument name. A name that had to change gets a checksum, to stay distinct."""
     if _LEGAL_NAME.fullmatch(name) and name not in _RESERVED:
         return name
     stem = re.sub(r"[^-_./A-Za-z0-9]+", "_", name).strip("_")[:200] or "metric"
@@ -71,7 +78,7 @@ def legal_name(name: str) -> str:
 
 
 def infer_kind(name: str) -> Kind | None:
-    """None stands for a gauge with a histogram beside it."""
+    """The kind that a name implies. None stands for a gauge with a histogram beside it."""
     if name.endswith(_COUNTER_ENDINGS):
         return "counter"
     return "histogram" if name.endswith(".ms") else None
@@ -114,7 +121,9 @@ class Meter:
         name = self._cleaner.label(given_name, 1024)
         labels = self._labels(group, attributes)
         key = (name, kind, frozenset(labels.items()))
-        call = (key, name, kind, unit, labels, listener.current_step() if listener else 0)
+        call = _MetricCall(
+            key, name, kind, unit, labels, listener.current_step() if listener else 0
+        )
         feed, is_float = None, type(value) is float
         if not is_float and _is_on_device(value):
             if len(self._from_device) < MAX_NAMES:
@@ -132,16 +141,16 @@ class Meter:
             if feed and key in self._feeds:
                 least = 0 if (kind or infer_kind(name)) == "counter" else -LARGEST
                 _shortcuts.setdefault(group, {})[shortcut] = (feed.pending, least)
-            else:  # Its next value must come this way too.
+            else:  # The next value must not skip these checks, or overtake this one.
                 _shortcuts.get(group, {}).pop(shortcut, None)
 
-    def _add_late(self, call: _Call, value: Any) -> None:
+    def _add_late(self, call: _MetricCall, value: Any) -> None:
         try:
             self._add(call, int(value) if type(value) is bool else value)
         except Exception as error:
             contain("recording a metric", error)
 
-    def _add(self, call: _Call, number: float | str) -> Feed | None:
+    def _add(self, call: _MetricCall, number: float | str) -> Feed | None:
         key, name, kind, unit, labels, step = call
         used_as = kind or infer_kind(name) or "gauge"
         if isinstance(number, str) or (used_as == "counter" and -LARGEST <= number < 0):
@@ -150,21 +159,21 @@ class Meter:
             count_dropped("metrics", "invalid_value")
             return None
         is_finite, feed = -LARGEST <= number <= LARGEST, self._feeds.get(key)
-        if not (is_finite or isinstance(number, float)):  # An integer that no float can hold.
+        if not (is_finite or isinstance(number, float)):  # The integer is too large for a float.
             number = math.inf if number > 0 else -math.inf
-        is_news = not is_finite or key in self.nonfinite.latest
-        is_turn = is_news and self.nonfinite.note(
+        is_notable = not is_finite or key in self.nonfinite.latest
+        stale_changed = is_notable and self.nonfinite.note(
             key, name, number, labels, used_as == "gauge", step if listener else None
         )
         if is_finite:
             is_new = feed is None
             feed = feed or self._new_feed(key, name, kind, unit, labels)
-            is_news |= is_new and key in self._feeds
+            is_notable |= is_new and key in self._feeds
             feed.pending.append(number)
-        # A fold dates its values, and no finite one may be dated inside a run of NaNs.
-        if feed and (is_turn or len(feed.pending) >= FOLD_AT):
+        # Values get their time when folded, and no finite value's time may lie in a run of NaNs.
+        if feed and (stale_changed or len(feed.pending) >= FOLD_AT):
             self._registry.fold(feed)
-        if is_news and listener:
+        if is_notable and listener:
             listener.note_metric(key, name, number, step)
         return feed if is_finite else None
 
@@ -231,7 +240,7 @@ def _is_on_device(value: Any) -> bool:
 
 
 def _number(value: Any) -> float | str:
-    """The number, or else what kind of thing it is."""
+    """The value as a number, or else a description of its type for a warning."""
     global _tensor_type
     if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
         _tensor_type = type(value)
@@ -241,7 +250,7 @@ def _number(value: Any) -> float | str:
 
 
 def took_shortcut(group: Any, key: Any, value: Any) -> bool:
-    """Record an ordinary value of a metric that has come before. False if it needs the long way."""
+    """Record a finite value of a metric that is in the cache. False if `Meter` has to record it."""
     kind = type(value)
     if kind is not float:
         if kind is _tensor_type and value.is_cpu:

@@ -1,4 +1,4 @@
-"""Values that are not finite. They stay out of their series, and are made known beside them."""
+"""NaN and infinite values. They stay out of their series, and are counted and flagged beside it."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ class Nonfinite:
         self._registry, self._send_event = registry, send_event
         self._names: set[str] = set()
         self._series: set[object] = set()
-        self._marks: dict[Series, Feed] = {}
+        self._flags: dict[Series, Feed] = {}
         self.latest: dict[object, Attributes | None] = {}
-        """The series whose newest value is not finite. A gauge has its mark of being stale."""
+        """The series whose newest value is not finite, each gauge with its stale flag's labels."""
 
     def note(
         self,
@@ -36,7 +36,7 @@ class Nonfinite:
         is_gauge: bool,
         step: int | None,
     ) -> bool:
-        """Each value that is not finite, and the next that is. True if a gauge's mark changed."""
+        """Take a non-finite value, or the next finite one. True if a gauge's stale flag changed."""
         stale = None
         if math.isfinite(value):
             before = self.latest.pop(series, None)
@@ -49,18 +49,18 @@ class Nonfinite:
                 stale = labels | {names.METRIC_NAME: name, names.METRIC_VALUE: str(value)}
             before, self.latest[series] = self.latest.get(series), stale
         if stale != before:
-            for mark, is_on in ((before, 0), (stale, 1)):
-                if mark:
-                    self._switch(mark, is_on)
+            for flag, is_on in ((before, 0), (stale, 1)):
+                if flag:
+                    self._switch(flag, is_on)
         return stale != before
 
-    def _switch(self, mark: Attributes, is_on: int) -> None:
-        """Folded at once, so that the mark's exemplar has the exact time."""
-        series = self._registry.series(names.STALE, "gauge", "", mark)
-        if series not in self._marks:
-            self._marks[series] = self._registry.feed(series)
-        self._marks[series].pending.append(is_on)
-        self._registry.fold(self._marks[series])
+    def _switch(self, flag: Attributes, is_on: int) -> None:
+        """The flag is folded at once, so that its exemplar has the exact time."""
+        series = self._registry.series(names.STALE, "gauge", "", flag)
+        if series not in self._flags:
+            self._flags[series] = self._registry.feed(series)
+        self._flags[series].pending.append(is_on)
+        self._registry.fold(self._flags[series])
 
     def _count(self, name: str, value: float, labels: Attributes, step: int | None) -> None:
         if name not in self._names and len(self._names) >= _MAX_NAMES:

@@ -29,7 +29,7 @@ def _ask_torch_once_loaded() -> bool:
     return False
 
 
-# True only while `torch.compile` traces the caller, which must then do nothing it cannot trace.
+# It returns True only while `torch.compile` traces the caller, which must then record nothing.
 compiling: Callable[[], bool] = _ask_torch_once_loaded
 
 
@@ -37,8 +37,8 @@ def _wrap_function(fn: Function, site: Site, attributes: Any) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if compiling():
             return fn(*args, **kwargs)
-        if site.watched or (open_samples and sample.get().allowance):
-            if site.idle:
+        if site.needs_call or (open_samples and sample.get().spans_left):
+            if site.is_off:
                 return fn(*args, **kwargs) if kwargs else fn(*args)
             with Call(site, attributes):
                 return fn(*args, **kwargs)
@@ -52,7 +52,7 @@ def _wrap_function(fn: Function, site: Site, attributes: Any) -> Function:
         elapsed = perf_counter() - start
         site.pending.append(elapsed)
         if elapsed > site.slow or len(site.pending) >= FOLD_AT:
-            site.attend(elapsed)
+            site.after_unusual_call(elapsed)
         return result
 
     return wrapper
@@ -72,7 +72,7 @@ def _wrap_for_device(fn: Function, site: Site) -> Function:
 
 def _wrap_coroutine(fn: Function, site: Site, attributes: Any) -> Function:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if site.idle:
+        if site.is_off:
             return await fn(*args, **kwargs)
         with Call(site, attributes):
             return await fn(*args, **kwargs)
@@ -82,11 +82,11 @@ def _wrap_coroutine(fn: Function, site: Site, attributes: Any) -> Function:
 
 def _wrap_generator(fn: Function, site: Site, attributes: Any) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        if compiling() or site.idle:
+        if compiling() or site.is_off:
             return (yield from fn(*args, **kwargs))
         inner = fn(*args, **kwargs)
         call = Call(site, attributes)
-        # Values pass through a list, so that none stays referenced while the caller has it.
+        # Values pass through a list, so that we hold no reference to one that the caller has.
         advance, box = inner.send, [None]
         while True:
             call.resume()
@@ -111,7 +111,7 @@ def _wrap_generator(fn: Function, site: Site, attributes: Any) -> Function:
 
 
 def _first_step(inner: AsyncGenerator[Any, Any]) -> Any:
-    """Start `inner` unseen by the event loop, which would close it at once with its wrapper."""
+    """Hide `inner` from the event loop, which would close it and its wrapper concurrently."""
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda generator: None)
     try:
@@ -190,7 +190,7 @@ def instrument(
         wrapper = _wrap_coroutine(fn, site, attributes)
     else:
         wrapper = _wrap_function(fn, site, attributes)
-        if device:  # Outside, so that the host's time leaves out that of the events.
+        if device:  # This wrapper goes outside, so that the host's time excludes the events.
             wrapper, device = _wrap_for_device(_with_own_code(wrapper), site), False
     if device:
         raise TypeError(

@@ -1,4 +1,4 @@
-"""Reading a CUDA tensor's one value with no wait: it is copied to pinned memory, and read later."""
+"""Reading a GPU tensor's value without waiting: it is copied to pinned memory, and read later."""
 
 import sys
 import threading
@@ -19,7 +19,7 @@ _LAST_WAIT_S = 1.0
 
 
 def local_value(tensor: Any) -> Any:
-    """Of a DTensor, this rank's own part. To ask for its whole value could start a collective."""
+    """A DTensor's shard on this rank, since asking for its whole value could start a collective."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
@@ -31,7 +31,7 @@ class _Pending(NamedTuple):
 
 
 class Readback:
-    """Values are delivered in order, on the job's threads. It is one of the pipeline's sources."""
+    """Delivers values in order, on the job's threads. A flush drains it as one of its sources."""
 
     def __init__(self) -> None:
         self.progress = 0
@@ -43,7 +43,7 @@ class Readback:
         self._collecting = threading.Lock()
 
     def read_later(self, tensor: Any, deliver: Callable[[Any], None]) -> str | None:
-        """Returns why not, if it cannot be."""
+        """Start the copy. Returns None, or the reason why the value has to be dropped."""
         if not accelerator.is_initialized():  # A fork has inherited the tensor.
             return "device_unavailable"
         if accelerator.is_capturing():
@@ -59,7 +59,7 @@ class Readback:
             value = tensor.detach()
             view.copy_(value.reshape(()) if value.ndim else value, non_blocking=True)
             event = self._events.record(tensor.get_device())
-        except RuntimeError as error:  # A fault on the device, which is the job's to find.
+        except RuntimeError as error:  # The job must find a fault on the device for itself.
             reraise_signal(error)
         if event is None:  # The slot is not used again, as a copy may yet arrive in it.
             return "device_unavailable"
@@ -69,7 +69,7 @@ class Readback:
         return None
 
     def deliver_in_turn(self, value: Any, deliver: Callable[[Any], None]) -> None:
-        """A plain value, which must not overtake those that are on their way."""
+        """Deliver a value from the host, after the device's values that came before it."""
         self.collect()
         if not self.pending:
             deliver(value)
@@ -101,17 +101,17 @@ class Readback:
             self._collecting.release()
 
     def _view(self, slot: int, dtype: Any) -> Any:
-        """The slot, in the tensor's own type, so that the copy needs no kernel."""
+        """A view of the slot with the tensor's dtype, so that the copy needs no kernel."""
         if (slot, dtype) not in self._views:
             torch = sys.modules["torch"]
-            with torch.inference_mode(False):  # Or it could be written to only in that mode.
+            with torch.inference_mode(False):  # Inference tensors are read-only outside that mode.
                 if self._buffer is None:
                     self._buffer = accelerator.pinned_bytes((SLOTS, _SLOT_BYTES))
                 self._views[slot, dtype] = self._buffer[slot].view(dtype)[0]
         return self._views[slot, dtype]
 
     def drain(self) -> Condition:
-        """For a flush, which has already asked for the metrics: it asks again once they are in."""
+        """A flush has collected the metrics already, so flush again once the values arrive."""
         is_owed = bool(self.pending) and not on_own_thread()
 
         def is_drained() -> bool:
@@ -125,7 +125,7 @@ class Readback:
         return is_drained
 
     def finish(self) -> None:
-        """The process is ending. A device that is stuck must not hold it up for long."""
+        """Wait briefly for the last values at exit. A stuck device must not hold the process up."""
         Deadline(_LAST_WAIT_S).wait(self.collect)
         self.abandon()
 

@@ -1,4 +1,4 @@
-"""All of `@prof` that is off the hot path: sampling spans, counting failures, and handlers."""
+"""The part of `@prof` that most calls skip: sampling spans, counting failures, and handlers."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ MAX_FUNCTIONS = 5_000
 MAX_ERROR_TYPES = 32
 FIRST_CALLS = 5
 NESTED_SPANS = 100
-# Spans for failures, and for slow calls, that a function may have in hand.
+# A function has a budget of this many spans for failures, and as many for slow calls. It gains one
+# of each at every refill.
 BURST = 5
 REFILL_S = 30.0
 SLOW_FACTOR = 3
@@ -38,26 +39,26 @@ MIN_SLOW_S = 0.001
 _GUARD = Guard("recording a call")
 
 
-class Sample:
+class SpanBudget:
     """A sampled call in progress, and how many more of the calls inside it get a span."""
 
-    __slots__ = ("__weakref__", "allowance")
+    __slots__ = ("__weakref__", "spans_left")
 
-    def __init__(self, allowance: int) -> None:
-        self.allowance = allowance
-        if allowance:
+    def __init__(self, spans_left: int) -> None:
+        self.spans_left = spans_left
+        if spans_left:
             open_samples.add(weakref.ref(self, open_samples.discard))
 
     def limit(self, most: int) -> None:
-        self.allowance = min(self.allowance, most)
-        if self.allowance <= 0:
+        self.spans_left = min(self.spans_left, most)
+        if self.spans_left <= 0:
             open_samples.discard(weakref.ref(self))
 
 
 # Those with an allowance that any thread or task still holds. Asking this is cheaper than `sample`.
-open_samples: set[weakref.ref[Sample]] = set()
-_UNSAMPLED = Sample(0)
-sample: ContextVar[Sample] = ContextVar("rankscope_sample", default=_UNSAMPLED)
+open_samples: set[weakref.ref[SpanBudget]] = set()
+_UNSAMPLED = SpanBudget(0)
+sample: ContextVar[SpanBudget] = ContextVar("rankscope_sample", default=_UNSAMPLED)
 
 
 def _is_failure(error: BaseException | None) -> bool:
@@ -67,36 +68,36 @@ def _is_failure(error: BaseException | None) -> bool:
 
 
 class Site:
-    """Everything timed under one name. The wrappers read its first four attributes directly."""
+    """Everything that is timed under one name. The wrappers read its attributes at every call."""
 
-    __slots__ = ("group", "idle", "key", "pending", "recorder", "slow", "spans", "watched")
+    __slots__ = ("group", "is_off", "key", "needs_call", "pending", "recorder", "slow", "spans")
 
     def __init__(self, key: str, group: str | None, spans: bool | None) -> None:
         self.key, self.group, self.spans = key, group, spans
         self.unbind()
 
     def unbind(self) -> None:
-        self.idle = False
-        """Nothing is recorded. Such a site stays `watched`."""
-        self.watched = True
-        """The next call needs a `Call`."""
+        self.is_off = False
+        """Whether telemetry has nowhere to go. `needs_call` then stays True."""
+        self.needs_call = True
+        """Whether the next call must go through a `Call`, to bind the site or to get a span."""
         self.slow = -1.0
-        """A call that takes longer is passed to `attend`."""
+        """A call that takes longer is passed to `after_unusual_call`."""
         self.pending: list[float] = []
         self.recorder: Recorder | None = None
 
     def bind(self) -> Recorder | None:
-        if self.recorder is None and not self.idle and handlers.handler_for(self.group) is None:
+        if self.recorder is None and not self.is_off and handlers.handler_for(self.group) is None:
             if pipeline := runtime.current():
                 self.recorder = pipeline.attachment(Profiler.of).recorder(self)
                 self.pending = self.recorder.feed.pending
-                self.recorder.steer()
+                self.recorder.update_site()
             else:
-                self.idle = runtime.settled()
+                self.is_off = runtime.settled()
         return self.recorder
 
-    def attend(self, elapsed: float) -> None:
-        """After an unsampled success that was slow, or that filled `pending`."""
+    def after_unusual_call(self, elapsed: float) -> None:
+        """Handle a successful call without a span that was slow, or that filled `pending`."""
         with _GUARD:
             if recorder := self.recorder:
                 recorder.after_success(elapsed)
@@ -143,12 +144,12 @@ class Recorder:
         calls = registry.series(names.PROF_CALLS, "counter", "{call}", self._labels | outcome)
         return registry.feed(self.duration, tally=calls)
 
-    def steer(self) -> None:
-        """Tell the hot path which calls are of interest."""
+    def update_site(self) -> None:
+        """Tell the wrappers which calls need more than a duration."""
         site = self.site
         if site.recorder is self:
-            site.watched = bool(site.spans or (self._sampled and (self._first > 0 or self._due)))
-            # With the budget spent, a call must set a record to be worth a span.
+            site.needs_call = bool(site.spans or (self._sampled and (self._first > 0 or self._due)))
+            # Once the budget is spent, only a call twice as slow as any before gets a span.
             site.slow = self._slow if self._slow_spans else max(self._slow, 2 * self._slowest)
 
     def refill(self, typical: float | None) -> None:
@@ -157,33 +158,33 @@ class Recorder:
         self._slow_spans = min(self._slow_spans + 1, BURST)
         if typical is not None:
             self._set_typical(typical)
-        self.steer()
+        self.update_site()
 
     def _set_typical(self, typical: float) -> None:
         if self._sampled:
             self._slow = max(SLOW_FACTOR * typical, MIN_SLOW_S)
 
-    def begin(self, attributes: Any) -> tuple[LiveSpan, Sample] | None:
+    def begin(self, attributes: Any) -> tuple[LiveSpan, SpanBudget] | None:
         """A span for the call that is starting, if it gets one."""
         enclosing = sample.get()
         if self.site.spans is False:
             return None
         if self.site.spans:
             reason = "always"
-        elif enclosing.allowance > 0:
+        elif enclosing.spans_left > 0:
             reason = "nested"
-            enclosing.allowance -= 1
+            enclosing.spans_left -= 1
         elif self._first > 0 or self._due:
             reason = "first" if self._first > 0 else "periodic"
         else:
             return None
         self._first, self._due = max(self._first - 1, 0), False
-        self.steer()
+        self.update_site()
         span = self._start_span(reason, None, attributes)
         if reason == "nested":
             enclosing.limit(span.room.left)
             return span, enclosing
-        return span, Sample(min(NESTED_SPANS, span.room.left))
+        return span, SpanBudget(min(NESTED_SPANS, span.room.left))
 
     def _start_span(self, reason: str, elapsed: float | None, attributes: Any = None) -> LiveSpan:
         own = self._cleaner.attributes(attributes) | self._labels
@@ -199,7 +200,7 @@ class Recorder:
         if len(self._first_times) < FIRST_CALLS:
             self._first_times.append(elapsed)
             self._set_typical(sorted(self._first_times)[(len(self._first_times) - 1) // 2])
-            self.steer()
+            self.update_site()
         if span is None and failure is not None and self._sampled and self._failure_spans:
             self._failure_spans -= 1
             span = self._start_span("failure", elapsed)
@@ -217,7 +218,7 @@ class Recorder:
         if self._sampled and elapsed > self.site.slow >= 0:
             self._slow_spans = max(self._slow_spans - 1, 0)
             self._slowest = max(self._slowest, elapsed)
-            self.steer()
+            self.update_site()
             self._end_span(self._start_span("slow", elapsed), elapsed, None)
 
     def _end_span(self, span: LiveSpan, elapsed: float, failure: BaseException | None) -> None:
@@ -294,9 +295,9 @@ class Call:
     def __init__(self, site: Site, attributes: Any = None) -> None:
         self._site = site
         self._elapsed = 0.0
-        self._sampled: tuple[LiveSpan, Sample] | None = None
-        self._token: Token[Sample] | None = None
-        if site.watched or sample.get().allowance:
+        self._sampled: tuple[LiveSpan, SpanBudget] | None = None
+        self._token: Token[SpanBudget] | None = None
+        if site.needs_call or sample.get().spans_left:
             with _GUARD:
                 if recorder := site.bind():
                     self._sampled = recorder.begin(attributes)

@@ -35,7 +35,7 @@ class ProfCallProbe(Probe):
 
 
 class ImportProbe(Probe):
-    """Importing can take minutes on a shared file system."""
+    """Counts imports as progress, because they can take minutes on a shared file system."""
 
     name, counts = "imports", "work"
 
@@ -55,10 +55,10 @@ def _place_in_model(innermost_first: list[frames.Frame]) -> object:
 
 
 class WorkProbe(Probe):
-    """Batches and passes, as in an evaluation or in gradient accumulation.
+    """Counts batches and passes as progress, as in an evaluation or in gradient accumulation.
 
-    The timed calls count them. Where those show nothing, as in one long pass, samples of the stack
-    show whether the worker gets on from one module to another.
+    The timed calls count them. While that count stands still, as in one long pass, samples of the
+    stack show whether the worker moves from one module to another.
     """
 
     name, counts = "work", "work"

@@ -17,20 +17,20 @@ from rankscope._base.state import process
 from rankscope._base.values import MAX_TEXT
 from rankscope._probes.channel import Channel
 
-# A record's attributes are in the order of their making: these, the extra ones, the formatter's.
+# A record's standard attributes come first, then the job's `extra` ones, then the formatter's.
 _STANDARD_COUNT = len(vars(logging.LogRecord("", 0, "", 0, "", (), None)))
 _FORMATTERS_FIELDS = ("message", "asctime")
-# These pass a record on, or lay it out in a way that its lines could not be recognised by.
+# These packages' handlers forward a record, or reshape it so that its lines cannot be matched.
 _INDIRECT = ("rich.", "opentelemetry.")
-# How much may wait for the supervisor. A record that is printed has its lines to fall back on.
+# The limits on unread bytes. That of printed records is low, as their lines are captured anyway.
 _MAX_UNREAD_PRINTED, _MAX_UNREAD = 4 * 2**20, 64 * 2**20
 
 Route = Literal["indirect", "file", "stdout", "stderr", ""]
-"""Where a handler writes. Empty if that is not known, so that it may be printed."""
+"""Where a handler writes. It is empty if unknown, and the record is then assumed to be printed."""
 
 
 def _plain(value: object) -> str:
-    # Anything else could run the job's code, or wait for a GPU.
+    # `str` of anything but a path could run the job's code, or wait for a GPU.
     return str(value) if isinstance(value, os.PathLike) else f"<{type(value).__name__}>"
 
 
@@ -115,14 +115,14 @@ def _route(handler: logging.Handler) -> Route:
 
 
 class _Latest(threading.local):
-    """The record that this thread saw last. Each of a record's handlers formats it."""
+    """The record that this thread saw last. A record is seen once for each of its handlers."""
 
     seen: tuple[int, float] | None = None
     unsent: tuple[int, float] | None = None
 
 
 class LogSender:
-    """A record counts once a handler formats it, so the job's levels and filters all hold."""
+    """Sends a record when a handler formats it, so the job's levels and filters all apply."""
 
     def __init__(self) -> None:
         self.channel: Channel | None = None

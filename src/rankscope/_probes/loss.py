@@ -1,4 +1,4 @@
-"""The loss: the value that `backward` is called on, which is still the rank's own."""
+"""The loss: the value that `backward` is called on. It has not been averaged across ranks yet."""
 
 import functools
 import sys
@@ -43,7 +43,7 @@ def _readable(root: Any) -> Any:
     if not isinstance(tensor, torch.Tensor):
         return None
     is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    # A collective's result is read once it is there, as `backward` itself is about to do.
+    # Reading a collective's result waits for it, but `backward` is about to wait for it anyway.
     return tensor if is_plain or type(tensor).__name__ == "AsyncCollectiveTensor" else None
 
 
@@ -53,7 +53,7 @@ class LossProbe(Probe):
     def __init__(
         self, steps_done: Callable[[], int], on_device: Callable[[Sequence[Any]], None]
     ) -> None:
-        """`on_device` is shown each loss that is not on the CPU."""
+        """`on_device` is called with each loss that is not on the CPU."""
         self._steps_done, self._on_device = steps_done, on_device
         self._episodes = Episodes()
         self._step, self._passes, self._passes_before = -1, 0, 0
@@ -68,7 +68,7 @@ class LossProbe(Probe):
         if not (scale := getattr(scaler_class, "scale", None)):
             return
 
-        @functools.wraps(scale)  # A plain function, which `torch.compile` can trace.
+        @functools.wraps(scale)  # `torch.compile` can trace a plain function like this one.
         @dynamo.never_compiled
         def wrapper(scaler: Any, outputs: Any) -> Any:
             try:
@@ -76,7 +76,7 @@ class LossProbe(Probe):
             except BaseException as error:
                 patching.set_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
                 raise
-            if scaled is not outputs:  # It is enabled.
+            if scaled is not outputs:  # A disabled scaler returns its argument.
                 self._episodes.has_scaler = True
                 if not prof.compiling():
                     dynamo.eagerly(self._note_scaling, outputs, scaled)
@@ -93,7 +93,7 @@ class LossProbe(Probe):
             if scaled() is root:
                 del self._unscaled[index]
                 return tensor
-        # The scaled loss was divided, or added to another.
+        # The job divided the scaled loss, or added it to another. The latest loss stands in for it.
         tensor = self._unscaled[-1][1] if self._unscaled else None
         self._unscaled.clear()
         return tensor
@@ -126,22 +126,22 @@ class LossProbe(Probe):
     def _record(self, step: int, value: Any) -> None:
         if type(value) is not float:
             return
-        is_finite, pipeline, is_turn = isfinite(value), runtime.started(), False
+        is_finite, pipeline, stale_changed = isfinite(value), runtime.started(), False
         if not is_finite or self._episodes.loss:
             self._episodes.note_loss(value, step)
             if pipeline:
                 nonfinite = pipeline.attachment(Meter.of).nonfinite
-                is_turn = nonfinite.note(names.LOSS, names.LOSS, value, {}, True, step)
+                stale_changed = nonfinite.note(names.LOSS, names.LOSS, value, {}, True, step)
         if is_finite and pipeline:
             pipeline.attachment(_feed).pending.append(value)
-        if is_turn and pipeline:  # So that no finite value is dated inside a run of NaNs.
+        if stale_changed and pipeline:  # No finite value's time may lie in a run of NaNs.
             pipeline.registry.fold(pipeline.attachment(_feed))
         self._step_read = step
 
-    # For `put_metric`
+    # These two make the probe the `ValueListener` of `put_metric`.
 
     def current_step(self) -> int:
-        """From an optimizer step until the next backward pass, it is the step that just ended."""
+        """A value put between an optimizer step and the next backward pass belongs to that step."""
         done = self._steps_done()
         return done if done == self._step else max(done - 1, 0)
 

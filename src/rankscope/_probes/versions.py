@@ -1,4 +1,4 @@
-"""Which Python and which libraries a node trains with, told once, for `rankscope compare`."""
+"""One event per node with the versions of Python and the libraries, for `rankscope compare`."""
 
 import sys
 import time
@@ -15,7 +15,7 @@ _LIBRARIES = "torch numpy triton transformers accelerate deepspeed lightning pyt
 
 
 def _loaded() -> dict[str, str]:
-    """Only what the job has imported, and not through a lazy module's `__getattr__`."""
+    """The versions of what the job has imported. A lazy module's `__getattr__` is not triggered."""
     found = {"python": sys.version.split()[0]}
     for name in _LIBRARIES.split():
         if version := getattr(sys.modules.get(name), "__dict__", {}).get("__version__"):

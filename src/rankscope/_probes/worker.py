@@ -97,9 +97,8 @@ class Worker:
             self._phases.upstream, has_transfers = lambda: transfers.upstream, transfers.progress
         if is_enabled(LossProbe.name) or is_enabled(PhaseProbe.name):
             BackwardHooks(steps, on_backward, is_enabled(PhaseProbe.name), has_transfers)
-        return probes + [
-            kind() for kind in (MainStack, UsageProbe, GpuProbe) if is_enabled(kind.name)
-        ]
+        optional = (MainStack, UsageProbe, GpuProbe)
+        return probes + [kind() for kind in optional if is_enabled(kind.name)]
 
     def attach(self, channel: Channel, on_message: Callable[[dict[str, Any]], None] | None) -> None:
         earlier, self._channel, self._pid = self._channel, channel, os.getpid()

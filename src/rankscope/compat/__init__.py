@@ -1,1 +1,1 @@
-"""The event dialects of torchelastic 0.2.1 and of tensorplay."""
+"""The event APIs of torchelastic 0.2.1 and of tensorplay."""

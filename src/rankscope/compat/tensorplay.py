@@ -101,7 +101,7 @@ class _EventHandler(Protocol):
 
 @dataclass(frozen=True)
 class _BuiltInHandler:
-    """Leads to one of rankscope's destinations, or with None to the configured ones."""
+    """Sends events to one of rankscope's destinations, or with None to the configured ones."""
 
     destination: str | None
 

@@ -1,1 +1,1 @@
-"""Following log files: bytes to lines, and lines to records."""
+"""Following log files, and turning their bytes into lines and their lines into log records."""

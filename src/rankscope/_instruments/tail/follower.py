@@ -10,7 +10,7 @@ _FINGERPRINT_BYTES = 256
 
 
 class OpenFile(SharedFile):
-    """It outlives its name while lines wait in it."""
+    """A file that stays open after it is renamed or deleted, while it has unexported lines."""
 
     def __init__(self, path: str) -> None:
         self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -38,7 +38,7 @@ class FileFollower:
         self._unchanged: tuple[int, int, int] | None = None
 
     def read(self) -> bytes | None:
-        """The next bytes, which end at `offset`. None says that the content has started over."""
+        """The next bytes, which end at `offset`. None if the file was truncated or replaced."""
         try:
             status = os.stat(self.path)
         except (FileNotFoundError, NotADirectoryError):
@@ -65,7 +65,7 @@ class FileFollower:
         assert self.file
         if not self.file.seekable:
             return self.file.read(0, READ_BYTES)
-        # Reading the last bytes again shows a file that was emptied and has grown back.
+        # Reading the last bytes again reveals a file that was truncated and has grown back.
         known = self._last_bytes
         data = self.file.read(self.offset - len(known), len(known) + READ_BYTES)
         if not data.startswith(known):
@@ -81,7 +81,7 @@ class FileFollower:
         return data
 
     def _skip_hole(self) -> bytes | None:
-        """A writer that is not in append mode leaves zeros where a truncation took its text."""
+        """Skip the zeros that a writer leaves after a truncation, if it is not in append mode."""
         assert self.file
         while (block := self.file.read(self.offset, READ_BYTES)) and not block.strip(b"\0"):
             self.offset += len(block)
@@ -112,7 +112,7 @@ class FileFollower:
         return max(sizes)
 
     def unread_lines(self) -> int:
-        """An estimate, from the next megabyte."""
+        """Estimate how many lines are left, from the next megabyte."""
         if not (self.file and self.file.seekable and (block := self.file.read(self.offset, 2**20))):
             return 0
         return max(block.count(b"\n") * (self.size() - self.offset) // len(block), 1)

@@ -1,4 +1,4 @@
-"""Lines into log records: a traceback becomes one record, and a stated severity is read."""
+"""Grouping lines into log records. A traceback becomes one record, and a line's level is read."""
 
 import re
 
@@ -31,7 +31,7 @@ LEVELS = {
 }
 _WORDS = ("INFO", "WARNING", "WARN", "ERROR", "DEBUG", "TRACE", "CRITICAL", "FATAL")
 _JOINED = r"[\w=/.]"
-# Each choice starts with its word and looks back afterwards, which lets `re` skip ahead.
+# Each alternative puts its lookbehind after the word, so that `re` can scan for first letters.
 _WORD = re.compile(
     "|".join([*(f"{word}(?<!{_JOINED}{word})(?!{_JOINED})" for word in _WORDS), "Warning(?=: )"])
 )
@@ -52,7 +52,10 @@ def severity_of(line: str) -> int:
 
 
 def _is_prose(line: str, start: int, end: int) -> bool:
-    """As in `no ERROR found`. A level follows a time, a name or a mark, or has a mark after it."""
+    """Whether the word is part of a sentence, as in `no ERROR found`.
+
+    A real level follows a time, a name or punctuation, or has punctuation after it.
+    """
     if start < 2 or line[start - 1] != " " or not line[start - 2].isalpha():
         return False
     if line[end : end + 2].lstrip().startswith((":", "|", "]", "[", "-")):
@@ -84,6 +87,7 @@ class Grouper:
             for line in lines:
                 self._add(line)
             return self._take()
+        # Lines that differ only in their numbers have the same level, so it is searched for once.
         forms = without_numbers(text) if lines else []
         severities = {form: severity_of(form.decode()) for form in set(forms)}
         return list(map(severities.__getitem__, forms)), lines
@@ -128,9 +132,10 @@ class Grouper:
             self._seen_exception = not _TRACEBACK.match(line)
         elif text.startswith(" "):
             belongs = not self._blanks
-            self._seen_exception |= text.lstrip().startswith(("|", "+-"))  # A group ends indented.
+            # An exception group ends with indented lines.
+            self._seen_exception |= text.lstrip().startswith(("|", "+-"))
         else:
-            # Behind a rank's prefix, only the traceback is printed: its message may run on.
+            # torch prefixes only a traceback's lines, so a further one continues the message.
             runs_on = bool(self._prefix) and not _TRACEBACK.match(line) and not severity_of(line)
             belongs = not self._seen_exception or runs_on
             self._seen_exception = True

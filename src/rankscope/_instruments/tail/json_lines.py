@@ -1,4 +1,4 @@
-"""A line that is one JSON object with a level, as structured loggers write."""
+"""Parsing a line that is one JSON object with a level, as structured loggers write."""
 
 import json
 
@@ -9,7 +9,7 @@ _LEVEL_KEYS = ("level", "levelname", "severity", "lvl", "log.level", "severity_t
 
 
 def parse_record(line: str) -> tuple[int, Attributes] | None:
-    """Its severity and its fields."""
+    """The severity and the fields of a line that starts with `{`. None if it is no such record."""
     if not ("level" in line or '"severity' in line or '"lvl"' in line):
         return None
     try:

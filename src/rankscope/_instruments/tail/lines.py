@@ -1,4 +1,4 @@
-"""Bytes into whole lines. The result does not depend on how the bytes were chunked."""
+"""Splitting bytes into whole lines. The result does not depend on how the bytes were chunked."""
 
 import codecs
 
@@ -7,7 +7,7 @@ CUT_MARK = " [... line cut at 64 KiB]"
 
 
 class Unfinished(str):
-    """The start of a line that has gone quiet. Its rest will come as the next line."""
+    """The start of a line whose end is long in coming. The rest will come as the next line."""
 
 
 def _last_state(line: bytes) -> bytes:
@@ -49,8 +49,8 @@ class LineSplitter:
         self._was_flushed = False
 
     @property
-    def has_news(self) -> bool:
-        """Whether there is unfinished text that has not been given out."""
+    def has_unflushed(self) -> bool:
+        """Whether there is unfinished text that `flush` has not returned yet."""
         return _last_state(self._pending) not in (b"", self._shown)
 
     @property
@@ -63,7 +63,7 @@ class LineSplitter:
         head: list[str] = []
         if first:
             self._hold(data[: first - 1])
-            if self.has_news or not (self._was_flushed or self._shown):
+            if self.has_unflushed or not (self._was_flushed or self._shown):
                 head = [decode_line(self._pending)]
             self._pending = self._shown = b""
             self._is_bar = self._was_flushed = False
@@ -77,8 +77,8 @@ class LineSplitter:
         self._pending = _last_state(text)[: MAX_LINE_BYTES + 1] + ending
 
     def flush(self, final: bool) -> list[str]:
-        """Give out the unfinished line. A bar, or an overlong line, is also kept."""
-        if not self.has_news:
+        """Return the unfinished line. A progress bar or an overlong line also stays pending."""
+        if not self.has_unflushed:
             return []
         state = _last_state(self._pending)
         line = state if final or len(state) > MAX_LINE_BYTES else _whole_characters(state)

@@ -15,7 +15,7 @@ class StreamMasker:
 
     def mask(self, lines: list[str], masker: Masker) -> list[str]:
         """The next lines, without their colours and their secrets."""
-        is_unfinished = isinstance(lines[0], Unfinished)  # Such a line comes alone.
+        is_unfinished = isinstance(lines[0], Unfinished)  # It is then the only line.
         text = "\n".join(lines)
         if "\x1b" in text:
             lines = without_colour(text).split("\n")

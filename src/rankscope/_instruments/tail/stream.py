@@ -1,4 +1,4 @@
-"""One stream of bytes into log records."""
+"""Turning one stream of bytes into log records."""
 
 import time
 
@@ -9,7 +9,7 @@ from rankscope._instruments.tail.lines import LineSplitter, decode_block
 from rankscope._instruments.tail.masking import StreamMasker
 from rankscope._telemetry import runtime
 
-# How long an unfinished line waits for its end, and how often a running bar is reported.
+# How long an unfinished line waits for its end, and how often a progress bar is reported.
 QUIET_S = 5.0
 _TRACEBACK_QUIET_S = 0.5
 
@@ -21,27 +21,27 @@ class LineStream:
         self._splitter = LineSplitter()
         self._masker = StreamMasker()
         self._grouper = Grouper()
-        self._news_since = self.last_read = 0.0
+        self._unflushed_since = self.last_read = 0.0
         self._clock_ns = 0
 
     def before_masking(self) -> None:
-        """Called before lines are masked."""
+        """A subclass can learn new secrets here, before lines are masked."""
 
     def select(self, severities: list[int], bodies: list[str]) -> tuple[list[int], list[str]]:
-        """Of the records that are complete, those to export."""
+        """Choose which of the complete records to export. A subclass can leave some out."""
         return severities, bodies
 
     @property
     def is_holding(self) -> bool:
-        return bool(self._news_since) or self._grouper.is_holding
+        return bool(self._unflushed_since) or self._grouper.is_holding
 
     def feed(self, data: bytes, time_ns: int) -> None:
         head, start, end = self._splitter.feed(data)
         self.last_read = time.monotonic()
-        if not self._splitter.has_news:
-            self._news_since = 0.0
-        elif end or not (self._news_since and self._splitter.is_bar):
-            self._news_since = self.last_read
+        if not self._splitter.has_unflushed:
+            self._unflushed_since = 0.0
+        elif end or not (self._unflushed_since and self._splitter.is_bar):
+            self._unflushed_since = self.last_read
         self._take(head, time_ns, data[start:end], len(data) - start)
 
     def _take(self, head: list[str], time_ns: int, block: bytes = b"", back: int = 0) -> None:
@@ -50,11 +50,11 @@ class LineStream:
             self._export(lines, time_ns)
 
     def _flush_line(self, final: bool) -> None:
-        self._news_since = 0.0
+        self._unflushed_since = 0.0
         self._take(self._splitter.flush(final), time.time_ns())
 
     def _flush_line_if_quiet(self) -> None:
-        if self._news_since and time.monotonic() - self._news_since > QUIET_S:
+        if self._unflushed_since and time.monotonic() - self._unflushed_since > QUIET_S:
             self._flush_line(final=False)
 
     def flush_traceback(self, now: bool) -> None:

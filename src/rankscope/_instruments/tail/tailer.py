@@ -22,7 +22,7 @@ _ENTRY_BYTES = 300
 
 
 class _Waiting(NamedTuple):
-    """Lines that have been shown but not exported. Most of them are left in the file."""
+    """Lines that have been shown but not exported. Most are read from the file again later."""
 
     time_ns: int
     head: list[str]
@@ -54,17 +54,17 @@ class TailedFile(LineStream):
         self._backlog_bytes = 0
 
     def show_lines(self, lines: list[str]) -> None:
-        """Receives the lines that passed the filter."""
+        """A subclass receives here the lines that passed the filter."""
 
     def report(self, error: Exception) -> None:
-        """Told why the file had to be given up."""
+        """A subclass is told here why the file cannot be followed further."""
 
     @property
     def behind(self) -> bool:
         return bool(self._backlog)
 
     def read(self, pace: Callable[[], None]) -> bool:
-        """Take a turn at the file. True if there may be more."""
+        """Read a limited amount, so that other files get their turn. True if there may be more."""
         for _ in range(_READS_PER_TURN):
             data = self.follower.read()
             if data is None:
@@ -158,7 +158,8 @@ class Tailer:
         self._ended = False
 
     def start(self, name: str) -> None:
-        runtime.current()  # Here rather than on our thread, from which SIGTERM cannot be watched.
+        # The pipeline starts on the caller's thread, since ours cannot install a signal handler.
+        runtime.current()
         process.sources.append(self)
         start_thread(f"tail-{name}", self._run)
 

@@ -1,4 +1,4 @@
-"""What trainers log and do, heard through their callbacks. None of them is imported here."""
+"""Recording what trainers log and do, through their callbacks. No trainer is imported here."""
 
 from rankscope._base import settings
 from rankscope._base.interpreter import patching

@@ -27,7 +27,7 @@ class _Hooks:
         record_values(own | trainer.callback_metrics)
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        with _GUARD:  # Reading a value waits for the GPU, so only when Lightning logs it too.
+        with _GUARD:  # Values are read only at the steps at which Lightning logs them itself.
             step, every = trainer.global_step, trainer.log_every_n_steps
             if every and step != self.recorded_step and (step % every == 0 or step == 1):
                 self._record(trainer)
@@ -61,7 +61,7 @@ def _own_callback(trainer: Any) -> _Hooks | None:
 
 
 def _after_saving(result: None, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    """No callback says that the file is written."""
+    """End the checkpoint's span here, because no callback runs once the file is written."""
     if (hooks := _own_callback(trainer)) and hooks.saving_since:
         record_span(names.TRAINER_CHECKPOINT, hooks.saving_since, trainer.global_step)
         hooks.saving_since = 0
@@ -70,7 +70,7 @@ def _after_saving(result: None, trainer: Any, *args: Any, **kwargs: Any) -> None
 def observe(module: ModuleType) -> None:
     def add_callback(result: None, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if _own_callback(trainer) is None and not getattr(trainer, "barebones", False):
-            # Before those that save checkpoints, which Lightning keeps last.
+            # Ours goes before the callbacks that save checkpoints, which Lightning keeps last.
             saving = import_module(f"{package}.callbacks").Checkpoint
             at = sum(not isinstance(each, saving) for each in trainer.callbacks)
             trainer.callbacks.insert(at, _make_callback(package))

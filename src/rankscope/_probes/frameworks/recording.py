@@ -1,4 +1,4 @@
-"""A trainer's values as metrics, and its pauses as spans."""
+"""Recording a trainer's values as metrics, and its evaluations and checkpoints as spans."""
 
 import time
 from collections.abc import Mapping
@@ -18,6 +18,6 @@ def record_values(values: Mapping[str, object]) -> None:
 
 
 def record_span(name: str, start_ns: int, step: int) -> None:
-    """It has just ended. No callback marks the start, so it cannot be opened then."""
+    """Record a span that has just ended. Not every trainer has a callback for its start."""
     if pipeline := runtime.current():
         pipeline.tracer.start(name, {names.TRAINER_STEP: int(step)}, start_ns).end(time.time_ns())

@@ -1,1 +1,5 @@
-"""Where a step's time goes. The job's thread leaves marks, and ours turns them into steps."""
+"""Where a step's time goes.
+
+Hooks on the job's thread record each transition between phases (`tracker`). The monitor's thread
+splits the transitions into steps (`split`), sums them up (`pace`) and exports them (`export`).
+"""

@@ -1,4 +1,4 @@
-"""The same marks on a GPU's clock. The host only queues work, so its own say little there."""
+"""The tracker's transitions on a GPU's clock. The host only queues work, so its clock misleads."""
 
 from collections import deque
 from time import perf_counter, thread_time
@@ -12,13 +12,14 @@ from rankscope._probes.timing.tracker import SKIPPED, STEP
 
 _MAX_EVENTS = 8192
 _READS_PER_STEP = 256
-# Steps are skipped so that events take at most this share of the job's thread.
+# Some steps go untimed, so that events take at most this share of the training thread's time.
 _MAX_LOAD = 0.002
-_ALLOWANCE_S = 0.05  # So that a young job is timed in full.
+# So much time may be spent ahead of that share, so that every step of a young job is timed.
+_ALLOWANCE_S = 0.05
 
 
 class DeviceTransitions:
-    """All but `queue` is for the job's threads."""
+    """Records an event at each transition. Our own thread may use only `queue`."""
 
     def __init__(self, device: int) -> None:
         self.queue: deque[float] = deque()
@@ -27,8 +28,8 @@ class DeviceTransitions:
         self._previous: DeviceEvent | None = None
         self._clock = 0.0
         self._stream: Any = None
-        """The one on which this step is being timed, if it is."""
-        self._skipped, self._paid_until = 0, 0.0
+        """The stream on which the current step is timed. None during an untimed step."""
+        self._skipped, self._untimed_until = 0, 0.0
         calls.time_calls(calls.ON_DEVICE)
         tracker.current.on_transition = self._on_transition
 
@@ -38,12 +39,12 @@ class DeviceTransitions:
             has_work, began = self._stream is not None or bool(self._recorded), thread_time()
             dynamo.eagerly(self._end_step if code >= STEP else self._record, code)
             if has_work:
-                since = max(self._paid_until, now - _ALLOWANCE_S / _MAX_LOAD)
-                self._paid_until = since + (thread_time() - began) / _MAX_LOAD
+                since = max(self._untimed_until, now - _ALLOWANCE_S / _MAX_LOAD)
+                self._untimed_until = since + (thread_time() - began) / _MAX_LOAD
 
     def _record(self, code: int) -> None:
         if accelerator.current_stream(self._device) != self._stream:
-            # What is queued on a side stream does not hold this one up.
+            # Work on a side stream does not delay the timed stream, so it gets no event.
             self._stream = None if code >= STEP else self._stream
         elif event := self._pool.record(self._device):
             self._recorded.append((event, code))
@@ -55,7 +56,7 @@ class DeviceTransitions:
             self._record(code)
         self._read()
         self._skipped = 0 if self._stream is not None else self._skipped + 1
-        if perf_counter() < self._paid_until or len(self._recorded) > _MAX_EVENTS // 2:
+        if perf_counter() < self._untimed_until or len(self._recorded) > _MAX_EVENTS // 2:
             self._stream = None
         elif self._stream is None and not accelerator.is_capturing():
             self._stream = accelerator.current_stream(self._device)

@@ -1,8 +1,9 @@
-"""Steps as histograms, and a few of them as spans."""
+"""Exporting every step into histograms, and a few steps as spans."""
 
 import time
 from collections.abc import Sequence
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from rankscope._base import names
 from rankscope._base.records import Attributes
@@ -18,6 +19,13 @@ _NAMES = {
     "host": (names.PHASE_DURATION, names.WAITING_DURATION),
     "device": (names.PHASE_DEVICE_DURATION, names.WAITING_DEVICE_DURATION),
 }
+
+
+class _PhaseSpan(NamedTuple):
+    phase: int
+    start_ns: int
+    end_ns: int
+    waiting_ns: int
 
 
 class StepExport:
@@ -37,7 +45,7 @@ class StepExport:
 
     def totals(self, first_at: float, steps: int, training_s: float, checkpoint_s: float) -> None:
         registry = self._pipeline.registry
-        if not self._totals:  # Its start tells when start-up ended.
+        if not self._totals:  # Reports read the counter's start time as the end of start-up.
             registry.series(names.STEPS, "counter", "{step}", {}).restart(int(first_at * 1e9))
         for name, unit, total in (
             (names.STEPS, "{step}", steps),
@@ -48,45 +56,45 @@ class StepExport:
                 registry.record(name, "counter", added, {}, unit)
                 self._totals[name] = total
 
-    def durations(self, run: StepGroup) -> None:
-        self._extend(names.STEP_DURATION, run.seconds)
+    def durations(self, group: StepGroup) -> None:
+        self._extend(names.STEP_DURATION, group.seconds)
 
-    def phases(self, run: StepGroup, clock: str) -> None:
+    def phases(self, group: StepGroup, clock: str) -> None:
         by_phase, waiting = _NAMES[clock]
-        for phase, seconds in zip(names.PHASES, run.phases, strict=True):
+        for phase, seconds in zip(names.PHASES, group.phases, strict=True):
             self._extend(by_phase, seconds, phase)
-        self._extend(waiting, run.waiting)
+        self._extend(waiting, group.waiting)
 
-    def sample(self, run: StepGroup, first_number: int, usual_s: float) -> None:
-        """One step in a while, and in the same while one that is slow."""
-        longest = max(run.seconds)
+    def sample(self, group: StepGroup, first_number: int, usual_s: float) -> None:
+        """Turn one step into a span every 30 s, and one more if it took twice the usual time."""
+        longest = max(group.seconds)
         is_slow = longest > _SLOW_FACTOR * usual_s + _MIN_EXCESS_S
         reason = "slow" if is_slow else "periodic"
-        if run.times[0] < self._next_span[reason]:
+        if group.times[0] < self._next_span[reason]:
             return
-        self._next_span[reason] = run.times[0] + _SAMPLE_EVERY_S
-        index, size = run.seconds.index(longest) if is_slow else -1, len(run.states)
-        index %= len(run.seconds)
+        self._next_span[reason] = group.times[0] + _SAMPLE_EVERY_S
+        index, size = group.seconds.index(longest) if is_slow else -1, len(group.states)
+        index %= len(group.seconds)
         origin, tracer = time.time() - time.perf_counter(), self._pipeline.tracer
-        times = [int((origin + at) * 1e9) for at in run.times[index * size :][: size + 1]]
+        times = [int((origin + at) * 1e9) for at in group.times[index * size :][: size + 1]]
         facts: Attributes = {names.STEP_NUMBER: first_number + index, names.SAMPLED_AS: reason}
         span = tracer.start("step", facts, times[0])
         detach = span.attach()
-        for phase, since, until, waited in _children(times, run.states):
+        for phase, since, until, waited in _children(times, group.states):
             facts = {names.PHASE: names.PHASES[phase], names.STEP_WAITING: waited / 1e9}
             tracer.start(names.PHASES[phase], facts, since).end(until)
         detach()
         span.end(times[-1])
 
 
-def _children(times: Sequence[int], states: Sequence[int]) -> list[tuple[int, int, int, int]]:
-    """Each stay in one phase: its start, its end and the waiting in it. Of many, the longest."""
+def _children(times: Sequence[int], states: Sequence[int]) -> list[_PhaseSpan]:
+    """One step's unbroken intervals in each phase. If there are many, only the longest are kept."""
     found = []
     parts = zip(states, pairwise(times), strict=True)
     for phase, alike in groupby(parts, lambda part: phase_of(part[0])):
-        stay = list(alike)
-        since, until = stay[0][1][0], stay[-1][1][1]
+        intervals = list(alike)
+        since, until = intervals[0][1][0], intervals[-1][1][1]
         if phase != OTHER or until - since > (times[-1] - times[0]) / 100:
-            waited = sum(end - start for state, (start, end) in stay if state & WAITING)
-            found.append((phase, since, until, waited))
-    return sorted(found, key=lambda stay: stay[1] - stay[2])[:_MAX_CHILDREN]
+            waited = sum(end - start for state, (start, end) in intervals if state & WAITING)
+            found.append(_PhaseSpan(phase, since, until, waited))
+    return sorted(found, key=lambda span: span.start_ns - span.end_ns)[:_MAX_CHILDREN]

@@ -1,7 +1,7 @@
 """Timing the forward pass, with no hook on each module.
 
 Only the classes of the outermost modules are wrapped. Some are known beforehand, and the rest are
-found in samples of the stack. A hook on the instance would be copied and saved with it.
+found in samples of the stack. A hook on an instance would be copied and saved with the model.
 """
 
 import functools
@@ -19,7 +19,7 @@ _KNOWN = {
     "torch.nn.parallel.distributed": "DistributedDataParallel",
     "torch._dynamo.eval_frame": "OptimizedModule",
 }
-# A job can make classes without end.
+# Some jobs keep making new module classes.
 _MAX_CLASSES = 64
 
 
@@ -47,10 +47,10 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
     return functools.update_wrapper(__call__, own) if own else __call__
 
 
-class Models:
+class ForwardHooks:
     def __init__(self) -> None:
         self.in_compiled_function = False
-        """The job has been seen in one, where its modules' calls do not show."""
+        """Whether the job has been seen in a compiled function, which hides its modules' calls."""
         self._classes: set[type] = set()
         self._inner_classes: list[type] = []
         for module in _KNOWN:
@@ -65,9 +65,12 @@ class Models:
         self._inner_classes = [*self._inner_classes[-_MAX_CLASSES:], type(wrapper.module)]
 
     def wrap_inner(self) -> None:
-        """Evaluation often calls the model inside DDP directly. Until then, that costs no step."""
+        """Wrap the models inside DDP, which an evaluation often calls directly.
+
+        It is put off until the job seems idle, because the second wrapper slows every step.
+        """
         has_compiled = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
-        while self._inner_classes and not has_compiled:  # A changed class could fail its guards.
+        while self._inner_classes and not has_compiled:  # Wrapping could cause a recompilation.
             self._wrap(self._inner_classes.pop())
 
     def _wrap(self, cls: Any) -> bool:
@@ -78,8 +81,8 @@ class Models:
         cls.__call__ = _timed_call(cls)
         return True
 
-    def look(self, thread: int, outermost_first: Sequence[frames.Frame]) -> bool:
-        """At a stack that is in no phase. Returns whether a model was found."""
+    def inspect_stack(self, thread: int, outermost_first: Sequence[frames.Frame]) -> bool:
+        """Wrap the outermost module on a stack that is in no phase. True if that module is new."""
         module = getattr(sys.modules.get("torch.nn.modules.module"), "Module", None)
         call = getattr(getattr(module, "_wrapped_call_impl", None), "__code__", None)
         for at, frame in enumerate(outermost_first):

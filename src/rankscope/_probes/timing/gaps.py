@@ -1,7 +1,7 @@
-"""What a job does between its forward and backward passes: the loss, or something else.
+"""Whether a job computes its loss in the gap between the forward and the backward pass.
 
-No call marks the difference. nanoGPT, for one, fetches its next batch there. So it is judged from
-samples of the stack.
+Some jobs do other work there: nanoGPT fetches its next batch. No call that we wrap shows the
+difference, so it is judged from samples of the stack.
 """
 
 import linecache
@@ -19,7 +19,7 @@ _REMEMBERED = 32
 
 
 def computes_loss(innermost_first: Sequence[Frame], loop: Container[CodeType]) -> bool:
-    """`loop` holds the functions that led to the backward pass. What called them says nothing."""
+    """`loop` holds the training loop's functions. The search ends at the innermost of them."""
     for frame in innermost_first:
         code = frame.f_code
         if any(part in code.co_filename for part in _TORCH_MATH):
@@ -44,9 +44,9 @@ class Gaps:
     def note_sample(self, at: float, is_loss: bool) -> None:
         self._samples.append((at, is_loss))
 
-    def match(self, times: Sequence[float], gaps: Container[int], marks_per_step: int) -> None:
-        """Count the samples that fell into a gap. `gaps` are positions among one step's marks."""
+    def match(self, times: Sequence[float], gaps: Container[int], per_step: int) -> None:
+        """Count the samples taken in a gap. `gaps` indexes each step's `per_step` transitions."""
         while self._samples and self._samples[0][0] < times[-1]:
             at, is_loss = self._samples.popleft()
-            if at >= times[0] and (bisect_right(times, at) - 1) % marks_per_step in gaps:
+            if at >= times[0] and (bisect_right(times, at) - 1) % per_step in gaps:
                 self._in_gaps.append(is_loss)

@@ -1,7 +1,7 @@
-"""How busy the loaders are that work ahead of the job, from samples.
+"""How busy the data loaders are that prefetch for the job, estimated from samples.
 
-A rank that waits for a peer gives its loader time to catch up, and so never waits for data. Only
-this shows that its loader is as slow as the peer's.
+A rank that waits for a peer gives its own loader time to catch up, and so never waits for data.
+Only the loader's busy share shows that it is as slow as the peer's.
 """
 
 import sys
@@ -17,7 +17,7 @@ _QUEUES = ("queue", "multiprocessing.queues")
 
 
 def _queue_called(codes: Iterable[CodeType | None], method: str) -> Any:
-    """The class of the queue whose `method` is among these."""
+    """The queue class whose `method` is one of these code objects, or None."""
     files = {code.co_filename for code in codes if code and code.co_name == method}
     modules = (sys.modules.get(name) for name in _QUEUES if files)
     return next((each.Queue for each in modules if each and each.__file__ in files), None)
@@ -27,7 +27,7 @@ class Loaders:
     def __init__(self) -> None:
         self.samples, self.busy = 0, 0.0
         self.has_queue = False
-        """The job's thread takes its batches from a queue of its own."""
+        """Whether the training thread takes its batches from a queue that the job itself fills."""
         self._iterators: list[weakref.ref[Any]] = []
         self._has_slack = False
         patching.when_imported("torch.utils.data.dataloader", self._hook)
@@ -39,8 +39,8 @@ class Loaders:
         others = [each for each in self._iterators if each() not in (None, iterator)]
         self._iterators = [*others[-7:], weakref.ref(iterator)]
 
-    def look(self, innermost_first: Sequence[frames.Frame]) -> bool:
-        """At a stack that is in no phase. From then on, waits on such a queue count as data."""
+    def inspect_stack(self, innermost_first: Sequence[frames.Frame]) -> bool:
+        """If a stack that is in no phase waits on a queue, count such waits as loading data."""
         if not (queue := _queue_called((frame.f_code for frame in innermost_first[:3]), "get")):
             return False
         self.has_queue = True
@@ -60,7 +60,7 @@ class Loaders:
 
 
 def _busy_share(iterator: Any) -> float | None:
-    if iterator is None or iterator._shutdown or sys.platform == "darwin":  # It has no `qsize`.
+    if iterator is None or iterator._shutdown or sys.platform == "darwin":  # macOS lacks `qsize`.
         return None
     in_hand = iterator._tasks_outstanding - iterator._data_queue.qsize()
     return float(min(max(in_hand / iterator._num_workers, 0), 1))

@@ -13,8 +13,8 @@ from rankscope._probes.timing.split import StepGroup, phase_of
 from rankscope._probes.timing.tracker import BACKWARD, OTHER
 
 _WARM_UP_STEPS = 3
-_WINDOW_S, _WINDOW_STEPS = 0.35, 2  # Marks are read each half second.
-# How many of the shortest windows make one at each scale. The first serves only a young job.
+_WINDOW_S, _WINDOW_STEPS = 0.35, 2  # The tracker's queue is read every half second.
+# Each scale merges this many basic windows into one. The first is dropped after `_YOUNG` windows.
 _SCALES = (1, 4, 32)
 _KEPT, _YOUNG = 12, 24
 _NOISE_MEMORY = 100
@@ -23,7 +23,7 @@ _BASELINE_WINDOWS, _SLOWER = 8, 1.25
 
 
 class SampledTotals(NamedTuple):
-    """Totals that are read now and then, and not with each step."""
+    """Running totals that are read at the end of each window, and not with each step."""
 
     at: float
     collecting_s: float
@@ -34,7 +34,7 @@ class SampledTotals(NamedTuple):
 
 
 class _StepWindow(NamedTuple):
-    """Sums over its steps."""
+    """The sums over some consecutive steps. `own` has each phase's time, without the waiting."""
 
     steps: float
     wall_s: float
@@ -42,13 +42,13 @@ class _StepWindow(NamedTuple):
     own: Sequence[float]
 
     @staticmethod
-    def of(run: StepGroup, pause_s: float) -> "_StepWindow":
-        """Steps that were not timed are taken to have been like these."""
-        scale, wall = 1 + run.skipped / len(run.seconds), sum(run.seconds)
-        own = [scale * each for each in run.own_s]
+    def of(group: StepGroup, pause_s: float) -> "_StepWindow":
+        """The untimed steps before the group are assumed to have been like its own."""
+        scale, wall = 1 + group.skipped / len(group.seconds), sum(group.seconds)
+        own = [scale * each for each in group.own_s]
         own[OTHER] -= scale * pause_s
-        waiting = scale * (wall - sum(run.own_s))
-        return _StepWindow(len(run.seconds) + run.skipped, scale * wall, waiting, own)
+        waiting = scale * (wall - sum(group.own_s))
+        return _StepWindow(len(group.seconds) + group.skipped, scale * wall, waiting, own)
 
     @staticmethod
     def merge(windows: "Sequence[_StepWindow]") -> "_StepWindow":
@@ -65,6 +65,8 @@ _Totals = tuple[int, float, float]
 
 
 class _Scale:
+    """The latest windows of one length."""
+
     def __init__(self, size: int, counters: SampledTotals, totals: _Totals) -> None:
         self.stretch: Stretch | None = None
         self.edges = deque([totals], maxlen=_KEPT + 1)
@@ -80,7 +82,8 @@ class _Scale:
         if len(self._open) < self._size:
             return
         window, self._open = _StepWindow.merge(self._open), []
-        if self._windows:  # From each to the next, so that a lasting change adds little.
+        # Noise is measured between neighbouring windows, so that a lasting change adds little.
+        if self._windows:
             self._changes = min(self._changes + 1, _NOISE_MEMORY)
             change = (window.own_s - self._windows[-1].own_s) ** 2 / 2
             self._variance += (change - self._variance) / self._changes
@@ -112,13 +115,13 @@ class _Scale:
             "loader_s": None if busy is None else round(busy * period, 6),
             "loader_error_s": round(2 * doubt * period, 6),
             "functions": {name: round(spent[name] * per_step, 6) for name in costliest},
-            "totals": [],  # These two change with each step, so `RecentSteps.stretches` fills them in.
+            "totals": [],  # These two change with each step, so `stretches` fills them in.
             "totals_at": 0.0,
         }
 
 
 class _Trend:
-    """The best stretch so far, and for how long steps have been slower. Medians ignore pauses."""
+    """The best pace so far, and how long steps have been slower. It uses medians to skip pauses."""
 
     def __init__(self) -> None:
         self._recent: deque[list[float]] = deque(maxlen=_BASELINE_WINDOWS)
@@ -164,23 +167,23 @@ class RecentSteps:
     def _totals(self) -> _Totals:
         return self._all_steps, round(self._elapsed_s, 2), round(self.own_s, 5)
 
-    def add(self, run: StepGroup, pause_s: float) -> None:
-        part, self._stepped_at = _StepWindow.of(run, pause_s), time.time()
+    def add(self, group: StepGroup, pause_s: float) -> None:
+        part, self._stepped_at = _StepWindow.of(group, pause_s), time.time()
         self._all_steps += int(part.steps)
         self._elapsed_s += part.wall_s
         if self._warm_up > 0:
-            self._warm_up -= len(run.seconds)
+            self._warm_up -= len(group.seconds)
             self._scales = {size: _Scale(size, self._read(), self._totals()) for size in _SCALES}
             return
         self._open.append(part)
-        self.passes = [phase for phase, _ in groupby(map(phase_of, run.states))].count(BACKWARD)
-        self._lengths += run.seconds
+        self.passes = [phase for phase, _ in groupby(map(phase_of, group.states))].count(BACKWARD)
+        self._lengths += group.seconds
         self._open_s += part.wall_s
         self.steps += int(part.steps)
         self.own_s += sum(part.own)
 
     def close_window(self) -> None:
-        """If it is due. With the latest steps in it, it ends about when the counters are read."""
+        """End the window if it is long enough. Add the latest steps first, to match the totals."""
         if self._open_s < _WINDOW_S or len(self._lengths) < _WINDOW_STEPS:
             return
         window = _StepWindow.merge(self._open)

@@ -1,16 +1,23 @@
-"""Telling training from the pauses that fall inside a step."""
+"""Separating the time spent training from the pauses that fall inside a step."""
 
 from collections import deque
 from statistics import median
+from typing import NamedTuple
 
 from rankscope._probes.timing.split import LONG_STEP_S, StepGroup
 from rankscope._probes.timing.tracker import OTHER
 
-# Long, rare and in no phase: a checkpoint or an evaluation by means that we do not know.
+# A long and rare interval in no phase is taken for a checkpoint or an evaluation that we missed.
 _PAUSE_FACTOR, _RARE_STEPS = 2.5, 12
-# Whatever its phase, so long a step holds a stall, or a peer's pause.
+# A step this long contains a stall or a peer's pause, whichever phase the time went to.
 _MIN_STALL_S, _STALL_FACTOR = 2.0, 10
 _REMEMBERED = 15
+
+
+class TimeSplit(NamedTuple):
+    pause_s: float
+    """The time for which this rank paused by its own choice."""
+    training_s: float
 
 
 class Pauses:
@@ -19,19 +26,18 @@ class Pauses:
         self._lengths: deque[float] = deque(maxlen=_REMEMBERED)
         self._steps, self._paused_at = 0, -_RARE_STEPS
 
-    def judge(self, run: StepGroup, collecting_s: float) -> tuple[float, float]:
-        """The seconds for which this rank chose to pause, and those for which it trained."""
-        seconds, pause = sum(run.seconds), run.pause_s
+    def judge(self, group: StepGroup, collecting_s: float) -> TimeSplit:
+        seconds, pause = sum(group.seconds), group.pause_s
         usual = self.usual_s or seconds
-        self._steps += len(run.seconds)
-        self._lengths.extend(run.seconds[-_REMEMBERED:])
+        self._steps += len(group.seconds)
+        self._lengths.extend(group.seconds[-_REMEMBERED:])
         self.usual_s = median(self._lengths)
-        if run.seconds[0] < LONG_STEP_S:
-            return pause, seconds - pause
-        if run.own_s[OTHER] - pause - collecting_s > max(LONG_STEP_S, _PAUSE_FACTOR * usual):
+        if group.seconds[0] < LONG_STEP_S:
+            return TimeSplit(pause, seconds - pause)
+        if group.own_s[OTHER] - pause - collecting_s > max(LONG_STEP_S, _PAUSE_FACTOR * usual):
             if self._steps - self._paused_at >= _RARE_STEPS:
-                pause = min(seconds - usual, run.own_s[OTHER])
+                pause = min(seconds - usual, group.own_s[OTHER])
             self._paused_at = self._steps
         rest = seconds - pause
         is_stall = rest > usual + _MIN_STALL_S and rest > _STALL_FACTOR * usual
-        return pause, usual if is_stall else rest
+        return TimeSplit(pause, usual if is_stall else rest)

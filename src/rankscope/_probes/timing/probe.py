@@ -1,4 +1,4 @@
-"""The probe that reads the marks: it exports each step, and tells the supervisor of the pace."""
+"""The probe that reads the tracker's queue, exports each step and reports the rank's pace."""
 
 import math
 import re
@@ -18,7 +18,7 @@ from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import calls, tracker
 from rankscope._probes.timing.device import DeviceTransitions
 from rankscope._probes.timing.export import StepExport
-from rankscope._probes.timing.forward import Models
+from rankscope._probes.timing.forward import ForwardHooks
 from rankscope._probes.timing.gaps import Gaps, computes_loss
 from rankscope._probes.timing.loaders import Loaders
 from rankscope._probes.timing.pace import RecentSteps, SampledTotals
@@ -29,7 +29,7 @@ from rankscope._probes.timing.tracker import BETWEEN
 from rankscope._telemetry import runtime
 from rankscope._telemetry.pipeline import Pipeline
 
-# Samples in quick succession: until the first step, and then after it and after each find.
+# How many frequent samples are taken at the start, and again after the first step or a new find.
 _FIRST_SAMPLES, _MORE_SAMPLES = 400, 30
 # A worker that seems to stand still may be running a model that has not been found yet.
 _STILL_S, _SEARCH_S, _STILL_SAMPLES = 0.8, 10.0, 50
@@ -40,7 +40,7 @@ _SAVES = re.compile(r"(^|\.)(_?(save|write)\w*(checkpoint|ckpt|state|model)\w*|s
 
 
 def _cpu_wait_s(thread: int | None) -> float:
-    """For how long the thread has been ready to run, with no core to run on."""
+    """The total time for which the thread was ready to run but had no core."""
     native = next((t.native_id for t in threading.enumerate() if t.ident == thread), None)
     try:
         with open(f"/proc/self/task/{native}/schedstat", "rb", buffering=0) as file:
@@ -50,37 +50,32 @@ def _cpu_wait_s(thread: int | None) -> float:
 
 
 class _Clock:
-    """The steps by one clock, the host's or the device's."""
+    """The steps as one clock measures them, either the host's or the device's."""
 
     def __init__(
         self, queue: deque[float], read: Callable[[], SampledTotals], splitter: StepSplitter
     ) -> None:
         self.splitter, self.pauses, self.pace = splitter, Pauses(), RecentSteps(read)
-        self.training_s, self._give_way = 0.0, Pacer()
+        self.training_s, self._yield_gil = 0.0, Pacer()
         self._queue, self._read, self._has_stepped = queue, read, False
         self._collected_s = self._collected_lately = 0.0
 
     def advance(self) -> Iterator[StepGroup]:
-        queued, collected_s = (
-            take(self._queue, len(self._queue)),
-            tracker.current.garbage_collection_s(),
-        )
-        collecting_s = collected_s - self._collected_s  # In these steps, or about then.
+        queued = take(self._queue, len(self._queue))
+        collected_s = tracker.current.garbage_collection_s()
+        collecting_s = collected_s - self._collected_s  # It fell roughly within these steps.
         for start in range(0, len(queued), _AT_ONCE):
-            for run in self.splitter.split(queued[start : start + _AT_ONCE]):
-                if run.is_real and not self._has_stepped:
-                    self._has_stepped, self.pauses, self.pace = (
-                        True,
-                        Pauses(),
-                        RecentSteps(self._read),
-                    )
-                pause_s, training_s = self.pauses.judge(run, collecting_s)
-                self.pace.add(run, pause_s)
+            for group in self.splitter.split(queued[start : start + _AT_ONCE]):
+                if group.is_real and not self._has_stepped:
+                    self._has_stepped = True  # What came before the first real step is forgotten.
+                    self.pauses, self.pace = Pauses(), RecentSteps(self._read)
+                pause_s, training_s = self.pauses.judge(group, collecting_s)
+                self.pace.add(group, pause_s)
                 self._collected_s = self._collected_lately
-                if run.is_real:
+                if group.is_real:
                     self.training_s += training_s
-                    yield run
-            self._give_way()
+                    yield group
+            self._yield_gil()
         self._collected_lately = collected_s
         self.pace.close_window()
 
@@ -95,7 +90,7 @@ class PhaseProbe(Probe):
         waits_on_device: Callable[[], bool],
         is_enabled: bool,
     ) -> None:
-        """If it is not enabled, nothing is wrapped, and only whole steps are timed."""
+        """Without `is_enabled`, nothing is wrapped, and only whole steps are timed."""
         self._steps, self._spent_by_function = steps, spent_by_function
         self._waits_on_device, self._is_enabled = waits_on_device, is_enabled
         dynamo.watch_for_import()
@@ -105,13 +100,13 @@ class PhaseProbe(Probe):
         self._gaps = Gaps()
         self._host = _Clock(tracker.current.queue, self._counters, StepSplitter(self._gaps))
         if is_enabled:
-            self._models, self._loaders = Models(), Loaders()
+            self._forward, self._loaders = ForwardHooks(), Loaders()
             calls.time_calls(calls.ON_HOST)
             tracker.current.time_garbage_collections()
             steps.on_reference.append(lambda parameter: self.note_tensors([parameter]))
 
     def attach(self) -> None:
-        """In the process that is the rank, which can be a fork of the one that made this."""
+        """Start timing in the rank's process, which can be a fork of the probe's maker."""
         self._lock = threading.RLock()
         self._dense, self._has_stepped = _FIRST_SAMPLES, False
         self._timed = 0
@@ -121,7 +116,7 @@ class PhaseProbe(Probe):
         self.note_tensors(tensors)
 
     def note_tensors(self, tensors: Sequence[Any]) -> None:
-        """On the job's thread. A loss or a parameter shows where the work is done."""
+        """Learn from a loss or a parameter which device trains. Runs on the job's thread."""
         is_known = self._device or not self._is_enabled
         if is_known or not tensors or getattr(tensors[0], "is_cpu", True):
             return
@@ -140,7 +135,7 @@ class PhaseProbe(Probe):
         return math.inf
 
     def _may_train(self) -> bool:
-        """Making an optimizer imports the compiler."""
+        """Making an optimizer imports dynamo, so a process without it is not training yet."""
         return self._is_enabled and "torch._dynamo" in sys.modules
 
     def sample(self) -> None:
@@ -156,22 +151,22 @@ class PhaseProbe(Probe):
         now, stack = time.perf_counter(), frames.stack(thread)
         if before == current.state:
             self._gaps.note_sample(now, computes_loss(stack, current.loop))
-            is_new = self._models.look(thread, stack[::-1])
-            if is_new or (self._steps.count and self._loaders.look(stack)):
+            is_new = self._forward.inspect_stack(thread, stack[::-1])
+            if is_new or (self._steps.count and self._loaders.inspect_stack(stack)):
                 self._dense = max(self._dense, _MORE_SAMPLES)
 
     def read(self, moment: Moment) -> Timing | None:
         if pipeline := runtime.started():
-            pipeline.attachment(self._join)
+            pipeline.attachment(self._export_totals_with)
         self._advance()
         if self._is_enabled and tracker.current.state in BETWEEN and moment.idle_s >= _STILL_S:
-            self._models.wrap_inner()
+            self._forward.wrap_inner()
             self._dense = max(self._dense, _STILL_SAMPLES * (moment.idle_s < _SEARCH_S))
-        if pipeline and moment.ending:  # A watch detaches before its last flush.
+        if pipeline and moment.ending:  # `watch()` detaches the probes before its last flush.
             self._export_totals(pipeline)
         if not (self._is_enabled and (self._steps.count or self._host.pace.steps)):
             return None
-        # A host that runs ahead of its device is late wherever it happens to wait for it.
+        # The host's times cannot be compared if it runs ahead of a device, and blocks at random.
         is_fair = self._device or (self._is_on_host and not self._waits_on_device())
         with self._lock:
             pace = (self._device or self._host).pace
@@ -188,7 +183,7 @@ class PhaseProbe(Probe):
                 "slowdown": pace.trend.slowdown(),
             }
 
-    def _join(self, pipeline: Pipeline) -> None:
+    def _export_totals_with(self, pipeline: Pipeline) -> None:
         pipeline.before_collect.append(lambda pace: self._export_totals(pipeline))
 
     def _export_totals(self, pipeline: Pipeline) -> None:
@@ -211,7 +206,7 @@ class PhaseProbe(Probe):
         )
 
     def _checkpoint_s(self) -> float:
-        """The calls that we know may lie inside a `@prof` function that is named for the task."""
+        """The largest total, not the sum: a `@prof` function that saves may wrap a timed call."""
         named = [s for name, s in self._spent_by_function().items() if _SAVES.search(name)]
         return max([self._host.splitter.checkpoint_s, *named])
 
@@ -222,17 +217,17 @@ class PhaseProbe(Probe):
             pipeline = runtime.started()
             export = pipeline.attachment(StepExport) if pipeline else None
             for name, clock in (("host", self._host), ("device", self._device)):
-                if clock and self._is_enabled and self._models.in_compiled_function:
+                if clock and self._is_enabled and self._forward.in_compiled_function:
                     clock.splitter.guesses = sys.maxsize
-                for run in clock.advance() if clock else ():
+                for group in clock.advance() if clock else ():
                     if export:
-                        self._export_run(export, run, name)
+                        self._export_group(export, group, name)
 
-    def _export_run(self, export: StepExport, run: StepGroup, clock: str) -> None:
+    def _export_group(self, export: StepExport, group: StepGroup, clock: str) -> None:
         if self._is_enabled:
-            export.phases(run, clock)
+            export.phases(group, clock)
         if clock == "host":
-            export.durations(run)
+            export.durations(group)
             if self._is_enabled and self._timed >= _WARM_UP_STEPS:
-                export.sample(run, self._timed + 1, self._host.pauses.usual_s)
-            self._timed += len(run.seconds)
+                export.sample(group, self._timed + 1, self._host.pauses.usual_s)
+            self._timed += len(group.seconds)

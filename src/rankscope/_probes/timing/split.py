@@ -1,7 +1,7 @@
-"""From marks to steps, each split into its phases.
+"""Turning the tracker's transitions into steps, each split into its phases.
 
-Most steps make the same calls as the one before. So a sequence of marks is interpreted once, and
-the arithmetic is done for a whole run of such steps at a time.
+Most steps make the same calls as the one before. So a sequence of codes is interpreted once, and
+the arithmetic is done for a whole group of such steps at a time.
 """
 
 from collections import defaultdict
@@ -31,15 +31,16 @@ from rankscope._probes.timing.tracker import (
 )
 
 LONG_STEP_S = 0.5
-# Finding the job's model takes a step or two.
+# Finding the job's model takes a step or two, during which the forward pass has to be guessed.
 _GUESSES = 2
 _MAX_UNFINISHED = 4096
 
 
 class StepGroup(NamedTuple):
-    """Consecutive steps that made the same calls. A long step is a run of its own."""
+    """Consecutive steps that made the same calls. A long step is a group of its own."""
 
     seconds: list[float]
+    """The duration of each step."""
     phases: list[list[float]]
     """For each phase, its time in each step."""
     waiting: list[float]
@@ -49,11 +50,11 @@ class StepGroup(NamedTuple):
     """The part of `own_s[OTHER]` that went to checkpoints and evaluation."""
     times: Sequence[float]
     states: Sequence[int]
-    """What lay between one step's `times`."""
+    """The state between each two of a step's `times`. It is the same for every step."""
     skipped: int
-    """Steps before it that were not timed."""
+    """How many untimed steps came just before this group."""
     is_real: bool
-    """Until an optimizer steps, each wait for peers is taken for the end of a step."""
+    """False before the first optimizer step. Until then, each wait for peers ends a "step"."""
 
 
 def phase_of(state: int) -> int:
@@ -63,7 +64,7 @@ def phase_of(state: int) -> int:
 
 @lru_cache(maxsize=64)
 def _interpret(codes: tuple[int, ...], guesses_forward: bool, gaps_hold_loss: bool) -> list[int]:
-    """What lay between the marks. Time that no wrapped call covers goes by what is around it."""
+    """The state between each two codes. Time in no wrapped call is judged by its neighbours."""
     states, last = [], OPTIMIZER
     for code, following in pairwise(codes):
         state, coming = code & STATE, following & STATE
@@ -71,16 +72,16 @@ def _interpret(codes: tuple[int, ...], guesses_forward: bool, gaps_hold_loss: bo
             state |= code & EVALUATING
         elif state not in BETWEEN:
             last = last if state & WAITING else state
-        elif following & UPDATED:  # An optimizer that wraps another goes on after the inner one.
+        elif following & UPDATED:  # A wrapping optimizer works on after its inner one.
             last = state = OPTIMIZER
         elif coming in (FORWARD, BACKWARD):
-            # The loss, and what joins one module to the next, belong to the forward pass.
+            # The loss, and the code between one module and the next, count as the forward pass.
             is_unseen = coming == BACKWARD and (last == DATA or guesses_forward)
             if last == FORWARD:
                 state = FORWARD if coming == FORWARD or gaps_hold_loss else OTHER
             else:
                 state = FORWARD if is_unseen else OTHER
-        elif coming in (DATA, NO_GRAD):  # Even in an optimizer's closure.
+        elif coming in (DATA, NO_GRAD):  # This holds inside an optimizer's closure too.
             state = OTHER
         states.append(state)
     passes = [at for at, state in enumerate(states) if state == NO_GRAD or state & EVALUATING]
@@ -91,7 +92,7 @@ def _interpret(codes: tuple[int, ...], guesses_forward: bool, gaps_hold_loss: bo
 
 @lru_cache(maxsize=64)
 def _gaps_in(codes: tuple[int, ...]) -> set[int]:
-    """The positions of what lies between a forward and a backward pass."""
+    """The indexes of the intervals that lie between a forward and a backward pass."""
     pairs = zip(_interpret(codes, False, True), _interpret(codes, False, False), strict=True)
     return {at for at, (with_loss, without) in enumerate(pairs) if with_loss != without}
 
@@ -105,10 +106,10 @@ def _add_up(columns: Sequence[Sequence[float]], count: int) -> list[float]:
 
 class StepSplitter:
     def __init__(self, gaps: Gaps | None = None, is_host: bool = True) -> None:
-        """The samples in `gaps` have the host's times."""
+        """Only the host's splitter matches the samples in `gaps`, as they have the host's times."""
         self._gaps, self._is_host = gaps or Gaps(), is_host
         self.guesses = _GUESSES
-        """For so many steps, what leads up to a backward pass is taken for a forward pass."""
+        """For this many more steps, the time before a backward pass counts as a forward pass."""
         self._times: list[float] = []
         self._codes: list[int] = []
         self._has_begun = self._has_stepped = False
@@ -117,7 +118,7 @@ class StepSplitter:
 
     @property
     def checkpoint_s(self) -> float:
-        """So far. The last checkpoint of a job is in no step."""
+        """The total so far, with the unfinished step, since no step follows a last checkpoint."""
         return self._checkpoint_s + self._checkpoint_in(len(self._codes) - 1)
 
     def _checkpoint_in(self, end: int) -> float:
@@ -127,26 +128,26 @@ class StepSplitter:
         within = (at for at, code in enumerate(codes) if code & (WAITING - 1) == CHECKPOINT)
         return sum(times[at + 1] - times[at] for at in within)
 
-    def split(self, marks: Sequence[Any]) -> list[StepGroup]:
-        """`marks` has a time and a code for each."""
+    def split(self, queued: Sequence[Any]) -> list[StepGroup]:
+        """The steps that `queued` completes. It holds times and codes, as the tracker's queue."""
         times, codes, known = self._times, self._codes, max(len(self._codes), 1)
-        times += marks[::2]
-        codes += marks[1::2]
+        times += queued[::2]
+        codes += queued[1::2]
         ends = [at for at in range(known, len(codes)) if codes[at] >= STEP]
         if not self._has_stepped and (ends or (codes and codes[0] >= STEP)):
             self._has_stepped, self._has_begun = True, codes[0] >= STEP
         elif not self._has_stepped:
             ends = [at for at in range(known, len(codes)) if codes[at - 1] & ~codes[at] & WAITING]
-        runs = list(self._runs([0, *ends] if self._has_begun else ends))
+        groups = list(self._groups([0, *ends] if self._has_begun else ends))
         if ends:
             self._has_begun = True
             self._checkpoint_s += self._checkpoint_in(ends[-1])
             del times[: ends[-1]], codes[: ends[-1]]
         if len(codes) > _MAX_UNFINISHED:
             self._shorten()
-        return runs
+        return groups
 
-    def _runs(self, ends: Sequence[int]) -> Iterator[StepGroup]:
+    def _groups(self, ends: Sequence[int]) -> Iterator[StepGroup]:
         times, codes = self._times, self._codes
 
         def kind(step: tuple[int, int]) -> object:
@@ -162,16 +163,15 @@ class StepSplitter:
             pattern, moments = tuple(codes[start : end + 1]), times[start : steps[-1][1] + 1]
             if self._is_host:
                 self._gaps.match(moments, _gaps_in(pattern), end - start)
-            yield self._run(
+            yield self._group(
                 moments, _interpret(pattern, self.guesses > 0, self._gaps.hold_the_loss)
             )
             self.guesses -= len(steps) * self._has_stepped
 
-    def _run(self, times: Sequence[float], states: Sequence[int]) -> StepGroup:
-        size, gaps = len(states), list(map(sub, times[1:], times))
-        seconds, columns = list(map(sub, times[size::size], times[::size])), []
-        for at in range(size):
-            columns.append(gaps[at::size])
+    def _group(self, times: Sequence[float], states: Sequence[int]) -> StepGroup:
+        size, intervals = len(states), list(map(sub, times[1:], times))
+        seconds = list(map(sub, times[size::size], times[::size]))
+        columns = [intervals[at::size] for at in range(size)]
         is_evaluation = self._is_evaluation(seconds, states, columns)
         by_phase: list[list[list[float]]] = [[] for _ in range(OTHER + 1)]
         waits, own_s, pause_s = [], [0.0] * (OTHER + 1), 0.0
@@ -194,14 +194,14 @@ class StepSplitter:
     def _is_evaluation(
         self, seconds: Sequence[float], states: Sequence[int], columns: Sequence[Sequence[float]]
     ) -> bool:
-        """A frozen model also runs without gradients, but does so in every step."""
+        """Whether unusually much ran without gradients. A frozen model runs so in every step."""
         spent = sum(sum(c) for s, c in zip(states, columns, strict=True) if s & EVALUATING)
         usual, mean = min(self._evaluated_s), spent / len(seconds)
         self._evaluated_s = [mean if len(seconds) > 1 else self._evaluated_s[1], mean]
         return len(seconds) == 1 and spent > seconds[0] / 2 and spent > 2 * usual
 
     def _shorten(self) -> None:
-        """Replace the marks of a step without end by one for each state."""
+        """Bound the memory of a very long step by merging its intervals, to one for each state."""
         times, codes = self._times, self._codes
         totals: dict[int, float] = defaultdict(float)
         states = _interpret.__wrapped__(tuple(codes), self.guesses > 0, self._gaps.hold_the_loss)

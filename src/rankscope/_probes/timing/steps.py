@@ -53,7 +53,7 @@ class StepProbe(Probe):
         self.callers: dict[CodeType, int] = {}
         """The functions on the stack at the reference's first update, with their instructions."""
         self.survived: object = None
-        """The `error_id` of the exception in whose handler the latest step was taken."""
+        """The `error_id` of the exception that was being handled during the latest step, if any."""
         self.on_reference: list[Callable[[Any], None]] = []
         """Each is called with the parameter that becomes the reference."""
         self._graphs = graphs
