@@ -1,21 +1,14 @@
 """Sending events to the pipeline, whether they come from torch's API or from one in `compat`."""
 
-from __future__ import annotations
-
 import time
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rankscope._base import names
 from rankscope._base.errors import contain, count_dropped
-from rankscope._base.records import ERROR, INFO, WARN, Attributes, SpanRef
-from rankscope._base.system import forks
-from rankscope._base.values import Cleaner, as_number
+from rankscope._base.records import ERROR, INFO, WARN, SpanRef
+from rankscope._base.values import as_number
 from rankscope._telemetry import runtime
-
-if TYPE_CHECKING:
-    from rankscope._instruments.recurring import RecurringEvents
-    from rankscope._telemetry.pipeline import Pipeline
 
 _SEVERITIES = {"FAILED": ERROR, "UNHEALTHY": WARN, "TERMINATED": WARN, "UNKNOWN": WARN}
 _LATEST_MS = 2**63 // 10**6
@@ -27,39 +20,8 @@ def label(value: Any) -> Any:
 
 
 def _time_ns(milliseconds: Any) -> int:
-    if milliseconds is None or (type(milliseconds) is int and not milliseconds):
-        return time.time_ns()
     number = as_number(milliseconds) or 0
     return int(number * 10**6) if 0 < number < _LATEST_MS else time.time_ns()
-
-
-def _describe(
-    clean: Cleaner, name: Any, fields: dict[str, Any], metadata: Any, state: Any = None
-) -> tuple[str, int, Attributes]:
-    """An event's cleaned name, the severity that its state implies, and its attributes."""
-    name = clean.name(name)
-    attributes = clean.attributes(metadata)
-    state = state or attributes.get("state") or name.rpartition(".")[2]
-    for key, value in (*fields.items(), (names.EVENT_NAME, name)):
-        if key in attributes:
-            attributes[f"metadata.{key}"] = attributes[key]
-        attributes[key] = clean.field(value)
-    return name, _SEVERITIES.get(state, INFO) if isinstance(state, str) else INFO, attributes
-
-
-def _recurring_events(pipeline: Pipeline) -> RecurringEvents | None:
-    """Any destination but the journal needs an event as a record."""
-    if not (pipeline.settings.directory and pipeline.sole_destination):
-        return None
-    with forks.importing:
-        from rankscope._export.journal.destination import Journal
-        from rankscope._instruments.recurring import RecurringEvents
-
-    def describe(name: str, source: str, metadata: Attributes) -> tuple[str, int, Attributes]:
-        return _describe(pipeline.cleaner, name, {names.EVENT_SOURCE: label(source)}, metadata)
-
-    journal = pipeline.sole_destination
-    return RecurringEvents(pipeline, journal, describe) if isinstance(journal, Journal) else None
 
 
 def emit(
@@ -80,8 +42,13 @@ def emit(
         if pipeline is None:
             return
         clean = pipeline.cleaner
-        name, implied, attributes = _describe(clean, name, fields, metadata, state)
-        severity = severity or implied
+        name, attributes = clean.name(name), clean.attributes(metadata)
+        state = state or attributes.get("state") or name.rpartition(".")[2]
+        severity = severity or (_SEVERITIES.get(state, INFO) if isinstance(state, str) else INFO)
+        for key, value in (*fields.items(), (names.EVENT_NAME, name)):
+            if key in attributes:
+                attributes[f"metadata.{key}"] = attributes[key]
+            attributes[key] = clean.field(value)
         text = name if body is None else clean.text(body)
         when = _time_ns(milliseconds)
         pipeline.send_event(name, when, severity, text, attributes, span, destination)
@@ -109,14 +76,9 @@ def emit_object(event: Any, destination: str | None = None) -> None:
             fields = rendezvous_fields(event)
             state = fields.get(names.RDZV_STATE)
             emit(event.name, fields, body=event.message, state=state, destination=destination)
-            return
-        name, source, when, metadata = event.name, event.source, event.timestamp, event.metadata
-        if destination is None and (pipeline := runtime.current()):
-            recurring = pipeline.attachment(_recurring_events)
-            if recurring and recurring.write(name, source, _time_ns(when), metadata):
-                return
-        fields = {names.EVENT_SOURCE: label(source)}
-        emit(name, fields, metadata, milliseconds=when, destination=destination)
+        else:
+            fields, when = {names.EVENT_SOURCE: label(event.source)}, event.timestamp
+            emit(event.name, fields, event.metadata, milliseconds=when, destination=destination)
     except Exception as error:
         contain(f"recording a {type(event).__name__} as an event", error)
         count_dropped("logs", "invalid_value")

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast, overload
 from rankscope._base import names
 from rankscope._instruments import device_time
 from rankscope._instruments.meter import FOLD_AT
-from rankscope._instruments.sites import Call, Site, open_samples, sample, site_for
+from rankscope._instruments.sites import Call, Site, site_for, span_budget
 
 F = TypeVar("F", bound=Callable[..., Any])
 Function = Callable[..., Any]
@@ -37,15 +37,14 @@ def _wrap_function(fn: Function, site: Site, attributes: Any) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if compiling():
             return fn(*args, **kwargs)
-        if site.needs_call or (open_samples and sample.get().spans_left):
+        if site.needs_call or span_budget.get().spans_left:
             if site.is_off:
-                return fn(*args, **kwargs) if kwargs else fn(*args)
+                return fn(*args, **kwargs)
             with Call(site, attributes):
                 return fn(*args, **kwargs)
         start = perf_counter()
         try:
-            # Passing `kwargs` on copies it, even if it is empty.
-            result = fn(*args, **kwargs) if kwargs else fn(*args)
+            result = fn(*args, **kwargs)
         except BaseException as error:
             site.finish(perf_counter() - start, error)
             raise

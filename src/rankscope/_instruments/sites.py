@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-import weakref
 from collections.abc import Callable
 from contextvars import ContextVar, Token
+from dataclasses import dataclass
 from time import perf_counter
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -39,26 +39,15 @@ MIN_SLOW_S = 0.001
 _GUARD = Guard("recording a call")
 
 
+@dataclass(slots=True)
 class SpanBudget:
-    """A sampled call in progress, and how many more of the calls inside it get a span."""
+    """How many more of the calls inside a sampled call get a span."""
 
-    __slots__ = ("__weakref__", "spans_left")
-
-    def __init__(self, spans_left: int) -> None:
-        self.spans_left = spans_left
-        if spans_left:
-            open_samples.add(weakref.ref(self, open_samples.discard))
-
-    def limit(self, most: int) -> None:
-        self.spans_left = min(self.spans_left, most)
-        if self.spans_left <= 0:
-            open_samples.discard(weakref.ref(self))
+    spans_left: int
 
 
-# Those with an allowance that any thread or task still holds. Asking this is cheaper than `sample`.
-open_samples: set[weakref.ref[SpanBudget]] = set()
 _UNSAMPLED = SpanBudget(0)
-sample: ContextVar[SpanBudget] = ContextVar("rankscope_sample", default=_UNSAMPLED)
+span_budget: ContextVar[SpanBudget] = ContextVar("rankscope_span_budget", default=_UNSAMPLED)
 
 
 def _is_failure(error: BaseException | None) -> bool:
@@ -166,7 +155,7 @@ class Recorder:
 
     def begin(self, attributes: Any) -> tuple[LiveSpan, SpanBudget] | None:
         """A span for the call that is starting, if it gets one."""
-        enclosing = sample.get()
+        enclosing = span_budget.get()
         if self.site.spans is False:
             return None
         if self.site.spans:
@@ -182,7 +171,7 @@ class Recorder:
         self.update_site()
         span = self._start_span(reason, None, attributes)
         if reason == "nested":
-            enclosing.limit(span.room.left)
+            enclosing.spans_left = min(enclosing.spans_left, span.room.left)
             return span, enclosing
         return span, SpanBudget(min(NESTED_SPANS, span.room.left))
 
@@ -297,7 +286,7 @@ class Call:
         self._elapsed = 0.0
         self._sampled: tuple[LiveSpan, SpanBudget] | None = None
         self._token: Token[SpanBudget] | None = None
-        if site.needs_call or sample.get().spans_left:
+        if site.needs_call or span_budget.get().spans_left:
             with _GUARD:
                 if recorder := site.bind():
                     self._sampled = recorder.begin(attributes)
@@ -305,7 +294,7 @@ class Call:
     def resume(self) -> None:
         if self._sampled:
             self._detach = self._sampled[0].attach()
-            self._token = sample.set(self._sampled[1])
+            self._token = span_budget.set(self._sampled[1])
         self._started = perf_counter()
 
     def suspend(self) -> None:
@@ -313,7 +302,7 @@ class Call:
         if self._token:
             token, self._token = self._token, None
             try:
-                sample.reset(token)
+                span_budget.reset(token)
                 self._detach()
             except ValueError:
                 pass  # An abandoned coroutine is closed from another context.
