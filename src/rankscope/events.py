@@ -199,6 +199,7 @@ def get_logging_handler(destination: str = "null") -> logging.Handler:
 
 
 def _get_or_create_logger(destination: str = "null") -> logging.Logger:
+    """It has torch's private name, because code written for torch calls it and tests patch it."""
     handler = get_logging_handler(destination)
     if destination not in _events_loggers:
         logger = _events_loggers[destination] = logging.getLogger(f"rankscope-events-{destination}")
