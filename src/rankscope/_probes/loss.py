@@ -39,8 +39,10 @@ def _is_traced() -> bool:
 
 def _readable(root: Any) -> Any:
     """The tensor that holds a root's value. None for a graph's edge, or a tensor without data."""
-    tensor, torch = local_value(root), sys.modules["torch"]
-    if not isinstance(tensor, torch.Tensor):
+    torch = sys.modules["torch"]
+    if type(root) is torch.Tensor:
+        return root
+    if not isinstance(tensor := local_value(root), torch.Tensor):
         return None
     is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     # Reading a collective's result waits for it, but `backward` is about to wait for it anyway.

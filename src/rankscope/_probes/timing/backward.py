@@ -39,9 +39,19 @@ class BackwardHooks:
         self._steps, self._on_backward, self._is_timed = steps, on_backward, is_timed
         self._is_pipeline = is_pipeline
         self._engine: Any = None
-        self._depth = 0
+        self._depth, self._hooked_node = 0, -1
+        self._node_hooks: dict[int, Callable[[Any], None]] = {}
+        """The hooks of every node that we have hooked. It is empty between timed passes."""
+        self._hook_holder: Any = None
+        patching.when_imported("torch", self._make_hook_holder)
         patching.when_imported("torch.autograd", self._hook_autograd)
         patching.when_imported("megatron.core.pipeline_parallel.schedules", self._hook_megatron)
+
+    def _make_hook_holder(self, torch: ModuleType) -> None:
+        """A node takes over a tensor's hooks in far less time than `register_prehook` needs."""
+        holder = torch.empty(0, device="cpu")
+        holder._backward_hooks = self._node_hooks
+        self._hook_holder = holder
 
     def _hook_megatron(self, schedules: ModuleType) -> None:
         """Megatron frees a stage's output before the backward pass, so a loss is read earlier."""
@@ -80,12 +90,12 @@ class BackwardHooks:
             if prof.compiling():
                 return original(*args, **kwargs)
             current.calls += 1
-            outer, hook = current.enter(BACKWARD) if self._is_timed else None, None
+            outer = current.enter(BACKWARD) if self._is_timed else None
             if not self._depth and kwargs.get("accumulate_grad"):
                 roots = args[0] if args else kwargs.get("tensors", ())
                 dynamo.eagerly(self._report, roots, is_direct)
                 if outer is not None:
-                    hook = dynamo.eagerly(self._hook_first_node, roots)
+                    dynamo.eagerly(self._hook_first_node, roots)
             self._depth += 1
             try:
                 return original(*args, **kwargs)
@@ -95,9 +105,8 @@ class BackwardHooks:
             finally:
                 self._depth -= 1
                 if outer is not None:
+                    self._node_hooks.clear()
                     current.switch(outer)
-                if hook:
-                    dynamo.eagerly(hook.remove)
 
         return update_wrapper(wrapper, original)
 
@@ -114,14 +123,17 @@ class BackwardHooks:
         original_shape = root.grad_fn._input_metadata[root.output_nr].shape
         return tuple(original_shape) == tuple(root.shape) and not self._is_pipeline()
 
-    def _hook_first_node(self, roots: Sequence[Any]) -> Any:
+    def _hook_first_node(self, roots: Sequence[Any]) -> None:
         node = getattr(roots[0], "grad_fn", None) if roots else None
         if node is None or not _has_process_group() or _is_autograd_compiled():
-            return None
-        return node.register_prehook(self._queue_start_of_wait)
+            return
+        self._node_hooks[0] = self._queue_start_of_wait
+        if (number := node._sequence_nr()) != self._hooked_node:  # A retained graph has the hook.
+            self._hooked_node = number
+            node._register_hook_dict(self._hook_holder)
 
     @dynamo.never_compiled
-    def _queue_start_of_wait(self, gradients: Any) -> None:
+    def _queue_start_of_wait(self, gradient: Any) -> None:
         # DDP waits in a callback that runs after the last node. Ours is queued first, so it runs
         # just before that wait. The engine accepts a callback only during a pass.
         self._engine.queue_callback(tracker.current.enter_wait)
