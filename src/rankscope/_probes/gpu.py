@@ -1,7 +1,7 @@
 """Which GPU the worker uses. The supervisor reads that GPU's state from outside the worker."""
 
-from rankscope._base import status
 from rankscope._instruments import accelerator
+from rankscope._model.parts.gpu import Gpu
 from rankscope._probes.probe import Moment, Probe
 
 
@@ -16,7 +16,7 @@ class GpuProbe(Probe):
     def _on_selected(self, device: int) -> None:
         self._selected = device
 
-    def read(self, moment: Moment) -> status.Gpu | None:
+    def read(self, moment: Moment) -> Gpu | None:
         if not accelerator.is_initialized():
             return None
         device = self._selected if accelerator.usage.device is None else accelerator.usage.device
@@ -26,4 +26,4 @@ class GpuProbe(Probe):
             device = 0
         if device not in self._uuids:
             self._uuids[device] = accelerator.uuid(device)
-        return {"uuid": self._uuids[device]} if self._uuids[device] else None
+        return Gpu(self._uuids[device]) if self._uuids[device] else None

@@ -58,7 +58,7 @@ def _extra_fields(record: logging.LogRecord, text: str) -> dict[str, object]:
 
 
 def _as_json(record: logging.LogRecord, text: str, route: Route) -> str:
-    """A `status.LogRecord`. `text` is the record as its handler has formatted it."""
+    """A `messages.LogRecord`. `text` is the record as its handler has formatted it."""
     if isinstance(message := vars(record).get("message"), str) and message in text:
         fields = _extra_fields(record, text)
     else:  # The formatter may be hiding a secret, so only what it printed is sent.
