@@ -166,6 +166,6 @@ def test_the_probe_names_a_device_only_once_it_knows_which(gpu, monkeypatch):
     gpu.start(0)
     assert read() is None
     torch.cuda.set_device(1)
-    assert read() == {"uuid": str(gpu.uuids[1])}
+    assert read().uuid == str(gpu.uuids[1])
     accelerator.usage.device = 0
-    assert read() == {"uuid": str(gpu.uuids[0])}
+    assert read().uuid == str(gpu.uuids[0])
