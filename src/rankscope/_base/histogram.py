@@ -1,4 +1,4 @@
-"""Histograms that take sorted runs of values, at one binary search per occupied bucket."""
+"""Histograms that take values in sorted batches, with one binary search per occupied bucket."""
 
 import math
 import sys
@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from rankscope._base.records import Buckets, Distribution, Exemplar
 
-# Each bucket is 4.4% wider than the last, and six orders of magnitude fit before they merge.
+# Each bucket is 4.4% wider than the one before. Buckets are merged if the values span more than six
+# orders of magnitude.
 SCALE = 4
 MAX_BUCKETS = 320
 _PER_OCTAVE = 2**SCALE
@@ -18,22 +19,22 @@ SECONDS_BOUNDS = tuple(
 DEFAULT_BOUNDS = (0, 5, 10, 25, 50, 75, 100, 250, 500, 750, 1000, 2500, 5000, 7500, 10000)
 
 
-def add_up(total: float, run: Sequence[float]) -> float:
-    """A sum that stops at the largest float, since an infinite one would never recover."""
+def add_up(total: float, values: Sequence[float]) -> float:
+    """Add values to a total. It stops at the largest float, since infinity would be permanent."""
     try:
-        total += sum(run)
-    except OverflowError:  # Integers that no float can hold together.
-        total += sum(map(float, run))
+        total += sum(values)
+    except OverflowError:  # The sum of the integers is too large for a float.
+        total += sum(map(float, values))
     if -sys.float_info.max <= total <= sys.float_info.max:
         return total
     return -sys.float_info.max if total < 0 else sys.float_info.max
 
 
-def _count_into(buckets: dict[int, int], run: Sequence[float], start: int) -> None:
-    while start < len(run):
-        index = math.ceil(math.log2(run[start]) * _PER_OCTAVE) - 1
+def _count_into(buckets: dict[int, int], values: Sequence[float], start: int) -> None:
+    while start < len(values):
+        index = math.ceil(math.log2(values[start]) * _PER_OCTAVE) - 1
         power = (index + 1) / _PER_OCTAVE
-        end = bisect_right(run, 2**power if power < 1024 else math.inf, start + 1)
+        end = bisect_right(values, 2**power if power < 1024 else math.inf, start + 1)
         buckets[index] = buckets.get(index, 0) + end - start
         start = end
 
@@ -58,7 +59,7 @@ def _dense(buckets: dict[int, int], merges: int) -> Buckets:
 
 
 class Histogram:
-    """Exponential, or with explicit buckets if given `bounds`."""
+    """A histogram with exponential buckets, or with explicit ones if `bounds` is given."""
 
     def __init__(self, bounds: Sequence[float] | None = None) -> None:
         self.count = 0
@@ -70,26 +71,26 @@ class Histogram:
         self._negative: dict[int, int] = {}
         self._zeros = 0
 
-    def add(self, run: Sequence[float]) -> None:
+    def add(self, values: Sequence[float]) -> None:
         """Add finite values, given in ascending order."""
-        self.count += len(run)
-        self.sum = add_up(self.sum, run)
-        self._min = min(self._min, run[0])
-        self._max = max(self._max, run[-1])
+        self.count += len(values)
+        self.sum = add_up(self.sum, values)
+        self._min = min(self._min, values[0])
+        self._max = max(self._max, values[-1])
         if self._bounds is not None:
             start = 0
             for index, bound in enumerate((*self._bounds, math.inf)):
-                end = bisect_right(run, bound, start)
+                end = bisect_right(values, bound, start)
                 self._positive[index] = self._positive.get(index, 0) + end - start
                 start = end
             return
-        first_positive = bisect_right(run, 0)
+        first_positive = bisect_right(values, 0)
         if first_positive:
-            magnitudes = [-value for value in reversed(run[:first_positive])]
+            magnitudes = [-value for value in reversed(values[:first_positive])]
             zeros = bisect_right(magnitudes, 0)
             self._zeros += zeros
             _count_into(self._negative, magnitudes, zeros)
-        _count_into(self._positive, run, first_positive)
+        _count_into(self._positive, values, first_positive)
 
     def read(self, exemplars: Sequence[Exemplar] = ()) -> Distribution:
         merges = max(_merges_needed(self._positive), _merges_needed(self._negative))
@@ -108,7 +109,7 @@ class Histogram:
 
 
 def quantile(reading: Distribution, share: float) -> float:
-    """The value below which `share` of the recorded values lie, to within half a bucket."""
+    """Estimate the value below which `share` of the values lie, to within half a bucket."""
     if reading.bounds is not None:
         edges = [reading.min, *reading.bounds, reading.max]
         buckets = [
@@ -134,7 +135,7 @@ def quantile(reading: Distribution, share: float) -> float:
 
 
 def merge(first: Distribution, second: Distribution) -> Distribution:
-    """One reading of the values of both."""
+    """Combine two histograms into one."""
     scale = min(first.scale, second.scale)
 
     def side(field: str) -> Buckets:

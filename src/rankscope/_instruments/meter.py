@@ -43,7 +43,7 @@ _RESERVED = (
 
 # The cache that makes `put_metric` cheaper than torch's null one, for calls with no attributes.
 # It maps a group, and then a name or a (name, kind), to the pending list and the least valid value.
-_shortcuts = process.metric_shortcuts
+_shortcuts: dict[Any, dict[Any, tuple[list[float], float]]] = {}
 _tensor_type: type | None = None
 
 
@@ -91,7 +91,7 @@ class Meter:
             pipeline.cleaner,
             pipeline.registry,
             pipeline.send_event,
-            lambda: process.active is pipeline,
+            lambda: runtime.started() is pipeline,
         )
 
     def __init__(

@@ -12,10 +12,9 @@ from typing import Literal
 from rankscope._base import names
 from rankscope._base.errors import contain, count_dropped
 from rankscope._base.interpreter import patching
-from rankscope._base.records import SpanRef
-from rankscope._base.state import process
 from rankscope._base.values import MAX_TEXT
 from rankscope._probes.channel import Channel
+from rankscope._telemetry import runtime
 
 # A record's standard attributes come first, then the job's `extra` ones, then the formatter's.
 _STANDARD_COUNT = len(vars(logging.LogRecord("", 0, "", 0, "", (), None)))
@@ -90,9 +89,8 @@ def _message_of(error: object) -> str:
 
 def _current_span() -> tuple[int, int, bool] | None:
     """The supervisor gives a record that has no span the span of its worker."""
-    if pipeline := process.active:
-        own: SpanRef | None = pipeline.tracer.current() if pipeline.current_context() else None
-        return own
+    if pipeline := runtime.started():
+        return pipeline.tracer.current() if pipeline.current_context() else None
     # Without that module there is no span, and importing it would slow every start.
     current = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
     span = current and current().get_span_context()

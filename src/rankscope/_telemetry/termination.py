@@ -1,4 +1,4 @@
-"""Running one last action on a fatal signal, without changing how the process ends."""
+"""Flushing on a fatal signal, without changing how the process ends."""
 
 import _signal
 import ctypes
@@ -15,7 +15,6 @@ from typing import Any
 from rankscope._base.errors import Guard
 from rankscope._base.interpreter import patching
 from rankscope._base.job import identity
-from rankscope._base.state import process
 from rankscope._base.system.descriptors import SharedFile, inode, move_aside
 from rankscope._base.system.threads import start_thread
 from rankscope._telemetry.registry import outside_fold
@@ -25,32 +24,39 @@ _get_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig"
 _set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
     ("PyOS_setsig", ctypes.pythonapi)
 )
-# What a scheduler sends to warn a job, and torchrun leaves to kill its agent.
+# A scheduler sends these signals to warn a job. They kill torchrun's agent, which has no handler
+# for them.
 _AGENT_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGXCPU)
 _forking = threading.local()
+_watcher: "_SignalWatcher | None" = None
 
 
-class _LikeDefault(int):
-    """A handler that `signal.getsignal` reports as `SIG_DFL`, being an int of that value.
+class _HiddenHandler(int):
+    """A signal handler that `signal.getsignal` reports as `SIG_DFL`, being an int of that value.
 
-    Frameworks chain to, or defer to, any handler that they find. They must not find this one.
+    Frameworks call any handler that they find, or install none of their own, so ours must be
+    hidden.
     """
 
     pipe: SharedFile
-    """Closed with this handler, which tells the supervisor at once that the job has replaced it."""
+    """It closes when this handler is freed, which tells the supervisor that the job replaced it."""
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if watch := process.signal_watch:
-            outside_fold(lambda: watch.die(number))
+        if watcher := _watcher:
+            outside_fold(lambda: watcher.die(number))
 
 
 def stands_in_for_default(number: int = signal.SIGTERM) -> bool:
-    return isinstance(_signal.getsignal(number), _LikeDefault)
+    """Return whether our handler is the signal's Python handler."""
+    return isinstance(_signal.getsignal(number), _HiddenHandler)
 
 
 def sigterm_pipe() -> tuple[int, tuple[int, ...]] | None:
-    handler, watch = _signal.getsignal(signal.SIGTERM), process.signal_watch
-    if not (watch and isinstance(handler, _LikeDefault) and watch.is_in_place(signal.SIGTERM)):
+    """Return the descriptor and inode of our SIGTERM handler's pipe, if the handler is in place."""
+    handler, watcher = _signal.getsignal(signal.SIGTERM), _watcher
+    if not (
+        watcher and isinstance(handler, _HiddenHandler) and watcher.is_in_place(signal.SIGTERM)
+    ):
         return None
     return handler.pipe.descriptor, inode(handler.pipe.descriptor)
 
@@ -64,11 +70,12 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-class _Watch:
-    """A Python handler cannot run while the main thread is inside a collective.
+class _SignalWatcher:
+    """Handles signals on a thread, since a Python handler cannot run during a collective.
 
-    The wake-up descriptor is written at once, so a thread of ours can act in its place. There is
-    only one such descriptor, and event loops want it too: we keep it, and pass its bytes on.
+    Python writes each signal's number to the wake-up descriptor at once, and the thread reads it. A
+    process has only one such descriptor, and event loops use it too, so the bytes are passed on to
+    the job's.
     """
 
     def __init__(self, before_death: Callable[[int], None], flush: Callable[[], object]) -> None:
@@ -77,16 +84,17 @@ class _Watch:
         self._has_acted = False
         self._python_handler: int | None = None
         self.numbers = {signal.SIGTERM}
-        self.jobs_descriptor = -1
+        self.job_wakeup_fd = -1
         self.reader, self.writer = map(move_aside, os.pipe())
         os.set_blocking(self.writer, False)
         start_thread("signals", self._listen)
         patching.wrap_builtin(signal, "set_wakeup_fd", _set_wakeup_fd)
 
     def arm(self) -> None:
+        """Take the wake-up descriptor, and handle those signals that have no handler."""
         taken = _signal.set_wakeup_fd(self.writer, warn_on_full_buffer=False)
         if taken != self.writer:
-            self.jobs_descriptor = taken
+            self.job_wakeup_fd = taken
         if identity.process_kind() == "agent":
             self.numbers.update(_AGENT_SIGNALS)
         for number in self.numbers:
@@ -94,7 +102,7 @@ class _Watch:
                 self._stand_in(number)
 
     def _stand_in(self, number: int) -> Any:
-        handler = _LikeDefault(signal.SIG_DFL)
+        handler = _HiddenHandler(signal.SIG_DFL)
         handler.pipe = SharedFile()
         if number == signal.SIGTERM and identity.assignment():
             handler.pipe.descriptor = move_aside(os.dup(self.reader))
@@ -106,13 +114,15 @@ class _Watch:
         return stands_in_for_default(number) and _get_c_handler(number) == self._python_handler
 
     def precede_handler(self) -> None:
-        """Flush ahead of a SIGTERM handler that was there before us."""
+        """If the job already has a SIGTERM handler, make it flush first."""
         c_handler, handler = _get_c_handler(signal.SIGTERM), signal.getsignal(signal.SIGTERM)
         if c_handler in (None, signal.SIG_IGN):
             return
-        if _is_loader_worker():  # torch's handler, set from C, leaves with no chance to flush.
+        # torch gives a loader's worker a C handler, which exits without a chance to flush.
+        if _is_loader_worker():
             previous = self._stand_in(signal.SIGTERM)
-            if c_handler == self._python_handler:  # It was the job's own after all.
+            # The handler was a Python one of the job's, so put it back.
+            if c_handler == self._python_handler:
                 _signal.signal(signal.SIGTERM, previous)
         elif callable(handler) and not identity.is_fork():
 
@@ -123,10 +133,11 @@ class _Watch:
             signal.signal(signal.SIGTERM, flush_first)
 
     def needs_arming(self) -> bool:
-        """True if the job has put the real default back after a handler of its own."""
+        """Return True if the job has removed its own handler and restored the default."""
         c_handler = _get_c_handler(signal.SIGTERM)
         if c_handler != self._python_handler and stands_in_for_default() and _is_loader_worker():
-            _set_c_handler(signal.SIGTERM, self._python_handler)  # torch set its own after ours.
+            # torch has installed its C handler over ours, so put ours back.
+            _set_c_handler(signal.SIGTERM, self._python_handler)
             return False
         return c_handler is None
 
@@ -135,7 +146,8 @@ class _Watch:
             self._flush()
 
     def _listen(self) -> None:
-        # A blocking read would take a signal without the GIL, and hide it from the supervisor.
+        # Poll first. A blocking read would empty the pipe even while another thread holds the GIL,
+        # and the supervisor could then not see that a signal is waiting.
         poller = select.poll()
         poller.register(self.reader, select.POLLIN)
         with Guard("listening for signals"):
@@ -144,9 +156,9 @@ class _Watch:
 
     def _act_on(self, numbers: bytes) -> None:
         try:
-            os.write(self.jobs_descriptor, numbers)
+            os.write(self.job_wakeup_fd, numbers)
         except OSError:
-            pass  # The job has none, or it is full and so will wake the job anyway.
+            pass  # The job has no such descriptor, or it is full and will wake the job anyway.
         for number in self.numbers.intersection(numbers):
             if self.is_in_place(number):
                 self.die(number)
@@ -155,61 +167,68 @@ class _Watch:
                     start_thread("flush", self._flush_guarded)
 
     def die(self, number: int) -> None:
+        """Flush, and then let the signal end the process as it would have without us."""
         with self._dying:
-            if self._has_acted:  # A second signal, while the first is being handled.
+            if self._has_acted:  # A second signal came while the first was being handled.
                 return
             self._has_acted = True
             try:
                 self._before_death(number)
             finally:
-                if _is_loader_worker():  # As torch's handler does when the parent ends a worker.
+                # torch's own handler also ends a loader's worker with status 0.
+                if _is_loader_worker():
                     exit_at_once(0)
                 _set_c_handler(number, None)
                 os.kill(os.getpid(), number)
 
 
 def _set_wakeup_fd(original: Callable[..., int], descriptor: int, /, **options: Any) -> int:
+    """Replace `signal.set_wakeup_fd`: note the job's descriptor, and keep ours installed."""
     previous = original(descriptor, **options)
-    if watch := process.signal_watch:
-        original(watch.writer, warn_on_full_buffer=False)
-        if previous == watch.writer:
-            previous = watch.jobs_descriptor
-        watch.jobs_descriptor = descriptor
+    if watcher := _watcher:
+        original(watcher.writer, warn_on_full_buffer=False)
+        if previous == watcher.writer:
+            previous = watcher.job_wakeup_fd
+        watcher.job_wakeup_fd = descriptor
     return previous
 
 
 def needs_watching() -> bool:
-    return process.signal_watch is None or bool(process.signal_watch.needs_arming())
+    return _watcher is None or _watcher.needs_arming()
 
 
 def watch(before_death: Callable[[int], None], flush: Callable[[], object]) -> None:
     """Call `before_death` if SIGTERM is about to end the process, or `flush` if it is handled."""
-    if not _on_main_thread() or os.getpid() == 1:  # The kernel spares a container's first process.
+    global _watcher
+    # Process 1 of a container is not killed by SIGTERM, so it needs no handler.
+    if not _on_main_thread() or os.getpid() == 1:
         return
-    if process.signal_watch is None:
-        process.signal_watch = _Watch(before_death, flush)
-        process.signal_watch.precede_handler()
-    process.signal_watch.arm()
+    if _watcher is None:
+        _watcher = _SignalWatcher(before_death, flush)
+        _watcher.precede_handler()
+    _watcher.arm()
 
 
 def unwatch(in_child: bool = False) -> None:
-    """Put the defaults back, where ours are in place."""
-    if not (watch := process.signal_watch) or not _on_main_thread():
+    """Remove our signal handlers, and give the wake-up descriptor back to the job."""
+    global _watcher
+    if not (watcher := _watcher) or not _on_main_thread():
         return
-    process.signal_watch = None
-    for number in filter(stands_in_for_default, watch.numbers):
+    _watcher = None
+    for number in filter(stands_in_for_default, watcher.numbers):
         signal.signal(number, signal.SIG_DFL)
     with Guard("letting go of signals"):
         taken = _signal.set_wakeup_fd(-1)
-        os.close(watch.writer)
-        if in_child:  # Elsewhere, the listener is still reading it.
-            os.close(watch.reader)
-        _signal.set_wakeup_fd(watch.jobs_descriptor if taken == watch.writer else taken)
+        os.close(watcher.writer)
+        if in_child:  # In the parent, the listening thread is still reading it.
+            os.close(watcher.reader)
+        _signal.set_wakeup_fd(watcher.job_wakeup_fd if taken == watcher.writer else taken)
 
 
 def _before_fork() -> None:
-    # Until the child has let go of the pipe, a signal for it would wake the parent's thread.
-    numbers = process.signal_watch.numbers if process.signal_watch else set()
+    # Block the signals during a fork. Until the child has closed the pipe, a signal to the child
+    # would wake the parent's thread.
+    numbers = _watcher.numbers if _watcher else set()
     _forking.blocked = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
 

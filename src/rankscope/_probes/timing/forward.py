@@ -81,7 +81,7 @@ class ForwardHooks:
         cls.__call__ = _timed_call(cls)
         return True
 
-    def inspect_stack(self, thread: int, outermost_first: Sequence[frames.Frame]) -> bool:
+    def inspect_stack(self, thread: int, outermost_first: Sequence[frames.FrameSnapshot]) -> bool:
         """Wrap the outermost module on a stack that is in no phase. True if that module is new."""
         module = getattr(sys.modules.get("torch.nn.modules.module"), "Module", None)
         call = getattr(getattr(module, "_wrapped_call_impl", None), "__code__", None)

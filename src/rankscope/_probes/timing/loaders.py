@@ -39,7 +39,7 @@ class Loaders:
         others = [each for each in self._iterators if each() not in (None, iterator)]
         self._iterators = [*others[-7:], weakref.ref(iterator)]
 
-    def inspect_stack(self, innermost_first: Sequence[frames.Frame]) -> bool:
+    def inspect_stack(self, innermost_first: Sequence[frames.FrameSnapshot]) -> bool:
         """If a stack that is in no phase waits on a queue, count such waits as loading data."""
         if not (queue := _queue_called((frame.f_code for frame in innermost_first[:3]), "get")):
             return False
