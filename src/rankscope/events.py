@@ -142,14 +142,14 @@ def construct_and_record_rdzv_event(
 
 
 class _DestinationHandler(logging.Handler):
-    """Takes serialized events, as torch logs them, and ordinary messages too."""
+    """A handler for serialized events, as torch logs them, and for ordinary messages."""
 
     def __init__(self, destination: str | None) -> None:
         super().__init__()
         self.destination = destination
 
     def handle(self, record: logging.LogRecord) -> bool:
-        """With no lock: none is needed, and starting the pipeline under one could deadlock."""
+        """Skip the handler's lock. It is not needed, and starting the pipeline could deadlock."""
         if wanted := bool(self.filter(record)):
             self.emit(record)
         return wanted
@@ -199,6 +199,7 @@ def get_logging_handler(destination: str = "null") -> logging.Handler:
 
 
 def _get_or_create_logger(destination: str = "null") -> logging.Logger:
+    """It has torch's private name, because code written for torch calls it and tests patch it."""
     handler = get_logging_handler(destination)
     if destination not in _events_loggers:
         logger = _events_loggers[destination] = logging.getLogger(f"rankscope-events-{destination}")

@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 
 from rankscope import put_metric
 from rankscope._diagnosis.detectors import nonfinite
-from rankscope._instruments import cuda, meter
+from rankscope._instruments import accelerator, meter
 from rankscope._model.codec import replace
 from rankscope._model.evidence import Rank
 from rankscope._model.parts import Parts
@@ -52,7 +52,7 @@ class Trainer:
 @pytest.fixture(autouse=True)
 def _unhook(monkeypatch):
     monkeypatch.setattr(GradScaler, "scale", GradScaler.scale)
-    monkeypatch.setattr(meter, "observer", None)
+    monkeypatch.setattr(meter, "listener", None)
     monkeypatch.setattr("rankscope._probes.loss._SCALERS", {"torch.amp.grad_scaler": "GradScaler"})
 
 
@@ -302,7 +302,7 @@ def test_a_loss_on_a_gpu_keeps_its_step_though_it_is_read_later():
                 gpu.advance(0.7)
             with gpu.capture():
                 trainer.backward(gpu.tensor(1.0))
-            assert cuda.usage.device == 1 and trainer.probe.read(Moment(0)).step < 14
+            assert accelerator.usage.device == 1 and trainer.probe.read(Moment(0)).step < 14
             gpu.drain()
             assert trainer.probe.read(Moment(0, ending=True)).step == 19
 

@@ -1,4 +1,4 @@
-"""Reading a CUDA tensor's one value with no wait: it is copied to pinned memory, and read later."""
+"""Reading a GPU tensor's value without waiting: it is copied to pinned memory, and read later."""
 
 import sys
 import threading
@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from rankscope._base.errors import count_dropped, on_own_thread, reraise_signal
 from rankscope._base.state import process
 from rankscope._base.system.threads import Condition, Deadline
-from rankscope._instruments import cuda
+from rankscope._instruments import accelerator
+from rankscope._instruments.device_events import DeviceEvent, EventPool
 from rankscope._telemetry.state import running
 
 # CUDA queues about a thousand launches before it makes the host wait, and each copy is one.
@@ -19,57 +20,57 @@ _LAST_WAIT_S = 1.0
 
 
 def local_value(tensor: Any) -> Any:
-    """Of a DTensor, this rank's own part. To ask for its whole value could start a collective."""
+    """A DTensor's shard on this rank, since asking for its whole value could start a collective."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 class _Pending(NamedTuple):
     deliver: Callable[[Any], None]
     value: Any
-    mark: cuda.Mark | None = None
+    event: DeviceEvent | None = None
     slot: int = 0
 
 
 class Readback:
-    """Values are delivered in order, on the job's threads. It is one of the pipeline's sources."""
+    """Delivers values in order, on the job's threads. A flush drains it as one of its sources."""
 
     def __init__(self) -> None:
         self.progress = 0
         self.pending: deque[_Pending] = deque()
-        self._events = cuda.EventPool(SLOTS)
+        self._events = EventPool(SLOTS)
         self._free = list(range(SLOTS))
         self._buffer: Any = None
         self._views: dict[tuple[int, Any], Any] = {}
         self._collecting = threading.Lock()
 
     def read_later(self, tensor: Any, deliver: Callable[[Any], None]) -> str | None:
-        """Returns why not, if it cannot be."""
-        if not cuda.in_use():  # A fork has inherited the tensor.
+        """Start the copy. Returns None, or the reason why the value has to be dropped."""
+        if not accelerator.is_initialized():  # A fork has inherited the tensor.
             return "device_unavailable"
-        if cuda.is_capturing():
+        if accelerator.is_capturing():
             return "graph_capture"
         self.collect()
         try:
             slot = self._free.pop()
         except IndexError:
             return "device_behind"
-        mark = None
+        event = None
         try:
             view = self._view(slot, tensor.dtype)
             value = tensor.detach()
             view.copy_(value.reshape(()) if value.ndim else value, non_blocking=True)
-            mark = self._events.record(tensor.get_device())
-        except RuntimeError as error:  # A fault on the device, which is the job's to find.
+            event = self._events.record(tensor.get_device())
+        except RuntimeError as error:  # The job must find a fault on the device for itself.
             reraise_signal(error)
-        if mark is None:  # The slot is not used again, as a copy may yet arrive in it.
+        if event is None:  # The slot is not used again, as a copy may yet arrive in it.
             return "device_unavailable"
-        self.pending.append(_Pending(deliver, view, mark, slot))
+        self.pending.append(_Pending(deliver, view, event, slot))
         if self not in process.sources:
             process.sources.append(self)
         return None
 
     def deliver_in_turn(self, value: Any, deliver: Callable[[Any], None]) -> None:
-        """A plain value, which must not overtake those that are on their way."""
+        """Deliver a value from the host, after the device's values that came before it."""
         self.collect()
         if not self.pending:
             deliver(value)
@@ -80,20 +81,20 @@ class Readback:
 
     def collect(self) -> bool:
         """Deliver what has arrived. True if nothing is left that this thread could wait for."""
-        if not self.pending or on_own_thread() or not cuda.in_use():
+        if not self.pending or on_own_thread() or not accelerator.is_initialized():
             return True
         if not self._collecting.acquire(blocking=False):
             return False
         try:
             while self.pending:
-                deliver, value, mark, slot = self.pending[0]
-                if mark and not self._events.is_done(mark):
+                deliver, value, event, slot = self.pending[0]
+                if event and not self._events.is_done(event):
                     return self._events.has_failed
                 self.pending.popleft()
                 self.progress += 1
-                if mark:
+                if event:
                     value = value.item()
-                    self._events.release(mark)
+                    self._events.release(event)
                     self._free.append(slot)
                 deliver(value)
             return True
@@ -101,19 +102,17 @@ class Readback:
             self._collecting.release()
 
     def _view(self, slot: int, dtype: Any) -> Any:
-        """The slot, in the tensor's own type, so that the copy needs no kernel."""
+        """A view of the slot with the tensor's dtype, so that the copy needs no kernel."""
         if (slot, dtype) not in self._views:
             torch = sys.modules["torch"]
-            with torch.inference_mode(False):  # Or it could be written to only in that mode.
+            with torch.inference_mode(False):  # Inference tensors are read-only outside that mode.
                 if self._buffer is None:
-                    shape = (SLOTS, _SLOT_BYTES)
-                    buffer = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
-                    self._buffer = buffer
+                    self._buffer = accelerator.pinned_bytes((SLOTS, _SLOT_BYTES))
                 self._views[slot, dtype] = self._buffer[slot].view(dtype)[0]
         return self._views[slot, dtype]
 
     def drain(self) -> Condition:
-        """For a flush, which has already asked for the metrics: it asks again once they are in."""
+        """A flush has collected the metrics already, so flush again once the values arrive."""
         is_owed = bool(self.pending) and not on_own_thread()
 
         def is_drained() -> bool:
@@ -127,7 +126,7 @@ class Readback:
         return is_drained
 
     def finish(self) -> None:
-        """The process is ending. A device that is stuck must not hold it up for long."""
+        """Wait briefly for the last values at exit. A stuck device must not hold the process up."""
         Deadline(_LAST_WAIT_S).wait(self.collect)
         self.abandon()
 

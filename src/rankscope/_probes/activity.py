@@ -7,7 +7,7 @@ from rankscope._instruments.sites import Profiler
 from rankscope._model import messages
 from rankscope._model.parts.progress import LongTask
 from rankscope._probes.probe import Moment, Probe
-from rankscope._probes.timing import marks
+from rankscope._probes.timing import tracker
 from rankscope._telemetry import runtime
 
 _MODULE_FILE = "/torch/nn/modules/module.py"
@@ -25,7 +25,7 @@ def _profiler() -> Profiler | None:
     return pipeline.attachment(Profiler.of) if pipeline else None
 
 
-class Calls(Probe):
+class ProfCallProbe(Probe):
     name, counts = "calls", "activity"
 
     def progress(self) -> int:
@@ -35,8 +35,8 @@ class Calls(Probe):
         return profiler.seconds() if (profiler := _profiler()) else {}
 
 
-class Imports(Probe):
-    """Importing can take minutes on a shared file system."""
+class ImportProbe(Probe):
+    """Counts imports as progress, because they can take minutes on a shared file system."""
 
     name, counts = "imports", "work"
 
@@ -55,11 +55,11 @@ def _place_in_model(innermost_first: list[frames.FrameSnapshot]) -> object:
     return None
 
 
-class Work(Probe):
-    """Batches and passes, as in an evaluation or in gradient accumulation.
+class WorkProbe(Probe):
+    """Counts batches and passes as progress, as in an evaluation or in gradient accumulation.
 
-    The timed calls count them. Where those show nothing, as in one long pass, samples of the stack
-    show whether the worker gets on from one module to another.
+    The timed calls count them. While that count stands still, as in one long pass, samples of the
+    stack show whether the worker moves from one module to another.
     """
 
     name, counts = "work", "work"
@@ -70,7 +70,7 @@ class Work(Probe):
         self._places_seen = 0
 
     def progress(self) -> int:
-        return marks.current.calls + self._places_seen
+        return tracker.current.calls + self._places_seen
 
     def sample(self) -> None:
         if self._is_still:
@@ -81,7 +81,7 @@ class Work(Probe):
         self._is_still = moment.idle_s >= messages.INTERVAL_S
         if not moment.idle_s:
             return None
-        if marks.current.state == marks.CHECKPOINT:
+        if tracker.current.state == tracker.CHECKPOINT:
             return LongTask("saving")
         files = {frame.f_code.co_filename for frame in stacks.training_stack()}
         is_compiling = any(part in file for file in files for part in _COMPILER)

@@ -22,7 +22,7 @@ from rankscope._instruments import eventlog
 from rankscope._model.codec import replace
 from rankscope._model.parts.errors import EarlierError, Error, Errors, How
 from rankscope._probes.probe import Moment, Probe
-from rankscope._probes.timing.steps import Steps, error_id
+from rankscope._probes.timing.steps import StepProbe, error_id
 
 _MAX_CONTEXT = 4
 _PROCESS_ENTRY = "/multiprocessing/process.py"
@@ -130,7 +130,7 @@ class ErrorsProbe(Probe):
     name = "errors"
 
     def __init__(
-        self, steps: Steps, moves: Callable[[], int], on_fatal: Callable[[BaseException], None]
+        self, steps: StepProbe, moves: Callable[[], int], on_fatal: Callable[[BaseException], None]
     ) -> None:
         self._steps, self._moves, self._on_fatal = steps, moves, on_fatal
         self.forget()

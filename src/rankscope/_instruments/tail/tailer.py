@@ -10,8 +10,8 @@ from rankscope._base.errors import Guard, count_dropped, describe, warn_once
 from rankscope._base.records import Attributes, SpanRef
 from rankscope._base.state import process
 from rankscope._base.system.threads import Completion, Condition, Pacer, Wakeup, start_thread
-from rankscope._instruments.tail.follower import Follower, OpenFile
-from rankscope._instruments.tail.lines import Splitter, decode_block
+from rankscope._instruments.tail.follower import FileFollower, OpenFile
+from rankscope._instruments.tail.lines import LineSplitter, decode_block
 from rankscope._instruments.tail.stream import LineStream
 from rankscope._telemetry import runtime
 
@@ -22,7 +22,7 @@ _ENTRY_BYTES = 300
 
 
 class _Waiting(NamedTuple):
-    """Lines that have been shown but not exported. Most of them are left in the file."""
+    """Lines that have been shown but not exported. Most are read from the file again later."""
 
     time_ns: int
     head: list[str]
@@ -46,7 +46,7 @@ class TailedFile(LineStream):
         span: SpanRef | None = None,
         accept: Callable[[str], object] | None = None,
     ) -> None:
-        self.follower = Follower(path)
+        self.follower = FileFollower(path)
         self.failed = False
         super().__init__(attributes, span)
         self._accept = accept
@@ -54,22 +54,22 @@ class TailedFile(LineStream):
         self._backlog_bytes = 0
 
     def show_lines(self, lines: list[str]) -> None:
-        """Receives the lines that passed the filter."""
+        """A subclass receives here the lines that passed the filter."""
 
     def report(self, error: Exception) -> None:
-        """Told why the file had to be given up."""
+        """A subclass is told here why the file cannot be followed further."""
 
     @property
     def behind(self) -> bool:
         return bool(self._backlog)
 
     def read(self, pace: Callable[[], None]) -> bool:
-        """Take a turn at the file. True if there may be more."""
+        """Read a limited amount, so that other files get their turn. True if there may be more."""
         for _ in range(_READS_PER_TURN):
             data = self.follower.read()
             if data is None:
                 self._flush_line(final=True)
-                self._splitter = Splitter()
+                self._splitter = LineSplitter()
             elif data:
                 self.feed(data, time.time_ns())
                 pace()
@@ -158,7 +158,8 @@ class Tailer:
         self._ended = False
 
     def start(self, name: str) -> None:
-        runtime.current()  # Here rather than on our thread, from which SIGTERM cannot be watched.
+        # The pipeline starts on the caller's thread, since ours cannot install a signal handler.
+        runtime.current()
         process.sources.append(self)
         start_thread(f"tail-{name}", self._run)
 

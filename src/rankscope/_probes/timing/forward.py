@@ -1,27 +1,25 @@
 """Timing the forward pass, with no hook on each module.
 
 Only the classes of the outermost modules are wrapped. Some are known beforehand, and the rest are
-found in samples of the stack. A hook on the instance would be copied and saved with it.
+found in samples of the stack. A hook on an instance would be copied and saved with the model.
 """
 
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from threading import get_ident
-from time import perf_counter
 from types import ModuleType
 from typing import Any
 
 from rankscope._base.interpreter import dynamo, frames, patching
 from rankscope._instruments import prof
-from rankscope._probes.timing import marks
-from rankscope._probes.timing.marks import FORWARD, NO_GRAD, OTHER
+from rankscope._probes.timing import tracker
+from rankscope._probes.timing.tracker import FORWARD, NO_GRAD
 
 _KNOWN = {
     "torch.nn.parallel.distributed": "DistributedDataParallel",
     "torch._dynamo.eval_frame": "OptimizedModule",
 }
-# A job can make classes without end.
+# Some jobs keep making new module classes.
 _MAX_CLASSES = 64
 
 
@@ -31,18 +29,11 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
     own = vars(cls).get("__call__")
 
     # cloudpickle may copy this along with the class, so it refers to our state only by module.
-    # The usual case of `enter` and `leave` is inlined: see `Marks`.
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer = None
         if not prof.compiling():
-            current, state = marks.current, FORWARD if is_grad_enabled() else NO_GRAD
-            outer = current.state
-            current.calls += 1
-            if outer == OTHER and get_ident() == current.thread and not current.stepped_in_graph:
-                current.state, note = state, current.note
-                note((perf_counter(), state))
-            else:
-                outer = current.enter(state)
+            tracker.current.calls += 1
+            outer = tracker.current.enter(FORWARD if is_grad_enabled() else NO_GRAD)
         try:
             return own(self, *args, **kwargs) if own else super(cls, self).__call__(*args, **kwargs)
         except BaseException as error:
@@ -50,17 +41,16 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
             raise
         finally:
             if outer is not None:
-                current.state, note = outer, current.note
-                note((perf_counter(), outer))
+                tracker.current.switch(outer)
 
     dynamo.never_compiled(__call__)
     return functools.update_wrapper(__call__, own) if own else __call__
 
 
-class Models:
+class ForwardHooks:
     def __init__(self) -> None:
         self.in_compiled_function = False
-        """The job has been seen in one, where its modules' calls do not show."""
+        """Whether the job has been seen in a compiled function, which hides its modules' calls."""
         self._classes: set[type] = set()
         self._inner_classes: list[type] = []
         for module in _KNOWN:
@@ -75,9 +65,12 @@ class Models:
         self._inner_classes = [*self._inner_classes[-_MAX_CLASSES:], type(wrapper.module)]
 
     def wrap_inner(self) -> None:
-        """Evaluation often calls the model inside DDP directly. Until then, that costs no step."""
+        """Wrap the models inside DDP, which an evaluation often calls directly.
+
+        It is put off until the job seems idle, because the second wrapper slows every step.
+        """
         has_compiled = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
-        while self._inner_classes and not has_compiled:  # A changed class could fail its guards.
+        while self._inner_classes and not has_compiled:  # Wrapping could cause a recompilation.
             self._wrap(self._inner_classes.pop())
 
     def _wrap(self, cls: Any) -> bool:
@@ -88,8 +81,8 @@ class Models:
         cls.__call__ = _timed_call(cls)
         return True
 
-    def look(self, thread: int, outermost_first: Sequence[frames.FrameSnapshot]) -> bool:
-        """At a stack that is in no phase. Returns whether a model was found."""
+    def inspect_stack(self, thread: int, outermost_first: Sequence[frames.FrameSnapshot]) -> bool:
+        """Wrap the outermost module on a stack that is in no phase. True if that module is new."""
         module = getattr(sys.modules.get("torch.nn.modules.module"), "Module", None)
         call = getattr(getattr(module, "_wrapped_call_impl", None), "__code__", None)
         for at, frame in enumerate(outermost_first):
