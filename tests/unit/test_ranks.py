@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from rankscope._base.job import launch
 from rankscope._base.job.launch import Place
 from rankscope._instruments.tail.json_lines import parse_record
-from rankscope._launchers.command.ending import Ending, Surroundings
-from rankscope._launchers.command.roster import KINDS, Claim, line_up, place_node
+from rankscope._launchers.command.attempt_end import AttemptContext, EndDetector
+from rankscope._launchers.command.ranks import TrackedProcess, assign_ranks, place_node
+from rankscope._model.command import Stage
+from rankscope._model.command_parent import Task
 from rankscope._supervisor.nodes.stores import RemoteStore, ServedStore
 from support import loopback
 
@@ -39,43 +41,51 @@ def test_each_launchers_variables_give_the_place(monkeypatch, variables, place):
     assert launch.place() == place
 
 
-def keys(lineup):
-    return {rank: claim.key for rank, claim in lineup.ranks.items()}
+def keys(rank_map):
+    return {rank: each.key for rank, each in rank_map.ranks.items()}
 
 
 def test_a_spawned_process_that_has_not_joined_takes_its_rank_from_a_sibling_that_has():
-    parent, late = Claim(1, "trains", Place(0, 0, 0, 1)), Claim(2, "given", Place(local_rank=0), 2)
-    lineup = line_up([parent, late, Claim(3, "joined", Place(5, 1, None, 8), 2)], (0, 1))
-    assert (keys(lineup), lineup.world_size) == ({4: 2, 5: 3}, 8)
+    parent, late = (
+        TrackedProcess(1, Stage.TRAINING, Place(0, 0, 0, 1)),
+        TrackedProcess(2, Stage.NUMBERED, Place(local_rank=0), 2),
+    )
+    rank_map = assign_ranks(
+        [parent, late, TrackedProcess(3, Stage.JOINED, Place(5, 1, None, 8), 2)], Task(0, 1)
+    )
+    assert (keys(rank_map), rank_map.world_size) == ({4: 2, 5: 3}, 8)
 
 
 def test_a_node_is_placed_by_its_block_of_ranks_once_no_more_can_come():
-    claims = [Claim(rank, "joined", Place(rank, None, None, 6), formed_at=10) for rank in (4, 5)]
-    assert place_node(line_up(claims, (0, 1)), (0, 1), now=10.5) is None
-    assert place_node(line_up(claims, (0, 1)), (0, 1), now=13) == (2, 3)
-    assert place_node(line_up(claims, (1, 3)), (1, 3), now=10) == (1, 3)
+    processes = [
+        TrackedProcess(rank, Stage.JOINED, Place(rank, None, None, 6), formed_at=10)
+        for rank in (4, 5)
+    ]
+    assert place_node(assign_ranks(processes, Task(0, 1)), Task(0, 1), now=10.5) is None
+    assert place_node(assign_ranks(processes, Task(0, 1)), Task(0, 1), now=13) == (2, 3)
+    assert place_node(assign_ranks(processes, Task(1, 3)), Task(1, 3), now=10) == (1, 3)
 
 
 NUMBER = st.none() | st.integers(0, 5)
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from(KINDS), NUMBER, NUMBER, NUMBER), max_size=6),
-    st.sampled_from([(0, 1), (1, 2)]),
+    st.lists(st.tuples(st.sampled_from(Stage), NUMBER, NUMBER, NUMBER), max_size=6),
+    st.sampled_from([Task(0, 1), Task(1, 2)]),
 )
-def test_whatever_is_claimed_no_process_has_two_ranks_and_none_is_out_of_range(claimed, task):
-    claims = [
-        Claim(key, kind, Place(rank, local, None, size), at=key)
-        for key, (kind, rank, local, size) in enumerate(claimed)
+def test_whatever_is_stated_no_process_has_two_ranks_and_none_is_out_of_range(stated, task):
+    processes = [
+        TrackedProcess(key, kind, Place(rank, local, None, size), registered_at=key)
+        for key, (kind, rank, local, size) in enumerate(stated)
     ]
-    lineup = line_up(claims, task)
-    assert len(set(keys(lineup).values())) == len(lineup.ranks)
-    assert all(0 <= rank < lineup.world_size for rank in lineup.ranks)
+    rank_map = assign_ranks(processes, task)
+    assert len(set(keys(rank_map).values())) == len(rank_map.ranks)
+    assert all(0 <= rank < rank_map.world_size for rank in rank_map.ranks)
 
 
 def ended(*codes):
     return [
-        Claim(key, has_ended=code != "runs", code=None if code == "runs" else code)
+        TrackedProcess(key, has_ended=code != "runs", code=None if code == "runs" else code)
         for key, code in enumerate(codes)
     ]
 
@@ -90,16 +100,16 @@ def ended(*codes):
     ],
 )
 def test_only_ranks_that_were_signalled_after_the_first_failure_were_stopped(first, last, stopped):
-    ending = Ending()
-    ending.is_over(ended(*first), Surroundings(), 0)
-    assert ending.is_over(ended(*last), Surroundings(), 1)
-    assert (ending.stopped(ended(*last)), ending.reason(Surroundings(), 1)) == (stopped, "failed")
+    ending = EndDetector()
+    ending.is_over(ended(*first), AttemptContext(), 0)
+    assert ending.is_over(ended(*last), AttemptContext(), 1)
+    assert (ending.stopped(ended(*last)), ending.reason(AttemptContext(), 1)) == (stopped, "failed")
 
 
 def test_a_failure_elsewhere_ends_an_attempt_whose_ranks_stand_still_or_are_in_the_group():
-    ending, around = Ending(), Surroundings(failing_elsewhere=True, has_peers=True)
+    ending, around = EndDetector(), AttemptContext(failing_elsewhere=True, has_peers=True)
     assert not any(ending.is_over(ended("runs"), around, now) for now in (0, 100))
-    assert ending.is_over([Claim(0, "joined")], around, 100)
+    assert ending.is_over([TrackedProcess(0, Stage.JOINED)], around, 100)
     assert ending.is_over(ended("runs"), around._replace(least_idle_s=2), 101)
     assert ending.reason(around._replace(signalled_at=100), 101) == "failed"
 
@@ -108,11 +118,11 @@ def test_a_failure_elsewhere_ends_an_attempt_whose_ranks_stand_still_or_are_in_t
     ("signalled_at", "reason"), [(999, "cancelled"), (0, "failed"), (1003, "failed")]
 )
 def test_a_signal_explains_only_the_failures_that_soon_follow_it(signalled_at, reason):
-    (ending := Ending()).is_over(ended(1), Surroundings(), 1000)
-    assert ending.reason(Surroundings(signalled_at), 1003) == reason
+    (ending := EndDetector()).is_over(ended(1), AttemptContext(), 1000)
+    assert ending.reason(AttemptContext(signalled_at), 1003) == reason
 
 
-def test_the_leaders_table_serves_only_those_with_its_token_and_outlasts_junk():
+def test_the_leaders_store_serves_only_those_with_its_token_and_outlasts_junk():
     (served := ServedStore()).listen(host := loopback())
     with socket.create_connection((host, served.port)) as stray:
         stray.sendall(b"GET / HTTP/1.0\r\n\r\n")

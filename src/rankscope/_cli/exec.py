@@ -1,6 +1,5 @@
 """`rankscope exec`: any command, observed. It starts first, and all that is slow starts later."""
 
-import json
 import os
 import signal
 import socket
@@ -15,7 +14,7 @@ from rankscope._base.system.helpers import is_listening, listen
 from rankscope._export.destinations import KNOWN
 from rankscope._launchers import boot_variables
 from rankscope._launchers.command import parent, plan
-from rankscope._launchers.command.plan import Plan
+from rankscope._model.command_parent import Plan
 from rankscope._supervisor.output.pipes import Pipe
 
 
@@ -42,16 +41,15 @@ def main(command: list[str]) -> int:
     spare = _fill_closed_streams()
     try:
         place = launch.place()
-        planned = Plan.make(command, _service_name(command), place)
+        planned = plan.make(command, _service_name(command), place)
         listener, pipes = listen(), plan.open_pipes()
         collector_id = settings.collector_id(settings.resolve(settings.Options(), KNOWN))
     except OSError as error:
         say(f"cannot observe this command ({describe(error)}); it runs all the same")
         return _run_unobserved(command)
-    variables = planned.variables(listener, collector_id) | boot_variables(os.environ)
+    variables = plan.variables(planned, listener, collector_id) | boot_variables(os.environ)
     variables |= {
         plan.COMMAND_VARIABLE: str(os.getpid()),
-        plan.CLAIMED_VARIABLE: json.dumps([0, place]),
         plan.ROOT_VARIABLE: os.path.abspath(planned.report_on),
     }
     streams = {name: os.dup(pipe.writer) for name, pipe in pipes.items()}  # A fork closes a `Pipe`.

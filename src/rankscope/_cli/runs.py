@@ -12,7 +12,7 @@ from rankscope._base.settings import endpoint_in_environment
 from rankscope._base.text import plural, printable, seconds
 from rankscope._cli import CommandError, choice
 from rankscope._export.journal import pruning
-from rankscope._launchers.command.meeting import remove_meetings
+from rankscope._launchers.command.rendezvous import remove_task_files
 from rankscope._report import screen
 from rankscope._report.runs import Run, Runs, usage
 from rankscope._report.tables import clock
@@ -100,7 +100,7 @@ def _prune_meetings(runs: Sequence[Run], removed: Sequence[Run], roots: Sequence
     beside = {Path(path).parent for run in removed for path in run.directories}
     inside = [Path(root).resolve() for root in roots]
     for root in {*inside, *(each for each in beside if any(map(each.is_relative_to, inside)))}:
-        remove_meetings(root, gone, kept)
+        remove_task_files(root, gone, kept)
 
 
 def _prune(runs: Sequence[Run], roots: Sequence[str], arguments: Namespace) -> None:

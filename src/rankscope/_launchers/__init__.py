@@ -1,4 +1,4 @@
-"""Launchers: they start, stop and name the workers, and tell the supervisor."""
+"""The two ways to observe a job: beside a torchrun agent, or around any other command."""
 
 import os
 from collections.abc import Mapping
@@ -7,13 +7,13 @@ _BOOT_DIRECTORY = os.path.join(os.path.dirname(__file__), "boot")
 
 
 def boot_variables(inherited: Mapping[str, str]) -> dict[str, str]:
-    """What makes Python start rankscope in a worker, with no change to its script."""
+    """Return the variables that make a worker load rankscope, with no change to its script."""
     entries = filter(None, (_BOOT_DIRECTORY, inherited.get("PYTHONPATH")))
     return {"PYTHONPATH": os.pathsep.join(entries)}
 
 
 def remove_boot_variables() -> None:
-    """This process's own subprocesses then start as they would have."""
+    """Make this process's subprocesses start without rankscope."""
     os.environ.pop("_RANKSCOPE_COMMAND", None)
     entries = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
     if rest := os.pathsep.join(entry for entry in entries if entry != _BOOT_DIRECTORY):

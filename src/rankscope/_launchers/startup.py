@@ -1,4 +1,4 @@
-"""What `sitecustomize` runs in each Python that a launcher's variables have reached."""
+"""What our `sitecustomize` runs when a Python process starts under one of our launchers."""
 
 from rankscope._base.errors import Guard
 from rankscope._base.job import identity
@@ -9,8 +9,8 @@ def start() -> None:
     with Guard("observing this process"):
         assigned = identity.assignment()
         if assigned and assigned.local_rank is None:
-            from rankscope._launchers.command.candidate import Candidate
+            from rankscope._launchers.command.client import SupervisorClient
 
-            Candidate(assigned).boot()
+            SupervisorClient(assigned).boot()
         else:
             worker.start()

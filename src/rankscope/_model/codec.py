@@ -26,6 +26,10 @@ class Struct(msgspec.Struct, omit_defaults=True):
     """A record. A field that has its default value is left out of the JSON."""
 
 
+class Message(Struct, tag=True):
+    """One of several types that share a socket. In JSON, its `type` is the name of its class."""
+
+
 class Custom(ABC):
     """A type whose form in JSON does not follow from its fields."""
 

@@ -1,4 +1,7 @@
-"""What a worker and its supervisor say to each other, on a local socket."""
+"""What a worker and its supervisor say to each other, on a local socket.
+
+The messages that only `rankscope exec` and `watch()` need are in `command`.
+"""
 
 import signal
 from typing import Literal, NamedTuple, cast
@@ -7,7 +10,8 @@ import msgspec
 
 from rankscope._base.records import Attributes
 from rankscope._model import codec
-from rankscope._model.codec import Struct
+from rankscope._model.codec import Message, Struct
+from rankscope._model.command import Order, Request
 from rankscope._model.evidence import Condition
 from rankscope._model.parts import Parts
 
@@ -16,10 +20,6 @@ INTERVAL_S = 0.5
 MAX_BYTES = 2**17
 STACK_SIGNAL: int | None = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else None
 """Makes a worker that holds the GIL write its stack. Frameworks use no signal near this one."""
-
-
-class Message(Struct, tag=True):
-    """In JSON, its `type` is the name of its class."""
 
 
 class Hello(Message):
@@ -40,20 +40,20 @@ class Status(Message):
     moves: int = 0
     """Rises only with training: steps, collectives, sends and receives."""
     has_begun: bool = False
-    """It has shown progress that we can see, so the lack of it can mean a hang."""
+    """The worker has shown progress at least once, so a lack of progress can mean a hang."""
     blind: bool = False
     """A probe that sees progress has failed, so the lack of progress means nothing."""
     failed_probes: dict[str, str] = {}
     sigterm_pipe: SigtermPipe | None = None
     """Set only while SIGTERM would, without rankscope, end the process at once."""
     ended_at: float | None = None
-    """When its code returned or raised."""
+    """When the worker's script or function returned or raised."""
     exit_status: int | None = None
     parts: Parts = msgspec.field(default_factory=Parts)
 
 
 class Secrets(Message):
-    """Sent before the worker can print them, since it is the supervisor that masks its output."""
+    """Secrets that the supervisor must mask. They are sent before the worker can print them."""
 
     values: list[str]
     patterns: list[tuple[str, int]]
@@ -65,22 +65,15 @@ class DumpRequest(Message):
 
 
 class StackRequest(Message):
-    pass
+    """The supervisor wants the stack of the worker's training thread."""
 
 
 class StackReply(Message):
     frames: list[str]
 
 
-class Instructions(Message):
-    variables: dict[str, str] = {}
-    job: tuple[str, int] | None = None
-    publish: str | None = None
-    look_up: bool = False
-
-
-ToSupervisor = Hello | Status | Secrets | StackReply
-ToWorker = DumpRequest | StackRequest | Instructions
+ToSupervisor = Hello | Status | Secrets | StackReply | Request
+ToWorker = DumpRequest | StackRequest | Order
 
 
 def for_supervisor(data: bytes) -> ToSupervisor:

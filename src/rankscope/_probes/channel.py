@@ -1,20 +1,19 @@
-"""The worker's end of its connection to the supervisor. Only `notify` ever waits."""
+"""The worker's end of its connection to the supervisor. Only `send_request` ever blocks."""
 
 import errno
-import json
 import os
 import re
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from rankscope._base.system.descriptors import inode, move_aside
 from rankscope._base.system.helpers import connect
 from rankscope._base.system.spool import SpoolWriter
 from rankscope._model import codec, messages
 from rankscope._model.codec import replace
-from rankscope._model.messages import Hello, Secrets, StackReply, StackRequest, Status, ToWorker
+from rankscope._model.command import Order, Reply, Request
+from rankscope._model.messages import DumpRequest, Hello, Secrets, StackReply, StackRequest, Status
 from rankscope._probes.stack import current_frames
 
 _FLAGS = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
@@ -39,7 +38,8 @@ class Channel:
         # faulthandler writes a stack here when the supervisor asks, and needs no GIL for it.
         self._stack_reader, self.stack_writer = map(move_aside, os.pipe())
         os.set_blocking(self.stack_writer, False)
-        self._stack_inode = inode(self._stack_reader)  # We keep it, so no write raises SIGPIPE.
+        # The reading end stays open here too, so that a write can never raise SIGPIPE.
+        self._stack_inode = inode(self._stack_reader)
         self.records = SpoolWriter()
         self._passed_records = False
         try:
@@ -56,13 +56,11 @@ class Channel:
             line.bind(self._name)  # Only one process can hold the name.
             connect(line, self._address)
             readers = [self._stack_reader, self.records.descriptor]
+            # The job may have closed these descriptors, and reused their numbers.
             are_ours = inode(self._stack_reader) == self._stack_inode and self.records.is_ours()
-            socket.send_fds(
-                line,
-                [codec.to_json(Hello()).encode()],
-                readers[: are_ours * (2 - self._passed_records)],
-                _FLAGS,
-            )
+            wanted = readers[:1] if self._passed_records else readers
+            hello = codec.to_json(Hello()).encode()
+            socket.send_fds(line, [hello], wanted if are_ours else [], _FLAGS)
             self._passed_records = True
         except OSError:
             line.close()
@@ -76,13 +74,13 @@ class Channel:
         try:
             (self._line or self._connect()).send(data, _FLAGS)
         except BlockingIOError:
-            pass  # The supervisor is busy. The next status says as much as this one.
+            pass  # The supervisor is busy. The next status replaces this one.
         except OSError:
-            self.close()  # It is gone, or the job has closed our descriptor. Connect again.
+            self.close()  # The connection is broken. The next call opens a new one.
 
-    def receive(self) -> list[ToWorker]:
-        """What the supervisor has said since the last call. Stack requests are answered here."""
-        received: list[ToWorker] = []
+    def receive(self) -> list[DumpRequest | Order]:
+        """Return the messages since the last call, except stack requests, which it answers."""
+        received: list[DumpRequest | Order] = []
         with suppress(OSError):
             while self._line and (data := self._line.recv(2**16, socket.MSG_DONTWAIT)):
                 if isinstance(message := messages.for_worker(data), StackRequest):
@@ -107,22 +105,20 @@ class Channel:
             pass
 
 
-def notify(
-    address: str, message: dict[str, Any], patience: float
-) -> tuple[dict[str, Any], list[int]]:
-    """The supervisor's reply and the descriptors in it, if they come in time."""
+def send_request(address: str, request: Request, timeout: float) -> tuple[Reply, list[int]]:
+    """Return the reply and the descriptors sent with it. Both are empty if none comes in time."""
     with suppress(OSError), _new_socket() as line:
         connect(line, address)
-        line.send(json.dumps(message).encode(), _FLAGS)
-        if patience:
-            line.settimeout(patience)
+        line.send(codec.to_json(request).encode(), _FLAGS)
+        if timeout:
+            line.settimeout(timeout)
             data, passed, _, _ = socket.recv_fds(line, 2**16, 2)
-            return json.loads(data or b"{}"), passed
-    return {}, []
+            return codec.from_json(Reply, data or b"{}"), passed
+    return Reply(), []
 
 
 def send_secrets(address: str, values: Sequence[str], patterns: Sequence[re.Pattern[str]]) -> bool:
-    """They go on a connection of their own, so that a backlog of statuses cannot block them."""
+    """Send them on a new connection, so that a backlog of statuses cannot block them."""
     sources = [(each.pattern, each.flags) for each in patterns]
     # A long secret is sent in pieces, and the supervisor masks each piece.
     pieces = [

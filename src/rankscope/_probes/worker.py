@@ -15,7 +15,8 @@ from rankscope._base.settings import is_enabled
 from rankscope._base.state import process
 from rankscope._model import messages
 from rankscope._model.codec import replace
-from rankscope._model.messages import DumpRequest, Status, ToWorker
+from rankscope._model.command import Order
+from rankscope._model.messages import DumpRequest, Status
 from rankscope._probes import frameworks
 from rankscope._probes.activity import Calls, Imports, Work
 from rankscope._probes.channel import Channel, RankTaken, send_secrets
@@ -64,7 +65,7 @@ class Worker:
     def __init__(self) -> None:
         self._pid, self._has_ended = 0, False
         self._channel: Channel | None = None
-        self._on_message: Callable[[ToWorker], None] = lambda message: None
+        self._on_order: Callable[[Order], None] = lambda order: None
         self._probes = self._make_probes()
         self._monitor = Monitor((), self._send)
         self._records = LogSender() if is_enabled("logging") else None
@@ -101,9 +102,9 @@ class Worker:
             Backward(steps, on_backward, is_enabled(Phases.name), has_transfers)
         return probes + [kind() for kind in (StackProbe, Usage, GpuProbe) if is_enabled(kind.name)]
 
-    def attach(self, channel: Channel, on_message: Callable[[ToWorker], None] | None) -> None:
+    def attach(self, channel: Channel, on_order: Callable[[Order], None] | None) -> None:
         earlier, self._channel, self._pid = self._channel, channel, os.getpid()
-        self._on_message, self._has_ended = on_message or self._on_message, False
+        self._on_order, self._has_ended = on_order or self._on_order, False
         self._errors.forget()
         if self._records:
             self._records.channel = channel
@@ -143,9 +144,10 @@ class Worker:
         process.secret_sender.send()  # In case an earlier try failed.
         self._channel.send(replace(message, exit_status=self.exit_status()))
         for each in self._channel.receive():
-            self._monitor.request_dump() if isinstance(each, DumpRequest) else self._on_message(
-                each
-            )
+            if isinstance(each, DumpRequest):
+                self._monitor.request_dump()
+            else:
+                self._on_order(each)
 
     def _on_uncaught(
         self, show: Callable[..., None], kind: type, error: BaseException, trace: object
@@ -191,11 +193,11 @@ def prepare(address: str) -> None:
     frameworks.observe()
 
 
-def attach(address: str, key: int, on_message: Callable[[ToWorker], None] | None = None) -> Worker:
+def attach(address: str, key: int, on_order: Callable[[Order], None] | None = None) -> Worker:
     channel = Channel(address, key)
     worker: Worker = process.worker or Worker()
     process.worker = worker
-    worker.attach(channel, on_message)
+    worker.attach(channel, on_order)
     return worker
 
 

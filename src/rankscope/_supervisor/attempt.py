@@ -75,12 +75,11 @@ class Attempt:
         if self.supervisor:
             self.supervisor.remove(worker)
 
-    def variables(self, key: int) -> dict[str, str]:
-        """What a worker needs in its environment."""
+    def assignment(self, key: int) -> Assignment:
         node, worker, place = self._node, self.workers[key], self.place
-        resource, span = node.exporter.identity.attributes, worker.span
+        resource = node.exporter.identity.attributes
         numbers = (worker.rank, worker.local_rank, place.node_rank, place.world_size)
-        assignment = Assignment(
+        return Assignment(
             resource[names.JOB_ID],
             place.attempt,
             resource[names.SERVICE_NAME],
@@ -91,10 +90,17 @@ class Attempt:
             None if self._is_shared else key,
             numbers if self._is_shared else (),
         )
+
+    def traceparent(self, key: int) -> str:
+        span = self.workers[key].span
+        return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.sampled:02x}"
+
+    def variables(self, key: int) -> dict[str, str]:
+        """What a worker needs in its environment."""
         return {
-            ASSIGNMENT_VARIABLE: json.dumps(assignment),
-            "RANKSCOPE_DIR": node.journal,
-            "TRACEPARENT": f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.sampled:02x}",
+            ASSIGNMENT_VARIABLE: json.dumps(self.assignment(key)),
+            "RANKSCOPE_DIR": self._node.journal,
+            "TRACEPARENT": self.traceparent(key),
         }
 
     def capture(self, wanted: Mapping[Stream, str]) -> dict[Stream, str]:

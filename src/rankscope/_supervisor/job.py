@@ -12,14 +12,14 @@ from rankscope._base.records import ERROR, INFO, WARN, SpanRef
 from rankscope._base.state import process
 from rankscope._base.system.threads import Deadline
 from rankscope._diagnosis.signatures import SIGNATURES
-from rankscope._model.nodes import Placement
+from rankscope._model.nodes import JobKey, Placement
 from rankscope._model.verdict import Verdict
 from rankscope._supervisor.attempt import Attempt, NodeSetup
 from rankscope._supervisor.nodes.exchange import Exchange
 from rankscope._supervisor.output.streams import Exporter, Streams
 from rankscope._supervisor.reporting.reporter import AttemptReporter
 from rankscope._supervisor.reporting.time_spent import TimeSpent
-from rankscope._supervisor.reporting.timeline import JobKey, Timeline, traces_node
+from rankscope._supervisor.reporting.timeline import Timeline, traces_node
 from rankscope._supervisor.reporting.webhook import Webhook
 from rankscope._supervisor.supervisor import Policy
 from rankscope._supervisor.workers.status_server import StatusServer

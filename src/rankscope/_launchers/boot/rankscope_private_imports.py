@@ -14,14 +14,14 @@ import gc  # noqa: E402
 if not _HAD_GC:  # It is built in, so the job gets the same one by importing it again.
     del sys.modules["gc"]
 
-# Any import here could be one that the job's own folder should have answered.
+# `typing` is not imported, because the job's folder may have its own module of that name.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
 
-# protobuf reads these when it is imported, and jobs set them just before.
+# protobuf reads these variables on import. A job that changes them must get a fresh copy.
 _READ_AT_IMPORT = {"google.protobuf": "PROTOCOL_BUFFERS_"}
 
 
@@ -34,8 +34,8 @@ def _is_namespace(module: "ModuleType") -> bool:
     return hasattr(module, "__path__") and getattr(module, "__file__", None) is None
 
 
-class _Reuse:
-    """A loader that brings back what was hidden, and is the real loader in all else."""
+class _RevealingLoader:
+    """Puts our hidden copy of a package back, and leaves everything else to the real loader."""
 
     def __init__(self, loader: "Any", reveal: "Any") -> None:
         self._loader, self._reveal = loader, reveal
@@ -60,14 +60,14 @@ class PrivateImports:
     def __enter__(self) -> None:
         self._before, self._path, self._import = set(sys.modules), sys.path[:], builtins.__import__
         library = os.path.dirname(os.__file__)
-        # A `json.py` on the job's PYTHONPATH is not the one that we mean.
+        # A `json.py` on the job's PYTHONPATH must not replace the standard library's for us.
         sys.path.sort(key=lambda entry: entry not in (library, f"{library}/lib-dynload"))
         builtins.__import__ = self._note_import  # type: ignore[assignment]
         self._collected = gc.isenabled()
         gc.disable()  # Imports make many objects and little garbage.
 
     def _note_import(self, name: str, scope: "Any" = None, *rest: "Any", **named: "Any") -> "Any":
-        # An import inside a function came about because we called it, and the job may never.
+        # Note only module-level imports. The job may never call a function that has an import.
         if scope and "__name__" in scope and rest and rest[0] is scope:
             taken = (rest[1] if len(rest) > 1 else None) or ()
             wanted = self._imported.setdefault(scope["__name__"], set())
@@ -76,7 +76,8 @@ class PrivateImports:
 
     def __exit__(self, *exc_info: object) -> None:
         builtins.__import__, sys.path[:] = self._import, self._path
-        if not gc.get_freeze_count():  # They join the oldest generation, with no pass over them.
+        if not gc.get_freeze_count():
+            # This moves our objects to the oldest generation, without running a collection.
             gc.freeze()
             gc.unfreeze()
         if self._collected:
@@ -113,18 +114,18 @@ class PrivateImports:
             def reveal(placeholder: "ModuleType") -> None:
                 if sys.modules.get(name) is placeholder and name in self._packages:
                     self._reveal(name)
-                else:  # Someone is making a copy of their own, by hand.
+                else:  # The job is loading a separate copy with `importlib`.
                     loader.exec_module(placeholder)  # type: ignore[union-attr]
 
-            spec.loader = _Reuse(loader, reveal)  # type: ignore[assignment]
+            spec.loader = _RevealingLoader(loader, reveal)  # type: ignore[assignment]
         return spec
 
     def _reveal(self, package: str) -> None:
         modules = self._packages.pop(package)
         sys.modules.update(modules)
-        if package == "rankscope":  # It loads what it needs late, and so leaves the job its choice.
+        if package == "rankscope":  # Our dependencies stay hidden, so the job can have its own.
             return
-        # As a real import would have, also load what it imports. Only ours, to run no code early.
+        # A real import would also load the package's dependencies. Reveal those that we hold.
         for name in {needed for module in modules for needed in self._imported.get(module, ())}:
             parts = name.split(".")
             for needed in (".".join(parts[:end]) for end in range(1, len(parts) + 1)):

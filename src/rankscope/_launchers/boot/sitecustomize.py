@@ -7,10 +7,11 @@ import sys
 def _boot() -> None:
     private_imports = __import__("rankscope_private_imports").PrivateImports()
     del sys.modules["rankscope_private_imports"]
-    # Leave no trace, so that the worker's own subprocesses start as they would have.
+    # Take this folder off the paths, so that the worker's subprocesses start without rankscope.
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
-    may_be_launcher = "_RANKSCOPE_COMMAND" in os.environ  # As `conda run` is.
+    # Under `rankscope exec`, this may be a launcher such as `conda run`, whose children need us.
+    may_be_launcher = "_RANKSCOPE_COMMAND" in os.environ
     if not may_be_launcher:
         entries = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
         rest = [entry for entry in entries if entry != here]
@@ -19,7 +20,7 @@ def _boot() -> None:
 
     ours = sys.modules.pop(__name__)
     try:
-        __import__(__name__)  # The user's own, which this file was hiding.
+        __import__(__name__)  # Run the user's own `sitecustomize`, which this file was hiding.
     except ModuleNotFoundError as error:
         if error.name != __name__:
             raise

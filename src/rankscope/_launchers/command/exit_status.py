@@ -11,22 +11,20 @@ import os
 from contextlib import suppress
 
 from rankscope._base.system.descriptors import SharedFile, inode, move_aside
+from rankscope._model.command import ExitStatusFile
 
-Address = tuple[int, tuple[int, ...]]
-"""The file's descriptor in the process, and its inode."""
-
-# The status is written twice over two bytes that differ, which tells a 0 from nothing.
+# The status is written to both of the first two bytes. While they differ, it is not written yet.
 _UNWRITTEN = b"\1\2" + bytes(6)
 
 
-def leave_at_exit() -> Address | None:
+def write_at_exit() -> ExitStatusFile | None:
     libc = ctypes.CDLL(None)
-    if not hasattr(libc, "on_exit"):  # musl has none.
+    if not hasattr(libc, "on_exit"):  # musl does not have this function.
         return None
     descriptor, size = move_aside(os.memfd_create("exit-status")), len(_UNWRITTEN)
     os.write(descriptor, _UNWRITTEN)
     libc.mmap.restype = libc.fmemopen.restype = ctypes.c_void_p
-    # Not with Python's `mmap`, which is unmapped before the C library's turn comes.
+    # Python's `mmap` would be unmapped at shutdown, before the C library runs its exit handlers.
     access, length = mmap.PROT_READ | mmap.PROT_WRITE, ctypes.c_size_t(size)
     memory = libc.mmap(None, length, access, mmap.MAP_SHARED, descriptor, ctypes.c_long(0))
     if ctypes.c_ssize_t(memory).value == -1:
@@ -35,22 +33,22 @@ def leave_at_exit() -> Address | None:
         return None
     for _ in range(2):
         libc.on_exit(libc.fputc, stream)
-    # A fork inherits all this, and writes where nobody reads.
+    # A fork inherits the handlers. Move its position past the bytes that the supervisor reads.
     os.register_at_fork(after_in_child=lambda: libc.fseek(stream, ctypes.c_long(4), os.SEEK_SET))
-    return descriptor, inode(descriptor)
+    return ExitStatusFile(descriptor, inode(descriptor))
 
 
-class StatusFile(SharedFile):
-    """The supervisor's end. It must be opened while the process lives."""
+class ExitStatusReader(SharedFile):
+    """The supervisor's handle on the file. It must be opened while the process is alive."""
 
-    def __init__(self, pid: int, address: Address) -> None:
-        path = f"/proc/{pid}/fd/{address[0]}"
+    def __init__(self, pid: int, file: ExitStatusFile) -> None:
+        path = f"/proc/{pid}/fd/{file.descriptor}"
         with suppress(OSError):
-            if os.stat(path)[1:3] == tuple(address[1]):
+            if os.stat(path)[1:3] == file.inode:
                 self.descriptor = os.open(path, os.O_RDONLY)
 
     def read(self) -> int | None:
-        """None if the process has not ended through the C library's `exit`."""
+        """Return None if the process has not ended through the C library's `exit`."""
         with suppress(OSError):
             first, second = os.pread(self.descriptor, 2, 0)
             return first if first == second else None

@@ -1,17 +1,28 @@
-"""The calls by which a process shows what it is. Each is passed to the process's `Candidate`."""
+"""Hooks on the calls that show a process to be a rank. Each reports to the `SupervisorClient`."""
 
 import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rankscope._base.errors import Guard
 from rankscope._base.interpreter import patching
 from rankscope._base.job import launch
-from rankscope._base.state import process
+from rankscope._model.command import Stage
+
+if TYPE_CHECKING:
+    from rankscope._launchers.command.client import SupervisorClient
 
 _SPAWNED_VARIABLE = "_RANKSCOPE_SPAWNED"
+
+_client: "SupervisorClient"
+
+
+def report_to(client: "SupervisorClient") -> None:
+    """Pass the observed calls to `client`. This must come before `observe_torch`."""
+    global _client
+    _client = client
 
 
 def observe_torch() -> None:
@@ -27,12 +38,12 @@ def observe_torch() -> None:
 def _waitpid(waitpid: Callable[..., tuple[int, int]], *args: Any, **kwargs: Any) -> tuple[int, int]:
     result = waitpid(*args, **kwargs)
     with Guard("noting how a child process ended"):
-        process.candidate.on_child_collected(result)
+        _client.on_child_collected(result)
     return result
 
 
 def _observe_groups(c10d: ModuleType) -> None:
-    # If torch is already imported, the job holds the original function, under this name or its own.
+    # If `torch.distributed` has already copied the function from c10d, the job calls that copy.
     package = sys.modules["torch.distributed"]
     owner = package if hasattr(package, "init_process_group") else c10d
     patching.observe(owner, "init_process_group", before=_on_joining)
@@ -49,12 +60,12 @@ def _on_joining(
     **named: Any,
 ) -> None:
     if type(world_size) is int and type(rank) is int:
-        process.candidate.on_joining(world_size, rank, init_method)
+        _client.on_joining(world_size, rank, init_method)
 
 
 def _on_joined(result: None, group: Any) -> None:
     if group is not None:
-        process.candidate.on_joined(group)
+        _client.on_joined(group)
 
 
 def _observe_spawn(spawn: ModuleType) -> None:
@@ -63,18 +74,16 @@ def _observe_spawn(spawn: ModuleType) -> None:
 
     def on_spawned(fn: Any, index: int, *rest: Any) -> None:
         place = launch.Place(local_rank=index)
-        process.candidate.claim("given", place, launch.number(_SPAWNED_VARIABLE))
+        _client.register(Stage.NUMBERED, place, launch.number(_SPAWNED_VARIABLE))
 
     patching.observe(spawn, "start_processes", before=note_count)
     patching.observe(spawn, "_wrap", before=on_spawned)
 
 
 def _observe_optimizers(module: ModuleType) -> None:
-    patching.observe(
-        module.Optimizer, "__init__", lambda *_, **__: process.candidate.on_optimizer()
-    )
+    patching.observe(module.Optimizer, "__init__", lambda *_, **__: _client.on_optimizer())
 
 
 def _observe_agents(module: ModuleType) -> None:
     agent = module.LocalElasticAgent
-    patching.observe(agent, "__init__", lambda *_, **__: process.candidate.become_agent())
+    patching.observe(agent, "__init__", lambda *_, **__: _client.become_agent())

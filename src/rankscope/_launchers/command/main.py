@@ -1,60 +1,69 @@
-"""The supervisor of one command, or of one worker that has called `watch()`. It runs as a script.
+"""The supervisor process of `rankscope exec` and `watch()`. This file is run as a script.
 
-It has a session of its own, so that it outlives whatever kills the command, and can tell of it.
+It has its own session, so that it survives whatever kills the command, and can report that.
 """
 
-import json
 import os
 import signal
 import socket
 import sys
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any
+from re import Pattern
 
 from rankscope._base import names, settings
 from rankscope._base.errors import Guard
 from rankscope._base.job import identity
 from rankscope._base.masking import secrets
 from rankscope._base.system.threads import Deadline, start_thread
-from rankscope._launchers.command.observer import Observer
-from rankscope._launchers.command.plan import DIED_OF_SIGTERM, Plan
+from rankscope._launchers.command.controller import CommandController
+from rankscope._launchers.command.peers import Peers
+from rankscope._launchers.command.process_table import ProcessTable
+from rankscope._model import codec, command_parent
+from rankscope._model.command import (
+    AgentStarted,
+    GroupFormed,
+    LeaderLookedUp,
+    ProcessExited,
+    Register,
+    Reply,
+    Stage,
+)
+from rankscope._model.command_parent import ParentEvent, Plan, SupervisorArguments
 from rankscope._supervisor.job import Job
 from rankscope._supervisor.output.pipes import CONSOLES, Pipe
 from rankscope._supervisor.output.streams import Streams
-from rankscope._supervisor.workers.status_server import Notice, StatusServer, answer
+from rankscope._supervisor.workers.status_server import IncomingRequest, StatusServer, send_message
 from rankscope._telemetry import runtime
 
 _PAUSE_S, _SHORT_PAUSE_S = 0.25, 0.02
-# Lines wait this long for the id on which the tasks are agreeing.
+# The export of output waits at most this long for the tasks to agree on the job's id.
 _JOB_ID_S = 30.0
-# Ranks that outlive the command are watched on, and its parent is not kept waiting for them.
+# If ranks outlive the command by this long, the parent may exit. We go on watching them.
 _ORPHANS_S = 3.0
 
-News = Notice | dict[str, int] | None
+_Event = IncomingRequest | ParentEvent | None
+"""None only wakes the main loop."""
 
 
-class Supervision:
+class CommandSupervisor:
     def __init__(self, plan: Plan, link: socket.socket, listener: socket.socket) -> None:
         self._plan, self._link = plan, link
-        self._news: SimpleQueue[News] = SimpleQueue()
-        self._server = StatusServer(self._add_patterns, listener, on_news=self._news.put)
+        self._events: SimpleQueue[_Event] = SimpleQueue()
+        self._server = StatusServer(_add_patterns, listener, on_event=self._events.put)
         self._streams = Streams(self._server, None)
         self._command_ended_at: float | None = None
 
-    def _add_patterns(self, patterns: Any) -> None:
-        if pipeline := runtime.started():
-            pipeline.masker.add_patterns(patterns)
-
-    def relay(self, pipes: dict[str, Pipe]) -> None:
+    def start_relay(self, pipes: dict[str, Pipe]) -> None:
         source = self._server.inbox(self._plan.pid).output
         if pipes:
             self._streams.relay({(source, name): pipe for name, pipe in pipes.items()})
         try:
-            self._link.send(b"ready")
+            self._link.send(command_parent.READY)
         except OSError:
-            if self._plan.is_watch:  # It has stopped waiting, and will tell us nothing.
+            if self._plan.is_watch:  # The worker gave up waiting for us, and runs unobserved.
                 sys.exit()
 
     def _open_job(self) -> Job | None:
@@ -71,138 +80,146 @@ class Supervision:
         shown = plan.report_on if os.path.isdir(plan.journal) else ""
         return Job.on(pipeline, plan.command, plan.journal, shown)
 
-    def _hear_workers(self) -> None:
+    def _read_workers(self) -> None:
         while True:
             self._server.wait(1.0)
             self._server.poll()
 
-    def _hear_parent(self) -> None:
+    def _read_parent(self) -> None:
         with suppress(OSError):
-            while message := self._link.recv(256):
-                self._news.put(json.loads(message))
-        if not self._plan.is_watch:  # Killed, and the command with it, unless that had ended.
-            self._news.put({"exit": -signal.SIGKILL})
+            while data := self._link.recv(256):
+                self._events.put(codec.from_json(ParentEvent, data))
+        if not self._plan.is_watch:  # The parent is gone. The kernel then kills the command.
+            self._events.put(ParentEvent("exit", -signal.SIGKILL))
 
     def run(self) -> None:
         if (job := self._open_job()) is None:
             return
         plan, began = self._plan, time.monotonic()
-        observer = Observer(plan, job, self._server, self._streams, settings.hang_timeout())
-        first = {"kind": "first", "place": plan.place}
-        command = observer.members.claim(plan.pid, plan.pid, first, set())
-        self._command = observer.members.processes[plan.pid]
-        start_thread("workers", self._hear_workers)
-        start_thread("parent", self._hear_parent)
+        table, peers = ProcessTable(self._server), Peers(plan)
+        shared, hang_timeout = (self._server, self._streams), settings.hang_timeout()
+        controller = CommandController(plan, job, table, peers, shared, hang_timeout)
+        controller.register(Register(plan.pid, Stage.STARTED, plan.place), plan.pid, began)
+        command, self._command_handle = table.tracked[plan.pid], table.handles[plan.pid]
+        start_thread("workers", self._read_workers)
+        start_thread("parent", self._read_parent)
         pause = 0.0
-        while not observer.is_done:
+        while not controller.is_done:
             with Guard("watching the command"):
-                replies = self._take_news(observer, pause)
+                replies = self._handle_events(controller, pause)
                 now = time.monotonic()
-                is_awaiting = observer.members.look(now)
-                is_followed = plan.pid in observer.members.claims and not command.has_ended
-                if plan.is_watch and not is_followed:  # It has ended, or its attempt has.
-                    self._note_command_exit(observer, 1 if command.code is None else command.code)
-                pause = _SHORT_PAUSE_S if is_awaiting or not observer.knows_job_id else _PAUSE_S
+                expects_exit = table.find_exits(now)
+                # No parent reports a watched worker's exit. It is also dropped if its attempt ends.
+                if plan.is_watch and (command.has_ended or plan.pid not in table.tracked):
+                    self._note_command_exit(controller, 1 if command.code is None else command.code)
+                pause = _SHORT_PAUSE_S if expects_exit or not peers.knows_job_id else _PAUSE_S
                 try:
-                    observer.step(now)
+                    controller.step(now)
                 finally:
-                    for reply in replies:
-                        reply()
-                if observer.knows_job_id or now - began > _JOB_ID_S:
+                    for send_reply in replies:
+                        send_reply()
+                if peers.knows_job_id or now - began > _JOB_ID_S:
                     self._streams.exporter = job.exporter
                 if self._command_ended_at and now - self._command_ended_at > _ORPHANS_S:
-                    self._tell_parent(b"leave")
+                    self._tell_parent(command_parent.STOP_WAITING)
         shown = self._streams.finish()
         Deadline(2.0, lambda: self._streams.progress).wait(shown)
         with Guard("recording the end of the job"):
-            observer.finish(time.monotonic())
+            controller.finish(time.monotonic())
         Deadline(float("inf")).wait(shown)
         self._server.close()
 
-    def _tell_parent(self, word: bytes) -> None:
+    def _tell_parent(self, message: bytes) -> None:
         with suppress(OSError):
-            self._link.send(word, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            self._link.send(message, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
-    def _note_command_exit(self, observer: Observer, code: int) -> None:
-        if observer.command_code is not None:
+    def _note_command_exit(self, controller: CommandController, code: int) -> None:
+        if self._command_ended_at is not None:
             return
-        if self._command.true_exit_code(code) != code:
+        if self._command_handle.true_exit_code(code) != code:
             code = -signal.SIGTERM
-            self._tell_parent(DIED_OF_SIGTERM)
-        observer.command_code, self._command_ended_at = code, time.monotonic()
-        observer.members.note_exit(self._plan.pid, code)
+            self._tell_parent(command_parent.DIED_OF_SIGTERM)
+        self._command_ended_at = time.monotonic()
+        controller.note_command_exit(code)
 
-    def _take_news(self, observer: Observer, pause: float) -> list[Any]:
-        """Returns the replies, to be sent once the observer has taken its step."""
-        batch: list[News] = []
+    def _handle_events(
+        self, controller: CommandController, pause: float
+    ) -> list[Callable[[], None]]:
+        """Return functions that send the replies. They wait for the step, which assigns ranks."""
+        events: list[_Event] = []
         with suppress(Empty):
-            batch.append(self._news.get(timeout=pause))
+            events.append(self._events.get(timeout=pause))
             self._server.poll()
             while True:
-                batch.append(self._news.get_nowait())
-        replies = []
-        for news in sorted(batch, key=lambda each: not isinstance(each, Notice)):
-            if isinstance(news, Notice):
-                replies.append(self._take_notice(observer, news))
-            elif news and "signal" in news:
-                observer.note_signal(news["signal"], self._plan.pid)
-            elif news:
-                self._note_command_exit(observer, news["exit"])
+                events.append(self._events.get_nowait())
+        # Requests come first, since they were sent before the command's exit.
+        requests = [each for each in events if isinstance(each, IncomingRequest)]
+        replies = [self._handle_request(controller, each) for each in requests]
+        for kind, number in (each for each in events if isinstance(each, ParentEvent)):
+            if kind == "signal":
+                controller.note_signal(number, time.monotonic())
+            else:
+                self._note_command_exit(controller, number)
         return replies
 
-    def _take_notice(self, observer: Observer, notice: Notice) -> Any:
-        message, key = notice.message, notice.message["key"]
-        kind, reply = message["notice"], {}
-        passed: dict[int, int] = {}
+    def _handle_request(
+        self, controller: CommandController, incoming: IncomingRequest
+    ) -> Callable[[], None]:
+        request, order, job_id = incoming.request, None, None
+        descriptors: dict[int, int] = {}
         pipes: list[Pipe] = []
-        inodes = dict(zip(CONSOLES.values(), map(tuple, message.get("streams", ())), strict=False))
-        if kind == "claim":
-            claim = observer.members.claim(key, notice.pid, message, observer.in_use)
-            source = observer.members.inbox(claim).output
-            for number, inode in inodes.items():
-                if pipe := self._streams.add_beside(inode, source):
-                    passed[number] = pipe.writer
-                    pipes.append(pipe)
-        elif kind == "exit":
-            observer.members.note_exit(key, message["code"])
-        elif kind == "formed":
-            reply = observer.note_formed(key, message["store"][0])
-        elif kind == "leader":
-            observer.note_leader(message["found"])
-        elif kind == "agent":  # It gets the console back, so that no line is exported twice.
-            reply = {"job_id": observer.hand_over(key)}
-            passed = {
-                n: c for n, inode in inodes.items() if (c := self._streams.console_behind(inode))
-            }
-            Deadline(1.0).wait(self._streams.sync())
+        match request:
+            case Register():
+                controller.register(request, incoming.pid, time.monotonic())
+                source = self._server.inbox(request.key).output
+                for number, inode in enumerate(request.streams, start=1):
+                    if pipe := self._streams.add_beside(inode, source):
+                        descriptors[number] = pipe.writer
+                        pipes.append(pipe)
+            case ProcessExited():
+                controller.table.note_exit(request.key, request.code)
+            case GroupFormed():
+                order = controller.note_group_formed(request, time.monotonic())
+            case LeaderLookedUp():
+                controller.peers.note_leader(request.address)
+            case AgentStarted():
+                job_id = controller.hand_over_to_agent(request.key)
+                # The agent gets the real console back, so that no line is exported twice.
+                for number, inode in enumerate(request.streams, start=1):
+                    if console := self._streams.console_behind(inode):
+                        descriptors[number] = console
+                Deadline(1.0).wait(self._streams.sync())
 
-        def send() -> None:
-            with notice.line as line:
-                answer(
-                    line,
-                    reply | observer.news_for(key) | {"streams": list(passed)},
-                    list(passed.values()),
-                )
+        def send_reply() -> None:
+            with incoming.line as line:
+                orders = [each for each in (controller.assignment_for(request.key), order) if each]
+                reply = Reply(orders, list(descriptors), job_id)
+                send_message(line, reply, list(descriptors.values()))
             for each in pipes:
                 each.close_writer()
 
-        return send
+        return send_reply
+
+
+def _add_patterns(patterns: Sequence[Pattern[str]]) -> None:
+    if pipeline := runtime.started():
+        pipeline.masker.add_patterns(patterns)
 
 
 def main(descriptor: int) -> socket.socket:
     with open(descriptor) as file:
         file.seek(0)
-        fields, link, listener, ends = json.load(file)
-    plan, link = Plan(*fields), socket.socket(fileno=link)
-    if plan.is_watch and os.fork():  # A child would be in the way of `os.wait`, and Ray kills them.
+        given = codec.from_json(SupervisorArguments, file.read())
+    # A watched worker must not have us as a child: `os.wait` would find us, and Ray would kill us.
+    if given.plan.is_watch and os.fork():
         os._exit(0)
-    supervision = Supervision(plan, link, socket.socket(fileno=listener))
-    supervision.relay({name: Pipe(CONSOLES[name], pair) for name, pair in ends.items()})
-    supervision.run()
+    link = socket.socket(fileno=given.link)
+    supervisor = CommandSupervisor(given.plan, link, socket.socket(fileno=given.listener))
+    supervisor.start_relay({name: Pipe(CONSOLES[name], ends) for name, ends in given.pipes.items()})
+    supervisor.run()
     return link
 
 
 if __name__ == "__main__":
-    parents_link = main(
-        int(sys.argv[1])
-    )  # It stays open through the last flush, as the parent waits.
+    # The parent waits until this socket closes, so keep it open through the flush at exit.
+    link_to_parent = main(int(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""The command's parent. It passes on signals and the exit status, and leaves all else to others."""
+"""The parent process of `rankscope exec`. It only passes on signals and the exit status."""
 
 import ctypes
 import errno
@@ -14,21 +14,21 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from rankscope._base.console import say
-from rankscope._launchers.command.plan import DIED_OF_SIGTERM
+from rankscope._model.command_parent import DIED_OF_SIGTERM, ParentEvent
 
 _PR_SET_PDEATHSIG = 1
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _STOP_REQUESTS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _SUSPENDING = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
-# A scheduler that signals every process of a task reaches them all within this.
+# A scheduler that signals every process of a task reaches them all within this time.
 _BROADCAST_S = 0.05
 _LAST_WAIT_S = 60.0
 
 
-class Witness:
-    """An idle process beside the command. A signal that it gets too was sent to them all.
+class BroadcastDetector:
+    """An idle process beside the command. If it gets a signal too, so did the command.
 
-    Passing such a signal on would deliver it twice, and a second Ctrl-C means more than the first.
+    Passing that signal on would deliver it twice, and many programs quit at a second Ctrl-C.
     """
 
     def __init__(self) -> None:
@@ -37,13 +37,13 @@ class Witness:
 
     def _start(self) -> None:
         quiet = subprocess.DEVNULL
-        with suppress(OSError):  # It inherits our mask, so signals stay pending in it.
+        with suppress(OSError):  # It inherits our signal mask, so its signals stay pending.
             self._process = subprocess.Popen(
                 ["cat"], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet
             )
 
     def pending(self) -> set[int]:
-        """The signals that it has got since the last call."""
+        """Return the signals that the idle process has received since the last call."""
         time.sleep(_BROADCAST_S)
         mask = 0
         with suppress(OSError, IndexError), open(f"/proc/{self.pid}/status", "rb") as file:
@@ -64,7 +64,7 @@ class Witness:
 
 
 def cannot_start(program: str, error: OSError) -> int:
-    """Say why, and give the status that a shell would."""
+    """Print the reason, and return the exit status that a shell would."""
     missing = error.errno == errno.ENOENT
     reason = "command not found" if missing and "/" not in program else error.strerror
     say(f"cannot run {program}: {reason}")
@@ -76,10 +76,11 @@ class Command:
         self, arguments: Sequence[str], variables: Mapping[str, str], streams: Mapping[str, int]
     ) -> None:
         mask, prctl = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS), ctypes.CDLL(None).prctl
-        on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, it hides the exit.
+        # While SIGCHLD is ignored, the kernel discards the exit status of a child.
+        on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
         def prepare() -> None:
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # The one signal that cannot be passed on.
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # We cannot catch SIGKILL to pass it on.
             signal.signal(signal.SIGCHLD, on_child)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -98,9 +99,10 @@ class Command:
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-            self._process = start("/bin/sh", "-c", 'exec "$@"', "sh", *arguments)  # It has no `#!`.
+            # It is a script with no `#!` line, which only a shell will run.
+            self._process = start("/bin/sh", "-c", 'exec "$@"', "sh", *arguments)
         self.pid = self._process.pid
-        self._witness = Witness()
+        self._broadcasts = BroadcastDetector()
         self._delivered: set[int] = set()
 
     def wait(self, link: socket.socket | None) -> int:
@@ -109,14 +111,14 @@ class Command:
             if found.si_signo == signal.SIGCHLD or found.si_pid == os.getpid():
                 continue
             if found.si_signo in _stop_requests():
-                _tell(link, {"signal": found.si_signo})
+                _tell(link, ParentEvent("signal", found.si_signo))
             self._pass_on(found.si_signo)
-        self._witness.stop()
-        _tell(link, {"exit": code})
+        self._broadcasts.stop()
+        _tell(link, ParentEvent("exit", code))
         return code
 
     def _collect(self) -> int | None:
-        """Orphans too, which come to a container's first process."""
+        """Reap all children that have ended. In a container we may be pid 1, and get orphans."""
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == self.pid:
                 self._process.returncode = os.waitstatus_to_exitcode(ended[1])
@@ -124,26 +126,26 @@ class Command:
         return self._process.returncode
 
     def _pass_on(self, number: int) -> None:
-        self._delivered |= self._witness.pending()
+        self._delivered |= self._broadcasts.pending()
         with suppress(OSError):
             if number not in self._delivered or os.getpgid(self.pid) != os.getpgrp():
                 os.kill(self.pid, number)
         self._delivered &= signal.sigpending() - {number}
-        if number in _SUSPENDING:  # The shell waits for us to stop, if the command does.
+        if number in _SUSPENDING:  # If the command was suspended, the shell expects us to be too.
             time.sleep(_BROADCAST_S)
             if os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 _raise(number)
 
 
 def _stop_requests() -> list[signal.Signals]:
-    """Without those that we were told to ignore, as by `nohup`."""
+    """Return the signals that ask us to stop, except ignored ones, as under `nohup`."""
     return [each for each in _STOP_REQUESTS if signal.getsignal(each) != signal.SIG_IGN]
 
 
-def _tell(link: socket.socket | None, message: dict[str, int]) -> None:
+def _tell(link: socket.socket | None, event: ParentEvent) -> None:
     with suppress(OSError):
         if link:
-            link.send(json.dumps(message).encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            link.send(json.dumps(event).encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
 def _raise(number: int) -> None:
@@ -155,9 +157,9 @@ def _raise(number: int) -> None:
 
 
 def wait_for_supervisor(link: socket.socket, code: int) -> int:
-    """While it shows the last lines and the verdict, unless we are told again to stop.
+    """Wait for the supervisor to print the last lines and the verdict, or for a signal to stop.
 
-    Returns the command's exit code, as it would have been without us.
+    Returns the command's exit code, as it would have been without rankscope.
     """
     deadline = time.monotonic() + _LAST_WAIT_S
     while time.monotonic() < deadline and not signal.sigtimedwait(_stop_requests(), 0):
@@ -171,8 +173,8 @@ def wait_for_supervisor(link: socket.socket, code: int) -> int:
 
 
 def leave_as(code: int) -> int:
-    """Die of the same signal, or else return the status to exit with."""
+    """Die of the signal that killed the command, or else return the status to exit with."""
     if code < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The command's dump is the one to keep.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Do not overwrite the command's core.
         _raise(-code)
     return code if code >= 0 else 128 - code

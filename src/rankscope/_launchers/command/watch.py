@@ -1,7 +1,6 @@
-"""`watch()`: a worker that no wrapper could start gets itself a supervisor."""
+"""`watch()`: a worker starts its own supervisor, where `rankscope exec` cannot be used."""
 
 import dis
-import json
 import os
 import select
 import socket
@@ -22,18 +21,19 @@ from rankscope._base.system.helpers import address_of, is_listening, listen
 from rankscope._base.system.threads import start_thread
 from rankscope._launchers import boot_variables
 from rankscope._launchers.command import plan
-from rankscope._launchers.command.candidate import Candidate, store_address
+from rankscope._launchers.command.client import SupervisorClient, store_address
 from rankscope._launchers.command.hooks import observe_torch
-from rankscope._launchers.command.plan import Plan
+from rankscope._model.command import Inode, ProcessExited, Stage
+from rankscope._model.command_parent import Plan
 from rankscope._probes import worker
-from rankscope._probes.channel import notify
+from rankscope._probes.channel import send_request
 from rankscope._telemetry import runtime
 
 _START_S, _LAST_WAIT_S = 10.0, 6.0
 
 
 def watch() -> AbstractContextManager[None]:
-    """Observe this process as `rankscope exec` would. Where it is observed, this does nothing.
+    """Observe this process as `rankscope exec` would. If it already is, this does nothing.
 
     Call it from the thread that trains. The watch ends with that thread or the process, or,
     if the result is used in a `with` statement, with that block.
@@ -41,7 +41,7 @@ def watch() -> AbstractContextManager[None]:
     with Guard("watching this worker"):
         assigned = identity.assignment()
         if not (settings.sdk_disabled() or (assigned and is_listening(assigned.address))):
-            return _Watch()
+            return _WorkerWatch()
     return nullcontext()
 
 
@@ -57,45 +57,45 @@ def _place() -> Place:
     return place if index is None or "RANK" in os.environ else Place(local_rank=index)
 
 
-def _says_something(link: socket.socket, patience: float) -> bool:
+def _wait_for_message(link: socket.socket, timeout: float) -> bool:
     poller = select.poll()
     poller.register(link, select.POLLIN)
-    return bool(poller.poll(patience * 1000) and link.recv(16))
+    return bool(poller.poll(timeout * 1000) and link.recv(16))
 
 
-class _Watch(AbstractContextManager[None]):
+class _WorkerWatch(AbstractContextManager[None]):
     def __init__(self) -> None:
         place, thread = _place(), threading.current_thread()
-        planned = Plan.make(sys.orig_argv, identity.script_name(sys.argv[0]), place)
+        planned = plan.make(sys.orig_argv, identity.script_name(sys.argv[0]), place)
         host, port = store_address()
         master = f"{host}:{port}" if host else planned.master
         planned = planned._replace(pid=os.getpid(), is_watch=True, master=master)
         planned = planned._replace(is_one_rank=launch.spawn_index() is not None)
         self._pid, self._ending = os.getpid(), threading.Lock()
         self._outermost = [*stacks.walk(sys._getframe())][-1]
-        self._consoles: dict[int, tuple[int, tuple[int, ...]]] = {}
+        self._consoles: dict[int, tuple[int, Inode]] = {}
+        """For each redirected stream: a copy of the original, and the inode of our pipe."""
         with listen() as listener:
             self._address = address_of(listener)
             self._link = self._start_supervisor(planned, listener)
-            variables = planned.variables(listener, "")
-        # Until it joins a group, it may yet start the other ranks, as under Lightning.
+            variables = plan.variables(planned, listener, "")
+        # Observe its subprocesses too, since rank 0 starts the other ranks under Lightning.
         variables |= boot_variables(os.environ) | {plan.COMMAND_VARIABLE: "0"}
-        variables[plan.CLAIMED_VARIABLE] = json.dumps([0, place])
         self._before = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
         if thread is not threading.main_thread():
             process.training_thread = thread.ident
         assigned = identity.assignment()
         assert assigned
-        process.on_exit.append(self._on_exit)  # It runs after the worker's, which is added later.
-        candidate = self._candidate = Candidate(assigned, is_watch=True)
+        process.on_exit.append(self._on_exit)  # Hooks run in reverse, so the worker's is first.
+        client = self._client = SupervisorClient(assigned, is_watch=True)
         worker.prepare(self._address)
-        candidate.claim("given", place)
+        client.register(Stage.NUMBERED, place)
         identity.become("worker")
         runtime.apply(runtime.options())
         observe_torch()
         if (group := _default_group()) is not None:
-            candidate.on_joined(group)
+            client.on_joined(group)
         if process.training_thread:
             start_thread("watch", lambda: self._end_with(thread))
 
@@ -103,7 +103,7 @@ class _Watch(AbstractContextManager[None]):
         pipes = plan.open_pipes()
         try:
             started, link = plan.start_supervisor(planned, listener, pipes)
-            if not _says_something(link, _START_S):
+            if not _wait_for_message(link, _START_S):
                 link.close()
                 raise OSError("its supervisor did not start")
             started.wait()
@@ -135,7 +135,7 @@ class _Watch(AbstractContextManager[None]):
             self._end(None)
 
     def _ends_in_unseen_exit(self) -> bool:
-        """After a `raise SystemExit`, only the supervisor can learn the status, at our end."""
+        """Detect a `raise SystemExit`, whose status only the supervisor sees, once we exit."""
         script = self._outermost
         has_returned = "RETURN" in dis.opname[script.f_code.co_code[script.f_lasti]]
         is_known = process.worker.has_named_status or process.exit_status is not None
@@ -153,14 +153,13 @@ class _Watch(AbstractContextManager[None]):
             if inode(number) == ours:
                 os.dup2(console, number)
             os.close(console)
-        notify(
-            self._address, {"notice": "exit", "key": self._pid, "code": watched.exit_status()}, 0
-        )
+        send_request(self._address, ProcessExited(self._pid, watched.exit_status()), 0)
         watched.detach()
         runtime.flush()  # Whoever started the process may be about to kill it.
-        with self._link, suppress(OSError):  # A scheduler clears away what a task leaves behind.
-            _says_something(self._link, _LAST_WAIT_S)
+        # Wait for the supervisor, because a scheduler kills the processes that outlive a task.
+        with self._link, suppress(OSError):
+            _wait_for_message(self._link, _LAST_WAIT_S)
         process.training_thread = None
-        self._candidate.leave()
+        self._client.leave()
         for name, value in self._before.items():
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})

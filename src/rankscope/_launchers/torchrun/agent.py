@@ -16,7 +16,7 @@ from rankscope._launchers import boot_variables
 from rankscope._launchers.torchrun.agreement import Agreement
 from rankscope._launchers.torchrun.bridge import TorchEvent
 from rankscope._launchers.torchrun.entry import PIPES_VARIABLE
-from rankscope._launchers.torchrun.store_table import StoreTable, can_share
+from rankscope._launchers.torchrun.store import TorchStore, can_share
 from rankscope._model.nodes import Placement
 from rankscope._supervisor.attempt import Attempt
 from rankscope._supervisor.job import Job
@@ -95,14 +95,15 @@ class ObservedAgent:
     def _exchange(self, store: Any, place: Placement) -> Exchange:
         if place.nodes == 1:
             return NoExchange()
-        if not (can_share(store) and self._agreement.key):  # Each read of etcd's gets all its keys.
+        # etcd's store is too slow to poll, because each read fetches all of its keys.
+        if not (can_share(store) and self._agreement.key):
             warn_once(
                 "this rendezvous store cannot carry statuses, so a node sees only its own ranks; "
                 "`rankscope report` joins their accounts"
             )
             return NoExchange()
         prefix = f"rankscope/{self._agreement.key.job_id}/{place.attempt}/"
-        return StoreExchange(lambda: StoreTable(store), prefix)
+        return StoreExchange(lambda: TorchStore(store), prefix)
 
     def around_start(self, start_workers: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         pids = start_workers(*args, **kwargs)
@@ -110,11 +111,11 @@ class ObservedAgent:
             context = patching.find(self._agent, "_pcontext", "verdicts or hang detection")
             if context and self._prepared:
                 self._prepared.watch({key: Processes(pid) for key, pid in context.pids().items()})
-                patching.wrap(context, "close", "verdicts", _Teardown(self._prepared).around_close)
+                patching.wrap(context, "close", "verdicts", _CloseHook(self._prepared).around_close)
         return pids
 
     def place_event(self, event: TorchEvent) -> None:
-        """Log one of torch's events with what we know better, and keep it for a span of ours."""
+        """Log one of torch's events with our attempt and ending, and keep it for our span."""
         job, attempt = self._job, self._job.attempt
         extra: Attributes = {names.STATUS: job.status} if job.status else {}
         state = event.state
@@ -143,7 +144,7 @@ class ObservedAgent:
 
 
 def _exit_codes(context: Any) -> dict[int, int | None]:
-    """By local rank, and None for a worker that still runs."""
+    """Return the exit codes by local rank, with None for a worker that still runs."""
     if not callable(context.entrypoint):
         handlers = patching.find(context, "subprocess_handlers", "verdicts") or {}
         return {rank: handler.proc.poll() for rank, handler in handlers.items()}
@@ -151,8 +152,8 @@ def _exit_codes(context: Any) -> dict[int, int | None]:
     return dict(enumerate(process.exitcode for process in group.processes)) if group else {}
 
 
-class _Teardown:
-    """torch closes its process context however the attempt ends, and from inside any exception."""
+class _CloseHook:
+    """Ends the attempt when torch closes its process context, which it does on every path."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt: Attempt | None = attempt

@@ -1,4 +1,4 @@
-"""What goes through torch's own `events` and `metrics` modules, sent here too."""
+"""Exporting what is recorded through torchelastic's own `events` and `metrics` modules."""
 
 import functools
 import json
@@ -64,15 +64,16 @@ def instrument_torch() -> None:
     patching.wrap(events, "_get_or_create_logger", "export of torch's events", _get_logger)
     table = patching.find(events.handlers, "_log_handlers", "export of rendezvous events")
     if table and isinstance(table.get("dynamic_rendezvous"), logging.NullHandler):
-        table["dynamic_rendezvous"] = _Discard()  # Behind a NullHandler, torch builds no event.
+        # torch does not build a rendezvous event at all while the handler is a NullHandler.
+        table["dynamic_rendezvous"] = _DiscardingHandler()
 
 
-class _Discard(logging.Handler):
+class _DiscardingHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         pass
 
 
-class _Tap:
+class _ForwardingLogger:
     """Stands in for torch's event logger. Unlike a handler, it is not subject to `LOGLEVEL`."""
 
     def __init__(self, logger: logging.Logger) -> None:
@@ -87,8 +88,10 @@ class _Tap:
         self._logger.info(text, *args, stacklevel=2, **kwargs)
 
 
-def _get_logger(original: Callable[..., logging.Logger], *args: Any, **kwargs: Any) -> _Tap:
-    return _Tap(original(*args, **kwargs))
+def _get_logger(
+    original: Callable[..., logging.Logger], *args: Any, **kwargs: Any
+) -> _ForwardingLogger:
+    return _ForwardingLogger(original(*args, **kwargs))
 
 
 def _forward(raw: dict[str, Any]) -> None:

@@ -1,24 +1,27 @@
-"""A function entry point, observed. It gets its variables too late for `sitecustomize`."""
+"""Observing a worker whose entry point is a function.
 
-import json
+torch sets its variables after Python has started, which is too late for our `sitecustomize`.
+"""
+
 import os
 from collections.abc import Callable
 from typing import Any
 
 from rankscope._base.errors import Guard
+from rankscope._model import codec
 from rankscope._telemetry import runtime
 
-# torch redirects a function's streams only to what it can seek in, so we open the pipes ourselves.
+# The paths of our pipes, by stream. torch can redirect a function's output only to a seekable file.
 PIPES_VARIABLE = "_RANKSCOPE_PIPES"
 
 
 def _write_to_pipes() -> None:
-    for name, path in json.loads(os.environ.pop(PIPES_VARIABLE, "{}")).items():
+    for name, path in codec.from_json(dict[str, str], os.environ.pop(PIPES_VARIABLE, "{}")).items():
         with open(path, "wb") as pipe:
             os.dup2(pipe.fileno(), {"stdout": 1, "stderr": 2}[name])
 
 
-class Entry:
+class ObservedEntrypoint:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self.__qualname__ = getattr(function, "__qualname__", type(function).__qualname__)

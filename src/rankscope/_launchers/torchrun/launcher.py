@@ -18,7 +18,7 @@ from rankscope._base.state import process
 from rankscope._export.journal.layout import new_run_directory, unique_label
 from rankscope._launchers.torchrun import bridge
 from rankscope._launchers.torchrun.agent import ObservedAgent
-from rankscope._launchers.torchrun.entry import Entry
+from rankscope._launchers.torchrun.entry import ObservedEntrypoint
 from rankscope._supervisor.job import Job
 from rankscope._telemetry import runtime
 
@@ -63,7 +63,7 @@ def _service_name(spec: Any) -> str:
 
 
 def _choose_directory(given: str | None) -> tuple[str, str]:
-    """The folder to report on, and this node's own. Nodes may share the first, never the second."""
+    """Return the folder to report on, which nodes may share, and this node's own folder."""
     root = given or os.environ.get("RANKSCOPE_DIR")
     if root:
         return root, os.path.join(root, unique_label())
@@ -82,7 +82,7 @@ def _attach(agent: Any, specs: Any, undo: ExitStack) -> ObservedAgent | None:
     pipeline = runtime.apply(options._replace(directory=directory, ships_later=True))
     if pipeline is None:
         return None
-    undo.callback(pipeline.send_now)  # At exit, some Pythons could no longer start its thread.
+    undo.callback(pipeline.send_now)  # Python 3.12 cannot start the shipper's thread at exit.
     known = {names.RUN_ID: spec.rdzv_handler.get_run_id(), names.ROLE: spec.role}
     if not (options.service_name or identity.service_named_in_environment()):
         known[names.SERVICE_NAME] = _service_name(spec)
@@ -103,5 +103,5 @@ def _attach(agent: Any, specs: Any, undo: ExitStack) -> ObservedAgent | None:
             undo.callback(delattr, owner, name)
     if callable(spec.entrypoint):
         undo.callback(setattr, spec, "entrypoint", spec.entrypoint)
-        spec.entrypoint = Entry(spec.entrypoint)
+        spec.entrypoint = ObservedEntrypoint(spec.entrypoint)
     return observed

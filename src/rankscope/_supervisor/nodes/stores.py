@@ -1,7 +1,6 @@
 """Stores for tasks that have no rendezvous store: a shared folder, or a small TCP server."""
 
 import hmac
-import json
 import os
 import socket
 import socketserver
@@ -12,6 +11,8 @@ from typing import Any
 
 from rankscope._base.system.threads import start_thread
 from rankscope._export.journal import directories
+from rankscope._model import codec
+from rankscope._model.command import StoreRequest
 
 _PATIENCE_S = 4.0
 _MAX_REQUEST_BYTES = 2**24
@@ -27,7 +28,7 @@ class FolderStore:
             self._path.mkdir(0o700, exist_ok=True)
         unfinished = self._path / f".{os.urandom(8).hex()}"
         try:
-            unfinished.touch(0o600)  # It may hold a worker's error.
+            unfinished.touch(0o600)  # It is private, since it may hold a worker's error.
             unfinished.write_text(text)
             unfinished.replace(self._path / key)
         except OSError:
@@ -37,7 +38,8 @@ class FolderStore:
     def get(self, keys: Sequence[str]) -> dict[str, str]:
         try:
             present = set(os.listdir(self._path)) if len(keys) > 1 else set(keys)
-            os.close(os.open(self._path, os.O_RDONLY))  # NFS then forgets which names were missing.
+            # Opening the folder makes NFS drop its cache of the names that did not exist.
+            os.close(os.open(self._path, os.O_RDONLY))
         except FileNotFoundError:
             return {}
         found = {}
@@ -54,9 +56,9 @@ class _RequestHandler(socketserver.StreamRequestHandler):
     def handle(self) -> None:
         store = self.server.store
         if hmac.compare_digest(self.rfile.readline(64).strip(), store.token.encode()):
-            request = json.loads(self.rfile.readline(_MAX_REQUEST_BYTES))
-            store.texts.update(request.get("set", {}))
-            self.wfile.write(json.dumps(store.get(request.get("get", ()))).encode() + b"\n")
+            request = codec.from_json(StoreRequest, self.rfile.readline(_MAX_REQUEST_BYTES))
+            store.texts.update(request.set)
+            self.wfile.write(codec.to_json(store.get(request.get)).encode() + b"\n")
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -80,7 +82,7 @@ class ServedStore:
         self.token, self.port = os.urandom(16).hex(), 0
 
     def listen(self, host: str) -> None:
-        """An empty host stands for all of this one's addresses."""
+        """With an empty `host`, listen on all of this machine's addresses."""
         both = not host and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family, backlog=1024, dualstack_ipv6=both)
@@ -100,15 +102,15 @@ class RemoteStore:
     def __init__(self, host: str, port: int, token: str) -> None:
         self._address, self._token = (host, port), token
 
-    def _call(self, request: dict[str, Any]) -> Any:
+    def _call(self, request: StoreRequest) -> dict[str, str]:
         with socket.create_connection(self._address, _PATIENCE_S) as line, line.makefile() as reply:
-            line.sendall(f"{self._token}\n{json.dumps(request)}\n".encode())
+            line.sendall(f"{self._token}\n{codec.to_json(request)}\n".encode())
             if not (text := reply.readline()).endswith("\n"):
                 raise ConnectionError("the reply was cut short")
-            return json.loads(text)
+            return codec.from_json(dict[str, str], text)
 
     def set(self, key: str, text: str) -> None:
-        self._call({"set": {key: text}})
+        self._call(StoreRequest(set={key: text}))
 
     def get(self, keys: Sequence[str]) -> dict[str, str]:
-        return dict(self._call({"get": list(keys)}))
+        return self._call(StoreRequest(get=list(keys)))

@@ -33,7 +33,7 @@ class CopyReader:
         self._streams, self._pipes = streams, pipes
 
     def read(self, link: socket.socket, may_read: bool = True) -> None:
-        """Take one message, if one comes soon."""
+        """Handle one message, if one comes soon. Without `may_read`, only notice a hang-up."""
         poller = select.poll()
         poller.register(link, select.POLLIN if may_read else 0)
         holding = [stream for stream in list(self._streams.values()) if stream.is_holding]
@@ -77,7 +77,10 @@ class CopyReader:
 
 
 class Capture:
-    """We keep the pipes' reading ends too, so that a relay that is killed can be replaced."""
+    """Starts the relay, and reads its copy of the output on a thread.
+
+    It keeps the pipes' reading ends open too, so that it can replace a relay that is killed.
+    """
 
     def __init__(
         self,
@@ -97,6 +100,8 @@ class Capture:
         self._workers_live_on = False
         self._done = threading.Event()
         self._lock = threading.RLock()
+        # Syncs asked for, syncs that earlier relays answered, and the relay's copier threads.
+        # Each copier answers each sync once.
         self._asked = self._answered_before = self._copiers = 0
         self._start_relay()
         start_thread("output", self._run)
@@ -112,7 +117,7 @@ class Capture:
             files.setdefault(file, []).append((stream, pipe.reader, pipe.console))
         link, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         inherited = [link.fileno(), self._listener.fileno()]
-        plan = {
+        plan: relay.RelayPlan = {
             "link": theirs.fileno(),
             "files": list(files.values()),
             "parent": os.getpid(),
@@ -147,7 +152,7 @@ class Capture:
         return None
 
     def add(self, pipe: Pipe, lines: WorkerLines) -> bool:
-        """One more, to a console that is already served."""
+        """Add a pipe that leads to a console that the relay already writes to."""
         with self._lock:
             number, self._next_number = self._next_number, self._next_number + 1
             self._pipes[number], self._lines[number] = pipe, lines
@@ -171,7 +176,7 @@ class Capture:
         return lambda: self._done.is_set() or self._answered() >= asked
 
     def finish(self, workers_live_on: bool = False) -> Condition:
-        """The result turns true once all that was written so far is shown and recorded."""
+        """The returned condition holds once all that was written so far is shown and recorded."""
         with self._lock:
             self._workers_live_on, self._last_sync = workers_live_on, self._asked + 1
             self.sync()
@@ -187,7 +192,7 @@ class Capture:
             if self._reader.ended and not self._replace_relay():
                 break
         self._reader.finish()
-        if self._workers_live_on:  # The relay goes on, and finds us a successor.
+        if self._workers_live_on:  # The relay goes on, and starts `takeover` when we exit.
             self._done.set()
             return
         self._send(relay.GOODBYE)
@@ -195,7 +200,7 @@ class Capture:
             pipe.close()
         self._link.close()
         self._done.set()
-        with suppress(subprocess.TimeoutExpired):  # A worker's daemon may hold its pipe for long.
+        with suppress(subprocess.TimeoutExpired):  # A worker's daemon can keep the relay alive.
             self._relay.wait(1.0)
 
     def _replace_relay(self) -> bool:

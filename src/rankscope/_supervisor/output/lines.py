@@ -17,13 +17,15 @@ from rankscope._supervisor.output import relay
 from rankscope._supervisor.workers.printed import OutputSource
 
 
-class _OfSource(LineStream):
+class _SourceLines(LineStream):
+    """Lines from one worker. `own` has the attributes of the stream itself, such as its name."""
+
     source: OutputSource
     own: Attributes
     _catch_up: Callable[[], None]
 
     def before_masking(self) -> None:
-        # A worker sends a secret, or a log record, before it can print it. So that has arrived.
+        # A worker sends a secret or a log record before printing it, so read those first.
         self._catch_up()
         self._attributes, self._span = self.source.attributes | self.own, self.source.span
 
@@ -39,7 +41,7 @@ class _OfSource(LineStream):
 
 
 class TracedFile:
-    """Reads ahead in a file for what a shell has traced, as the relay does in a pipe."""
+    """Reads ahead in a file to learn the secrets in `set -x` lines, as the relay does in a pipe."""
 
     def __init__(self, path: str) -> None:
         self._follower, self._open_line = Follower(path), b""
@@ -47,10 +49,11 @@ class TracedFile:
 
     def learn_secrets(self) -> None:
         with self._lock, suppress(OSError):
-            if not os.path.isfile(self._follower.path):  # What is read from a FIFO is gone.
+            if not os.path.isfile(self._follower.path):  # Reading a FIFO would consume it.
                 return
             size = self._follower.size()
-            while data := self._follower.read() or self._follower.read():  # None: it started over.
+            # A read returns None once if the file was truncated or replaced, so read again.
+            while data := self._follower.read() or self._follower.read():
                 whole, _, rest = (self._open_line + data).rpartition(b"\n")
                 self._open_line = rest[:MAX_LINE_BYTES]
                 for line in relay.traced_lines(whole):
@@ -59,13 +62,13 @@ class TracedFile:
                     return
 
 
-class WorkerLines(_OfSource):
+class WorkerLines(_SourceLines):
     def __init__(self, source: OutputSource, own: Attributes, catch_up: Callable[[], None]) -> None:
         super().__init__(own)
         self.source, self.own, self._catch_up = source, own, catch_up
 
 
-class WorkerFile(_OfSource, TailedFile):
+class WorkerFile(_SourceLines, TailedFile):
     """A stream that the user has asked torchrun to write to a file."""
 
     def __init__(

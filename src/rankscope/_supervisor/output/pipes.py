@@ -1,4 +1,4 @@
-"""What a worker writes to in place of the console. For a terminal, it is a terminal too."""
+"""What a worker writes to in place of the console: a pipe, or a pty if that is a terminal."""
 
 import fcntl
 import os
@@ -14,7 +14,7 @@ CONSOLES = {"stdout": 1, "stderr": 2}
 
 class Pipe:
     def __init__(self, console: int | None, ends: tuple[int, int] | None = None) -> None:
-        """`ends` are those of a pipe that another process has made for us."""
+        """Pass `ends` to adopt the reading and writing ends that another process has opened."""
         self.console = console
         self.shares_stderr = bool(console and sys.__stderr__ and os.path.sameopenfile(console, 2))
         self.reader = self.writer = -1
@@ -23,14 +23,14 @@ class Pipe:
         elif console is not None and os.isatty(console):
             self.reader, self.writer = os.openpty()
             modes = termios.tcgetattr(self.writer)
-            modes[1] &= ~termios.OPOST  # The real terminal does that.
+            modes[1] &= ~termios.OPOST  # The real terminal translates line endings.
             termios.tcsetattr(self.writer, termios.TCSANOW, modes)
             size = fcntl.ioctl(console, termios.TIOCGWINSZ, bytes(8))
             fcntl.ioctl(self.writer, termios.TIOCSWINSZ, size)
         else:
             self.reader, self.writer = os.pipe()
         self.inode = inode(self.writer)
-        # By name, since torch opens it, sometimes from the worker's own process.
+        # torch wants a path, and may open it in the worker's process, so it names our pid.
         self.path = f"/proc/{os.readlink('/proc/self')}/fd/{self.writer}"
         _open_pipes.add(self)
 

@@ -4,8 +4,8 @@ It outlives the supervisor, so that the supervisor's death cannot break a worker
 for the console, as the worker would have, and never for the supervisor, which gets a copy.
 
 Under `set -x`, a shell prints a secret's name and value on standard error, and may then print the
-bare value on standard output. So no output is copied to the supervisor before all traced commands
-that were written by then.
+bare value on standard output. So the `set -x` lines are sent ahead of any output written after
+them, and the supervisor learns the secret in time to mask it.
 """
 
 import errno
@@ -24,6 +24,23 @@ from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 
+TYPE_CHECKING = False  # Importing `typing` would slow the start of every job.
+if TYPE_CHECKING:
+    from typing import TypedDict
+
+    class RelayPlan(TypedDict):
+        """The script's argument. It cannot import the model, since it runs with `-I -S`."""
+
+        link: int
+        files: list[list[tuple[int, int, int | None]]]
+        """For each console file, its streams: the number, the pipe to read, and the console."""
+        parent: int
+        takeover: list[str]
+        """The command to run if the parent dies, and the descriptors that it inherits."""
+        inherited: list[int]
+
+
+# Messages to the supervisor, and then orders from it.
 HEADER = struct.Struct("<BIQ")  # Kind, stream, and a time in nanoseconds or a count of lines.
 DATA, DROPPED, CLOSED, SYNCED, END, TRACED = range(6)
 SYNC, GOODBYE, TAKEOVER, ADD = b"S", b"G", b"T", b"A"
@@ -41,12 +58,12 @@ _TRACED_LINE = re.compile(rb"^\+.*(?:=| -).*", re.MULTILINE)
 
 
 def traced_lines(text: bytes) -> list[bytes]:
-    """The commands, printed under `set -x`, that have a variable or an option."""
+    """Return the commands printed under `set -x` that have an assignment or an option."""
     return _TRACED_LINE.findall(text) if text.startswith(b"+") or b"\n+" in text else []
 
 
 class Backlog:
-    """What the supervisor has yet to get. When it is full, the oldest goes, and is counted."""
+    """Messages waiting for the supervisor. When full, it drops the oldest lines and counts them."""
 
     def __init__(self) -> None:
         self.wanted = True
@@ -54,6 +71,7 @@ class Backlog:
         self._lock = threading.Lock()
         self._messages: deque[tuple[int, int, int, bytearray]] = deque()
         self._growing: dict[int, bytearray] = {}
+        """For each stream, its latest message, to which more data can still be appended."""
         self._traced: deque[bytes] = deque(maxlen=_MAX_TRACED)
         self._dropped = self._bytes = self._sealed = 0
 
@@ -65,6 +83,7 @@ class Backlog:
             return
         with self._lock:
             if len(self._messages) == self._sealed or kind != DATA:
+                # "!" asks for a send at once, and "." for one after the batch interval.
                 os.write(self._wake_writer, b"!" if kind != DATA else b".")
             growing = self._growing.get(stream) if kind == DATA else None
             if growing is not None and len(growing) + len(data) <= MESSAGE_BYTES:
@@ -82,7 +101,7 @@ class Backlog:
             self._traced.extend(line[:MESSAGE_BYTES] for line in lines if self.wanted)
 
     def seal(self) -> None:
-        """Make a batch of the messages so far."""
+        """Close the batch. `send` sends only the messages that were added before this call."""
         with self._lock:
             self._sealed, self._growing = len(self._messages), {}
 
@@ -156,7 +175,7 @@ class Copier(threading.Thread):
                 self._poller.register(descriptor, select.EPOLLIN)
 
     def catching_up(self) -> Callable[[], bool]:
-        """The result turns true once all that is now in standard error's pipes has been read."""
+        """Return a test of whether all that is now in standard error's pipes has been read."""
         streams = list(self._streams.items())
         behind = {each: self._read_bytes[each] for each, (_, console) in streams if console != 1}
 
@@ -201,7 +220,7 @@ class Copier(threading.Thread):
     def _answer_syncs(self) -> None:
         for _ in os.read(self._sync_reader, 64):
             for descriptor in list(self._streams):
-                budget = _DRAIN_BYTES  # A writer that goes on must not keep us here for ever.
+                budget = _DRAIN_BYTES  # Do not follow a busy writer for ever.
                 while budget > 0 and (size := self._read(descriptor)):
                     budget -= size
                 self._release(descriptor)
@@ -217,7 +236,7 @@ class Copier(threading.Thread):
                 self._note_traced(descriptor, data)
         except BlockingIOError:
             return 0
-        except OSError:  # How a terminal says that it has no writer left.
+        except OSError:  # A pty raises EIO when it has no writer left.
             data = b""
         if not data:
             self._release(descriptor)
@@ -253,7 +272,7 @@ class Copier(threading.Thread):
             except BlockingIOError:
                 select.select([], [console], [])
             except OSError as error:
-                if error.errno in (errno.EPIPE, errno.EIO):  # The workers must find it gone too.
+                if error.errno in (errno.EPIPE, errno.EIO):  # Pass the broken pipe on to workers.
                     for each in list(self._streams):
                         self._close(each)
                 return  # A full disk may have room for the next line.
@@ -292,7 +311,7 @@ def _start_takeover(command: list[str], descriptors: list[int], state: bytes) ->
         process.stdin.write(state)
 
 
-def _serve(plan: dict, backlog: Backlog, copiers: list[Copier]) -> None:  # type: ignore[type-arg]
+def _serve(plan: "RelayPlan", backlog: Backlog, copiers: list[Copier]) -> None:
     link = socket.socket(fileno=plan["link"])
     link.setblocking(False)
     poller = select.poll()
@@ -336,8 +355,8 @@ def _serve(plan: dict, backlog: Backlog, copiers: list[Copier]) -> None:  # type
             backlog.add(END)
 
 
-def main(plan: dict) -> None:  # type: ignore[type-arg]
-    # Otherwise a worker's `print` wakes us on its own core, and it waits until we are done.
+def main(plan: "RelayPlan") -> None:
+    # With normal scheduling, a worker's `print` would wake us on its core, and we would preempt it.
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     backlog = Backlog()
@@ -350,7 +369,7 @@ def main(plan: dict) -> None:  # type: ignore[type-arg]
     try:
         _serve(plan, backlog, copiers)
     except OSError:
-        pass  # Nobody takes the copy any more. The console is served all the same.
+        pass  # The supervisor is gone. The copiers go on writing to the console.
     finally:
         backlog.wanted = False
 

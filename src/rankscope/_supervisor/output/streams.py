@@ -24,11 +24,11 @@ _TAIL_INTERVAL_S, _IDLE_TAIL_INTERVAL_S = 0.1, 0.4
 _SYNC_S = 2.0
 
 Stream = tuple[OutputSource, str]
-"""Who writes it, and `stdout` or `stderr`."""
+"""The process that writes the stream, and `stdout` or `stderr`."""
 
 
 class Exporter(NamedTuple):
-    """The pipeline that the output goes through, as far as a successor would need it."""
+    """The parts of the pipeline that the output needs, and that `takeover` would rebuild."""
 
     identity: Identity
     settings: Settings
@@ -39,7 +39,7 @@ class Exporter(NamedTuple):
 class Streams:
     def __init__(self, server: StatusServer, exporter: Exporter | None) -> None:
         self.exporter = exporter
-        """Until there is one, lines wait in the relay."""
+        """While this is None, lines wait in the relay."""
         self._server = server
         if server.records:
             server.records.must_wait = self._must_wait
@@ -54,7 +54,7 @@ class Streams:
         return WorkerLines(source, {names.IOSTREAM: name}, partial(self._catch_up, source))
 
     def _catch_up(self, source: OutputSource, with_pipes: bool = False) -> None:
-        """Learn the secrets that a source has told or traced so far, on any of its streams."""
+        """Learn the secrets that a process has sent, or printed under `set -x`, so far."""
         if with_pipes:
             Deadline(_SYNC_S, lambda: self.progress).wait(self.sync())
         self._server.catch_up()
@@ -66,7 +66,7 @@ class Streams:
         self._capture = Capture(piped, self._server.listener, self._takeover_state, self._must_wait)
 
     def add_beside(self, inode: tuple[int, ...], source: OutputSource) -> Pipe | None:
-        """A pipe that leads where the one with this inode does, if that is one of ours."""
+        """Open a new pipe to the same console as the pipe with this inode, if that is ours."""
         if not (self._capture and (found := self._capture.find(inode))):
             return None
         pipe, name = Pipe(found[0].console), found[1].own[names.IOSTREAM]
@@ -98,7 +98,7 @@ class Streams:
         return self.exporter is None or self.exporter.is_congested()
 
     def _takeover_state(self, lines: Mapping[int, WorkerLines]) -> bytes:
-        """The same object, for as long as nothing in it changes."""
+        """Return the pickled `takeover.State`. It is the same object until the state changes."""
         if (exporter := self.exporter) is None:
             return self._takeover[1]
         labels = {
@@ -124,7 +124,7 @@ class Streams:
         return sum(each.progress for each in (self._capture, self._tailer) if each)
 
     def sync(self) -> Condition:
-        """The result turns true once all that was piped so far is shown and recorded."""
+        """The returned condition holds once all that was piped so far is shown and recorded."""
         return self._capture.sync() if self._capture else lambda: True
 
     def finish(self, workers_live_on: bool = False) -> Condition:

@@ -20,12 +20,13 @@ from rankscope._telemetry import runtime
 
 
 class State(NamedTuple):
-    """What the relay keeps in memory for this process."""
+    """What the supervisor leaves with the relay, for this process to start from."""
 
     options: Options
     resource: Attributes
     secrets: list[str]
     streams: dict[int, tuple[Attributes, Attributes, SpanRef | None]]
+    """By stream number: the attributes of the worker and of the stream, and the worker's span."""
 
 
 def main(link: socket.socket, listener: socket.socket, state: State) -> None:

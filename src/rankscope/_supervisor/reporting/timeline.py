@@ -5,34 +5,19 @@ parent of everything in it. When the phase ends, one more child carries its leng
 """
 
 import hashlib
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
-from rankscope._base.job.identity import outer_span
-from rankscope._base.job.launch import new_job_id
 from rankscope._base.records import ERROR, INFO, NO_SPAN, Attributes, Span, SpanEvent, SpanRef
 from rankscope._base.values import Cleaner
-from rankscope._model.nodes import Placement
+from rankscope._model.nodes import JobKey, Placement
 from rankscope._telemetry.registry import Registry
 from rankscope._telemetry.tracing import MAX_SPAN_EVENTS, MAX_TRACE_SPANS, Tracer
 
 MAX_TRACED_NODES = 1_000
 _MAX_TRACED_WORKERS = 2_500
 _SPANS_PER_NODE, _SPANS_PER_WORKER = 6, 2
-
-
-class JobKey(NamedTuple):
-    job_id: str
-    trace_id: int
-    outer_span_id: int
-
-    @staticmethod
-    def new(job_id: str | None = None) -> "JobKey":
-        outer = outer_span() or SpanRef(int.from_bytes(os.urandom(16), "big"), 0)
-        return JobKey(job_id or new_job_id(), outer.trace_id, outer.span_id)
 
 
 def traces_node(place: Placement) -> bool:

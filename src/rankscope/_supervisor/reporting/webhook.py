@@ -20,7 +20,7 @@ _MARKUP = re.compile(r"(?<=<)(?=[!@#]|\w+:)|(?<=@)(?=everyone|here|channel)")
 
 
 class Webhook:
-    """A process of its own posts and retries, so that the last finding can outlive the job."""
+    """Hands findings to a sender process, which can go on retrying after the job has exited."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -30,7 +30,7 @@ class Webhook:
         self._lock = threading.RLock()
 
     def start(self) -> None:
-        """Best done early: a job that is out of memory may be unable to start a process."""
+        """Call this early, since a job that is out of memory may be unable to start a process."""
         with Guard("starting to post to the webhook"), self._lock:
             if self._link is None:
                 link, theirs = socket.socketpair()
@@ -51,11 +51,11 @@ class Webhook:
                 self._waiting += 1
 
     def is_idle(self) -> bool:
-        """One that is down is not waited for."""
+        """Return whether to stop waiting: everything is posted, or the webhook is down."""
         return self._waiting <= 0 or self._is_failing
 
     def close(self) -> None:
-        """The sender ends once it has nothing left to post."""
+        """Tell the sender to exit once it has nothing left to post."""
         with suppress(OSError):
             if link := self._link:
                 link.shutdown(socket.SHUT_WR)
@@ -84,7 +84,7 @@ class Webhook:
 
 
 def _receive(link: socket.socket) -> bytes:
-    """The link's timeout is meant for sending only."""
+    """Block until data arrives. The socket's timeout is meant only for sending."""
     while True:
         with suppress(TimeoutError):
             return link.recv(4096)

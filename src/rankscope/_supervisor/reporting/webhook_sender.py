@@ -1,7 +1,7 @@
 """Posts findings to the webhook in their order, and retries. It is run as a script.
 
-Its link brings lines of JSON: the URL, which must not show in `ps`, and then each body.
-It answers each try with what went wrong, if anything, and whether it will try again.
+It reads lines of JSON from a socket: first the URL, which must not show in `ps`, then each body.
+After each try it writes back what went wrong, if anything, and whether it will try again.
 """
 
 import json
@@ -19,26 +19,30 @@ from urllib.error import HTTPError
 _TIMEOUT_S = 10.0
 _RETRY_FOR_S = 300.0
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15.0
-_PASSING_STATUSES = (408, 425, 429)
+_TEMPORARY_STATUSES = (408, 425, 429)
 
 
-class Failure(NamedTuple):
+class PostFailure(NamedTuple):
     problem: str
-    may_pass: bool
+    is_temporary: bool
     retry_after_s: float = 0.0
 
 
-def _try(url: str, body: bytes) -> Failure | None:
+def _try(url: str, body: bytes) -> PostFailure | None:
     try:
         request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
         urllib.request.urlopen(request, timeout=_TIMEOUT_S).close()
     except HTTPError as error:
         asked = error.headers.get("Retry-After", "")
-        may_pass = error.code >= 500 or error.code in _PASSING_STATUSES
-        return Failure(f"HTTP {error.code}", may_pass, float(asked) if asked.isdecimal() else 0.0)
+        is_temporary = error.code >= 500 or error.code in _TEMPORARY_STATUSES
+        return PostFailure(
+            f"HTTP {error.code}", is_temporary, float(asked) if asked.isdecimal() else 0.0
+        )
     except Exception as error:
         reason = getattr(error, "reason", error)
-        return Failure(type(reason).__name__, not isinstance(reason, ValueError | InvalidURL | str))
+        return PostFailure(
+            type(reason).__name__, not isinstance(reason, ValueError | InvalidURL | str)
+        )
     return None
 
 
@@ -46,7 +50,7 @@ def _deliver(url: str, body: bytes, give_up_at: float, link: socket.socket) -> N
     pause = _FIRST_PAUSE_S
     while True:
         failure, left = _try(url, body), give_up_at - time.monotonic()
-        will_retry = bool(failure and failure.may_pass and left > 0)
+        will_retry = bool(failure and failure.is_temporary and left > 0)
         with suppress(OSError):  # The supervisor may have ended.
             reply = json.dumps([failure.problem if failure else "", will_retry])
             link.send(f"{reply}\n".encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)

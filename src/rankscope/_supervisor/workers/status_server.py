@@ -1,6 +1,5 @@
-"""The supervisor's end of the workers' connections. It needs no disk, and never waits."""
+"""The supervisor's end of the workers' connections. It uses no disk, and never blocks."""
 
-import json
 import os
 import re
 import select
@@ -12,18 +11,21 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rankscope._base.errors import Guard, warn_once
 from rankscope._base.masking import secrets
 from rankscope._base.system.helpers import address_of, listen, peer_of
 from rankscope._model import codec, messages
-from rankscope._model.messages import Secrets, StackReply, StackRequest, Status, ToWorker
+from rankscope._model.command import Reply, Request
+from rankscope._model.messages import Hello, Secrets, StackReply, StackRequest, Status, ToWorker
 from rankscope._supervisor.workers.log_records import LogRecords
 from rankscope._supervisor.workers.printed import OutputSource
 
 
-def answer(line: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
+def send_message(
+    line: socket.socket, message: ToWorker | Reply, descriptors: Sequence[int] = ()
+) -> None:
     with suppress(OSError):
         flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
         passed = array("i", descriptors)
@@ -31,28 +33,29 @@ def answer(line: socket.socket, message: object, descriptors: Sequence[int] = ()
         line.sendmsg([codec.to_json(message).encode()], rights, flags)
 
 
-class Notice(NamedTuple):
-    """What a process that no launcher has named says of itself, or of a child."""
+class IncomingRequest(NamedTuple):
+    """A request from a process under `rankscope exec` or `watch()`."""
 
     pid: int
-    message: dict[str, Any]
+    """The sender, in the supervisor's pid namespace."""
+    request: Request
     line: socket.socket
-    """To answer on, and to close."""
+    """Whoever handles the request must reply on this socket, and close it."""
 
 
 @dataclass
 class Inbox:
-    """What has come from one rank."""
+    """What the supervisor has received from one process."""
 
     statuses: deque[Status] = field(default_factory=lambda: deque(maxlen=8))
     pid: int | None = None
-    """Of the process that is connected now. An `exec` closes its connection."""
+    """The process that is connected. None after it exits, or calls `exec`."""
     stack_pipe: int = -1
     line: socket.socket | None = None
     closed_at: float = 0.0
     latest: Status | None = None
     frames: list[str] | None = None
-    """Its answer to `request_frames`."""
+    """The worker's answer to `request_frames`."""
     output: OutputSource = field(default_factory=OutputSource)
 
     def request_frames(self) -> None:
@@ -61,7 +64,7 @@ class Inbox:
 
     def tell(self, message: ToWorker) -> None:
         if self.line:
-            answer(self.line, message)
+            send_message(self.line, message)
 
     def read_stack(self) -> str:
         try:
@@ -84,14 +87,14 @@ class StatusServer:
         add_patterns: Callable[[Sequence[re.Pattern[str]]], None],
         listener: socket.socket | None = None,
         takes_records: bool = True,
-        on_news: Callable[[Notice | None], None] | None = None,
+        on_event: Callable[[IncomingRequest | None], None] | None = None,
     ) -> None:
-        """`on_news` gets each notice, and None whenever a worker's connection ends."""
+        """`on_event` gets each request, and None whenever a worker's connection closes."""
         listener = listener or listen()
         listener.setblocking(False)
         self.address = address_of(listener)
         self.records = LogRecords(self.poll) if takes_records else None
-        self._on_news = on_news
+        self._on_event = on_event
         self.listener = listener
         self._add_patterns = add_patterns
         self._inboxes: dict[int, Inbox] = {}
@@ -100,15 +103,16 @@ class StatusServer:
         self._poller.register(listener, select.POLLIN)
         self._lock = threading.RLock()
 
-    def inbox(self, local_rank: int) -> Inbox:
-        return self._inboxes.setdefault(local_rank, Inbox())
+    def inbox(self, key: int) -> Inbox:
+        """The key is the local rank under torchrun, and the pid under `rankscope exec`."""
+        return self._inboxes.setdefault(key, Inbox())
 
     def forget(self, key: int) -> None:
         if inbox := self._inboxes.pop(key, None):
             inbox.set_stack_pipe(-1)
 
     def wait(self, timeout: float) -> None:
-        """Until something may have arrived."""
+        """Block until there may be something to `poll`."""
         poller = select.poll()
         for descriptor in (self.listener.fileno(), *list(self._lines)):
             poller.register(descriptor, select.POLLIN)
@@ -120,7 +124,7 @@ class StatusServer:
             self.records.read()
 
     def poll(self) -> None:
-        """Take in all that has arrived."""
+        """Read all messages that have arrived."""
         with self._lock, Guard("hearing from the workers"):
             while self.listener.fileno() >= 0 and (ready := self._poller.poll(0)):
                 for descriptor, _ in sorted(ready, key=lambda each: each[0] not in self._lines):
@@ -137,8 +141,8 @@ class StatusServer:
             warn_once(f"ignoring a process of user {user}, who is not the job's", key="other user")
             line.close()
             return
-        local_rank = os.fsdecode(name or "").rpartition("/")[2]
-        inbox = self.inbox(int(local_rank)) if local_rank.isdigit() else Inbox()
+        key = os.fsdecode(name or "").rpartition("/")[2]
+        inbox = self.inbox(int(key)) if key.isdigit() else Inbox()
         inbox.pid, inbox.line = pid, line
         self._lines[line.fileno()] = (line, inbox, pid)
         self._poller.register(line, select.POLLIN)
@@ -147,7 +151,8 @@ class StatusServer:
         line, inbox, pid = self._lines[descriptor]
         try:
             data, passed, _, _ = socket.recv_fds(line, messages.MAX_BYTES, 2, socket.MSG_DONTWAIT)
-        except ConnectionResetError:  # It left a message of ours unread. Its last ones still wait.
+        except ConnectionResetError:
+            # The worker exited with a message of ours unread. The next read gets its last ones.
             return
         except OSError:
             data, passed = b"", []
@@ -160,13 +165,8 @@ class StatusServer:
             inbox.closed_at = time.monotonic()
             self._poller.unregister(descriptor)
             self._lines.pop(descriptor)[0].close()
-            if self._on_news and inbox.latest:
-                self._on_news(None)
-            return
-        if "notice" in (plain := json.loads(data)):
-            self._poller.unregister(descriptor)
-            del self._lines[descriptor]
-            self._on_news(Notice(pid, plain, line)) if self._on_news else line.close()
+            if self._on_event and inbox.latest:
+                self._on_event(None)
             return
         try:
             message = messages.for_supervisor(data)
@@ -181,6 +181,10 @@ class StatusServer:
             inbox.latest = message
         elif isinstance(message, StackReply):
             inbox.frames = message.frames
+        elif not isinstance(message, Hello):
+            self._poller.unregister(descriptor)
+            del self._lines[descriptor]
+            self._on_event(IncomingRequest(pid, message, line)) if self._on_event else line.close()
 
     def close(self) -> None:
         if self.records:

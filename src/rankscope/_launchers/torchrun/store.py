@@ -7,7 +7,7 @@ from typing import Any
 def _connect_again(store: Any) -> Any:
     if hasattr(store, "clone"):
         return store.clone()
-    # Before torch 2.8. Our keys need no prefix of torch's, as they hold the job's id.
+    # Before torch 2.8 there is no `clone`. Losing torch's prefix is safe: our keys hold the job id.
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return type(store)(store.host, store.port, is_master=False, wait_for_workers=False)
@@ -21,8 +21,8 @@ def can_share(store: Any) -> bool:
     )
 
 
-class StoreTable:
-    """Uses a connection of its own, so it never delays the launcher's."""
+class TorchStore:
+    """A `Store` on torch's store. It has its own connection, so it never delays the agent."""
 
     def __init__(self, store: Any) -> None:
         self._store = _connect_again(store)
