@@ -283,3 +283,50 @@ def test_a_parent_that_trained_before_it_spawned_is_not_blamed_for_its_childs_er
     assert job.start(command, SLURM_NTASKS=8, **variables()).wait() == 1
     found = outcomes(job.report())
     assert found[-1] == ("failed", 1, "exception") and set(found[1:-1]) <= {("succeeded",)}
+
+
+USES_MSGSPEC = """
+import sys
+assert "msgspec" not in sys.modules, "rankscope's own import must be hidden"
+import dataclasses, decimal, enum, typing, uuid
+import msgspec, torch, torch.distributed as dist
+
+class Kind(enum.IntEnum):
+    DECODE = 1
+
+@dataclasses.dataclass
+class Limits:
+    price: decimal.Decimal
+
+class Status(msgspec.Struct, tag=True, array_like=True):
+    kind: Kind
+    limits: typing.Optional[Limits]
+    id: uuid.UUID
+
+dist.init_process_group("gloo")
+sent = Status(Kind.DECODE, Limits(decimal.Decimal("1.5")), uuid.uuid4())
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=0.1)
+for protocol in (msgspec.msgpack, msgspec.json):
+    assert protocol.Decoder(Status).decode(protocol.Encoder().encode(sent)) == sent
+    optimizer.step()
+msgspec.json.decode(b"[1]", type=list[str])
+"""
+
+
+@pytest.mark.parametrize("under_torchrun", [False, True])
+def test_a_rank_can_use_msgspec_itself_and_is_still_heard(job, under_torchrun):
+    command = [PYTHON, "-c", USES_MSGSPEC]
+    if under_torchrun:
+        agent = job.node("--no-python", *command, workers=1, GLOO_SOCKET_IFNAME="lo")
+    else:
+        agent = job.start([*EXEC, *command], RANK=0, WORLD_SIZE=1, **variables())
+    assert agent.wait() == 1
+    report = job.report()
+    assert outcomes(report) == ["failed", ("failed", 0, "exception")]
+    assert "ValidationError: Expected `str`, got `int`" in report["attempts"][0]["summary"]
+    assert [point.value for point in job.telemetry().latest("rankscope.steps")] == [2]
+
+
+def test_the_parent_starts_the_command_without_importing_msgspec():
+    code = "import sys, rankscope._cli.exec; print('msgspec' in sys.modules)"
+    assert run([PYTHON, "-c", code]).stdout == "False\n"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rankscope._base.job.identity import Assignment
 from rankscope._base.job.launch import Place
 from rankscope._model.codec import Message, Struct
-from rankscope._model.nodes import JobKey
+from rankscope._model.job_key import JobKey
 
 Inode = tuple[int, ...]
 

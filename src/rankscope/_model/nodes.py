@@ -1,12 +1,9 @@
 """What the supervisors of one attempt tell each other."""
 
-import os
 from typing import NamedTuple, TypeVar
 
 from rankscope._base import names
-from rankscope._base.job.identity import outer_span
-from rankscope._base.job.launch import new_job_id
-from rankscope._base.records import Attributes, SpanRef
+from rankscope._base.records import Attributes
 from rankscope._model import codec
 from rankscope._model.codec import Struct
 from rankscope._model.evidence import Rank
@@ -17,19 +14,6 @@ T = TypeVar("T", "NodeStatus", "JobStatus")
 
 _VERSION = "4 "
 """Every post begins with this. Nodes that differ in it ignore each other."""
-
-
-class JobKey(NamedTuple):
-    """The ids that all nodes of a job must agree on."""
-
-    job_id: str
-    trace_id: int
-    outer_span_id: int
-
-    @staticmethod
-    def new(job_id: str | None = None) -> "JobKey":
-        outer = outer_span() or SpanRef(int.from_bytes(os.urandom(16), "big"), 0)
-        return JobKey(job_id or new_job_id(), outer.trace_id, outer.span_id)
 
 
 class Placement(NamedTuple):
@@ -95,13 +79,6 @@ class JobStatus(Struct):
     training: Training | None = None
     stalls: list[Stall] = []
     findings: list[OpenFinding] = []
-
-
-class RoundStart(NamedTuple):
-    """What node 0 tells the others after a rendezvous, in a store that has no `compare_set`."""
-
-    key: JobKey
-    attempt: int
 
 
 def to_post(status: NodeStatus | JobStatus) -> str:

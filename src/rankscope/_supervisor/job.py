@@ -12,7 +12,8 @@ from rankscope._base.records import ERROR, INFO, WARN, SpanRef
 from rankscope._base.state import process
 from rankscope._base.system.threads import Deadline
 from rankscope._diagnosis.signatures import SIGNATURES
-from rankscope._model.nodes import JobKey, Placement
+from rankscope._model.job_key import JobKey
+from rankscope._model.nodes import Placement
 from rankscope._model.verdict import Verdict
 from rankscope._supervisor.attempt import Attempt, NodeSetup
 from rankscope._supervisor.nodes.exchange import Exchange

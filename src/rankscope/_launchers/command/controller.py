@@ -15,7 +15,8 @@ from rankscope._launchers.command.process_table import ProcessTable
 from rankscope._launchers.command.ranks import RankMap, TrackedProcess, assign_ranks, place_node
 from rankscope._model.command import GroupFormed, JobAssigned, Order, Register, Stage
 from rankscope._model.command_parent import Plan, Task
-from rankscope._model.nodes import JobKey, Placement
+from rankscope._model.job_key import JobKey
+from rankscope._model.nodes import Placement
 from rankscope._supervisor.job import Job
 from rankscope._supervisor.nodes.exchange import NoExchange
 from rankscope._supervisor.output.streams import Streams

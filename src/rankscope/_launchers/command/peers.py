@@ -8,7 +8,7 @@ from rankscope._launchers.command.ranks import TrackedProcess
 from rankscope._launchers.command.rendezvous import TaskRendezvous
 from rankscope._model.command import LeaderAddress, LookUpLeader, Order, PublishLeader
 from rankscope._model.command_parent import Plan
-from rankscope._model.nodes import JobKey
+from rankscope._model.job_key import JobKey
 
 _BRIEF_WAIT_S = 1.5
 

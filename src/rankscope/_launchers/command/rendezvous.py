@@ -20,7 +20,7 @@ from rankscope._export.journal.directories import is_our_gitignore
 from rankscope._export.journal.layout import TASKS
 from rankscope._model import codec
 from rankscope._model.command import LeaderAddress, LeaderHeartbeat
-from rankscope._model.nodes import JobKey
+from rankscope._model.job_key import JobKey
 from rankscope._supervisor.nodes.exchange import Exchange, Store, StoreExchange
 from rankscope._supervisor.nodes.stores import FolderStore, RemoteStore, ServedStore
 

@@ -8,7 +8,7 @@ from rankscope._base.interpreter import patching
 from rankscope._base.state import process
 from rankscope._base.system.threads import Deadline
 from rankscope._model import codec
-from rankscope._model.nodes import JobKey, RoundStart
+from rankscope._model.job_key import JobKey, RoundStart
 
 _WAIT_FOR_FIRST_NODE_S = 2.0
 _ROUND = "rankscope/round"

@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 
 from rankscope._base.records import ERROR, INFO, NO_SPAN, Attributes, Span, SpanEvent, SpanRef
 from rankscope._base.values import Cleaner
-from rankscope._model.nodes import JobKey, Placement
+from rankscope._model.job_key import JobKey
+from rankscope._model.nodes import Placement
 from rankscope._telemetry.registry import Registry
 from rankscope._telemetry.tracing import MAX_SPAN_EVENTS, MAX_TRACE_SPANS, Tracer
 
