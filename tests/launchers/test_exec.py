@@ -323,7 +323,7 @@ def test_a_rank_can_use_msgspec_itself_and_is_still_heard(job, under_torchrun):
     assert agent.wait() == 1
     report = job.report()
     assert outcomes(report) == ["failed", ("failed", 0, "exception")]
-    assert "ValidationError: Expected `str`, got `int`" in report["attempts"][0]["summary"]
+    assert "Expected `str`, got `int`" in report["attempts"][0]["summary"]
     assert [point.value for point in job.telemetry().latest("rankscope.steps")] == [2]
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from rankscope._base.state import process
 from rankscope._base.system import helpers
-from rankscope._model.command import ProcessExited, Reply
+from rankscope._model.command import ProcessExited, SupervisorReply
 from rankscope._probes import channel
 from rankscope._supervisor.workers.status_server import StatusServer
 from support import cli, python, run
@@ -37,7 +37,7 @@ def test_a_worker_tells_nothing_to_another_user_at_its_supervisors_address():
     with listener:
         address = helpers.address_of(listener)
         assert not channel.send_secrets(address, ["first-1111"], [])
-        assert channel.send_request(address, ProcessExited(1, 0), 0) == (Reply(), [])
+        assert channel.send_request(address, ProcessExited(1, 0), 0) == (SupervisorReply(), [])
         assert not helpers.is_listening(address)
         with pytest.raises(PermissionError):
             channel.Channel(address, 0)

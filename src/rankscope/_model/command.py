@@ -1,7 +1,7 @@
 """The messages of `rankscope exec` and `watch()`, where no launcher says which processes are ranks.
 
 Each Python process under the command sends a `Request` when it does something that ranks do, and
-gets a `Reply`. The supervisor sends an `Order` in that reply, or later on the worker's connection.
+gets a `SupervisorReply`. An `Order` comes in that reply, or later on the worker's connection.
 """
 
 from enum import IntEnum
@@ -139,7 +139,7 @@ class LookUpLeader(Message):
 Order = RankAssigned | JobAssigned | PublishLeader | LookUpLeader
 
 
-class Reply(Struct):
+class SupervisorReply(Struct):
     orders: list[Order] = []
     streams: list[int] = []
     """The standard streams to replace, one for each file descriptor that is sent along."""

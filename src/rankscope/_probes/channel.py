@@ -12,7 +12,7 @@ from rankscope._base.system.helpers import connect
 from rankscope._base.system.spool import SpoolWriter
 from rankscope._model import codec, messages
 from rankscope._model.codec import replace
-from rankscope._model.command import Order, Reply, Request
+from rankscope._model.command import Order, Request, SupervisorReply
 from rankscope._model.messages import DumpRequest, Hello, Secrets, StackReply, StackRequest, Status
 from rankscope._probes.stack import current_frames
 
@@ -105,7 +105,9 @@ class Channel:
             pass
 
 
-def send_request(address: str, request: Request, timeout: float) -> tuple[Reply, list[int]]:
+def send_request(
+    address: str, request: Request, timeout: float
+) -> tuple[SupervisorReply, list[int]]:
     """Return the reply and the descriptors sent with it. Both are empty if none comes in time."""
     with suppress(OSError), _new_socket() as line:
         connect(line, address)
@@ -113,8 +115,8 @@ def send_request(address: str, request: Request, timeout: float) -> tuple[Reply,
         if timeout:
             line.settimeout(timeout)
             data, passed, _, _ = socket.recv_fds(line, 2**16, 2)
-            return codec.from_json(Reply, data or b"{}"), passed
-    return Reply(), []
+            return codec.from_json(SupervisorReply, data or b"{}"), passed
+    return SupervisorReply(), []
 
 
 def send_secrets(address: str, values: Sequence[str], patterns: Sequence[re.Pattern[str]]) -> bool:

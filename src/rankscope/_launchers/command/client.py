@@ -18,7 +18,7 @@ from rankscope._launchers import remove_boot_variables
 from rankscope._launchers.command import exit_status, hooks
 from rankscope._launchers.command.plan import ANCESTOR_VARIABLE, COMMAND_VARIABLE, ROOT_VARIABLE
 from rankscope._model import codec, command
-from rankscope._model.command import LeaderAddress, Order, Reply, Request, Stage
+from rankscope._model.command import LeaderAddress, Order, Request, Stage, SupervisorReply
 from rankscope._model.command_parent import Ancestor
 from rankscope._probes import worker
 from rankscope._probes.channel import send_request
@@ -141,7 +141,7 @@ class SupervisorClient:
             else:
                 _refresh_resource()
 
-    def _ask(self, request: Request, timeout: float = _REPLY_S) -> Reply:
+    def _ask(self, request: Request, timeout: float = _REPLY_S) -> SupervisorReply:
         reply, descriptors = send_request(self._address, request, timeout)
         for number, descriptor in zip(reply.streams, descriptors, strict=False):
             os.dup2(descriptor, number)

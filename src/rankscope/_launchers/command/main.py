@@ -28,8 +28,8 @@ from rankscope._model.command import (
     LeaderLookedUp,
     ProcessExited,
     Register,
-    Reply,
     Stage,
+    SupervisorReply,
 )
 from rankscope._model.command_parent import ParentEvent, Plan, SupervisorArguments
 from rankscope._supervisor.job import Job
@@ -193,7 +193,7 @@ class CommandSupervisor:
         def send_reply() -> None:
             with incoming.line as line:
                 orders = [each for each in (controller.assignment_for(request.key), order) if each]
-                reply = Reply(orders, list(descriptors), job_id)
+                reply = SupervisorReply(orders, list(descriptors), job_id)
                 send_message(line, reply, list(descriptors.values()))
             for each in pipes:
                 each.close_writer()

@@ -17,14 +17,14 @@ from rankscope._base.errors import Guard, warn_once
 from rankscope._base.masking import secrets
 from rankscope._base.system.helpers import address_of, listen, peer_of
 from rankscope._model import codec, messages
-from rankscope._model.command import Reply, Request
+from rankscope._model.command import Request, SupervisorReply
 from rankscope._model.messages import Hello, Secrets, StackReply, StackRequest, Status, ToWorker
 from rankscope._supervisor.workers.log_records import LogRecords
 from rankscope._supervisor.workers.printed import OutputSource
 
 
 def send_message(
-    line: socket.socket, message: ToWorker | Reply, descriptors: Sequence[int] = ()
+    line: socket.socket, message: ToWorker | SupervisorReply, descriptors: Sequence[int] = ()
 ) -> None:
     with suppress(OSError):
         flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
