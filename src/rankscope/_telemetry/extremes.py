@@ -1,4 +1,7 @@
-"""A gauge's course between two exports: the lowest and highest value of each short period."""
+"""Keeping a gauge's lowest and highest value in each short period between two exports.
+
+They are exported as exemplars, so that a curve shows the spikes that the last value would hide.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -7,8 +10,8 @@ from typing import NamedTuple
 
 from rankscope._base.records import NO_SPAN, Exemplar
 
-# A period is this share of the gauge's age. So a short job has a full curve, and after some
-# minutes an export carries only two values more.
+# A period lasts 1/64 of the gauge's age. A short job thus gets a detailed curve, and after some
+# minutes each export carries only two extra values.
 _PERIODS_IN_AGE = 64
 _MAX_PERIODS = 128
 _OUTLINE_PERIODS, _SHORTEST_OUTLINE_NS = 16, 60 * 10**9
@@ -25,14 +28,17 @@ class _Period(NamedTuple):
         return _Period(self.start_ns, lowest, highest)
 
 
-class Run(NamedTuple):
-    """Recording reads no clock, so values count as evenly spread between two folds."""
+class ValueBatch(NamedTuple):
+    """Values recorded between two times.
+
+    They have no time stamps, so they count as evenly spread.
+    """
 
     values: Sequence[float]
     since_ns: int
     until_ns: int
     ordered: Sequence[float] | None = None
-    """The values sorted, if that has been done anyway."""
+    """The same values in ascending order, if a histogram needed them sorted anyway."""
 
     def period(self, start: int, end: int) -> _Period:
         values = self.values[start:end]
@@ -51,16 +57,18 @@ class Run(NamedTuple):
 
 
 class Extremes:
+    """The extremes of one gauge since its last export."""
+
     def __init__(self, start_ns: int) -> None:
         self._start_ns = start_ns
         self.periods: list[_Period] = []
 
-    def add(self, run: Run, shortest_ns: int) -> None:
-        width = max((run.until_ns - self._start_ns) // _PERIODS_IN_AGE, shortest_ns)
-        periods, count = self.periods, len(run.values)
-        parts = min(max((run.until_ns - run.since_ns) // width, 1), count)
+    def add(self, batch: ValueBatch, shortest_ns: int) -> None:
+        width = max((batch.until_ns - self._start_ns) // _PERIODS_IN_AGE, shortest_ns)
+        periods, count = self.periods, len(batch.values)
+        parts = min(max((batch.until_ns - batch.since_ns) // width, 1), count)
         for part in range(parts):
-            period = run.period(count * part // parts, count * (part + 1) // parts)
+            period = batch.period(count * part // parts, count * (part + 1) // parts)
             if periods and period.start_ns - periods[-1].start_ns < width:
                 periods[-1] = periods[-1].joined(period)
             else:
@@ -74,7 +82,7 @@ class Extremes:
 
 
 class Outline:
-    """The extremes of a gauge's whole life, in 8 to 16 periods of equal length once it is old."""
+    """The extremes of a gauge's whole life, in at most 16 periods of equal length."""
 
     def __init__(self, start_ns: int) -> None:
         self._start_ns, self._width_ns = start_ns, _SHORTEST_OUTLINE_NS

@@ -1,4 +1,8 @@
-"""Metric aggregation. Recording appends to a list; the arithmetic is done later, in bulk."""
+"""Aggregating metrics.
+
+Recording a value only appends it to a `Feed`. Later, the feed is folded: its values are added to
+their series in bulk.
+"""
 
 import threading
 import time
@@ -9,11 +13,12 @@ from rankscope._base.histogram import DEFAULT_BOUNDS, SECONDS_BOUNDS, Histogram,
 from rankscope._base.records import Attributes, Distribution, Exemplar, Kind, Point, Snapshot
 from rankscope._base.settings import Settings
 from rankscope._base.values import INT64
-from rankscope._telemetry.extremes import Extremes, Outline, Run
+from rankscope._telemetry.extremes import Extremes, Outline, ValueBatch
 from rankscope._telemetry.sorting import ascending
 
 _MAX_EXEMPLARS = 4
-# The periods of gauges' extremes: no shorter than this, nor more than so many a second in all.
+# A period of a gauge's extremes is at least this long. With many busy gauges the periods grow, so
+# that all gauges together make at most `_PERIODS_PER_S`.
 _SHORTEST_PERIOD_NS = 40_000_000
 _PERIODS_PER_S = 100
 _MAX_OUTLINES = 16
@@ -21,7 +26,11 @@ _folding = threading.local()
 
 
 def outside_fold(action: Callable[[], object]) -> None:
-    """For a signal handler that will wait for a flush: run now, or once the lock is let go."""
+    """Call `action` now, or after the fold that this thread is in the middle of.
+
+    A signal handler that flushes needs this, since the flush waits for the lock that the fold
+    holds.
+    """
     deferred = getattr(_folding, "deferred", None)
     if deferred is None:
         action()
@@ -29,8 +38,8 @@ def outside_fold(action: Callable[[], object]) -> None:
         deferred.append(action)
 
 
-class Series:
-    """One instrument with one set of attributes."""
+class MetricSeries:
+    """The aggregated values of one metric with one set of attributes."""
 
     def __init__(
         self,
@@ -43,7 +52,7 @@ class Series:
         self.name, self.kind, self.unit, self.attributes = name, kind, unit, attributes
         self._bounds = bounds
         self._point: Point | None = None
-        # A histogram's totals over all intervals, whatever the temporality.
+        # These totals of a histogram are never reset, even with delta temporality.
         self.lifetime_count, self.lifetime_sum = 0, 0.0
         self.extremes: Extremes | None = None
         self.restart(time.time_ns())
@@ -56,24 +65,24 @@ class Series:
         self._point = None
         self.changed = False
 
-    def add(self, run: Sequence[float]) -> None:
-        """Take in values. A histogram wants them sorted, the others in order of time."""
+    def add(self, values: Sequence[float]) -> None:
+        """Add values. A histogram needs them sorted, and the other kinds in order of time."""
         if self.kind == "histogram":
             before = self.histogram.sum
-            self.histogram.add(run)
-            self.lifetime_count += len(run)
+            self.histogram.add(values)
+            self.lifetime_count += len(values)
             self.lifetime_sum += self.histogram.sum - before
         else:
-            self.value = add_up(self.value, run) if self.kind == "counter" else run[-1]
+            self.value = add_up(self.value, values) if self.kind == "counter" else values[-1]
         self.changed = True
 
     def add_exemplar(self, exemplar: Exemplar) -> None:
-        """Keep the newest, and the slowest of the rest."""
+        """Add an exemplar, and keep only the largest of the earlier ones."""
         slowest = sorted(self._exemplars, key=lambda kept: kept.value)[1 - _MAX_EXEMPLARS :]
         self._exemplars = (*sorted(slowest), exemplar)
 
     def last_distribution(self) -> Distribution | None:
-        """The histogram as it was last read. Safe without the registry's lock."""
+        """Return the histogram as it was last read. This is safe without the registry's lock."""
         point = self._point
         return point.value if point and isinstance(point.value, Distribution) else None
 
@@ -92,9 +101,9 @@ class Series:
 
 
 class Feed:
-    """Values on their way into series. `pending.append` is atomic, so recording takes no lock."""
+    """Values that wait to be aggregated. `pending.append` is atomic, so recording takes no lock."""
 
-    def __init__(self, series: Sequence[Series], tally: Series | None) -> None:
+    def __init__(self, series: Sequence[MetricSeries], tally: MetricSeries | None) -> None:
         self.pending: list[float] = []
         self.series = series
         self.tally = tally
@@ -104,9 +113,9 @@ class Feed:
 class Registry:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._series: dict[object, Series] = {}
+        self._series: dict[object, MetricSeries] = {}
         self._feeds: list[Feed] = []
-        self._outlines: dict[Series, Outline] = {}
+        self._outlines: dict[MetricSeries, Outline] = {}
         self._shortest_period_ns = _SHORTEST_PERIOD_NS
         self._all_folded_ns = 0
         self._lock = threading.Lock()
@@ -114,16 +123,16 @@ class Registry:
         self.observers: list[Callable[[Point, Sequence[float]], None]] = []
         self._stamp_ns, self._stamped_at = time.time_ns(), time.monotonic_ns()
 
-    def series(self, name: str, kind: Kind, unit: str, attributes: Attributes) -> Series:
+    def series(self, name: str, kind: Kind, unit: str, attributes: Attributes) -> MetricSeries:
         key = (name, frozenset(attributes.items()))
         if key not in self._series:
             bounds = SECONDS_BOUNDS if unit == "s" else DEFAULT_BOUNDS
             explicit = bounds if self._settings.explicit_buckets else None
-            self._series.setdefault(key, Series(name, kind, unit, attributes, explicit))
+            self._series.setdefault(key, MetricSeries(name, kind, unit, attributes, explicit))
         return self._series[key]
 
-    def feed(self, *series: Series, tally: Series | None = None) -> Feed:
-        """A feed into `series`. The counter `tally` counts its values."""
+    def feed(self, *series: MetricSeries, tally: MetricSeries | None = None) -> Feed:
+        """Make a feed into `series`. If given, the counter `tally` counts the feed's values."""
         feed = Feed(series, tally)
         for each in series:
             if each.kind == "gauge" and each.extremes is None:
@@ -137,7 +146,7 @@ class Registry:
     def record(
         self, name: str, kind: Kind, value: float, attributes: Attributes, unit: str = ""
     ) -> None:
-        """Record one of rankscope's own counters or gauges. For values that come rarely."""
+        """Record one of rankscope's own counters or gauges, for values that come rarely."""
         self._add(self.series(name, kind, unit, attributes), [value])
 
     def fold(self, feed: Feed) -> None:
@@ -165,7 +174,7 @@ class Registry:
         self._all_folded_ns = began_ns
 
     def snapshot(self, pace: Callable[[], None], exporting: bool) -> Snapshot:
-        """Every series' reading. Under delta temporality, `exporting` starts a new interval."""
+        """Read every series. With delta temporality, `exporting` also starts a new interval."""
         points: list[Point] = []
         extremes = {}
         now = self._stamp()
@@ -181,8 +190,12 @@ class Registry:
             pace()
         return Snapshot(now, points, self._settings.delta, extremes)
 
-    def _read_extremes(self, series: Series, exporting: bool) -> list[Exemplar]:
-        """Between exports, a loss also has its outline, for a reader that skips most exports."""
+    def _read_extremes(self, series: MetricSeries, exporting: bool) -> list[Exemplar]:
+        """Return a gauge's extremes since the last export.
+
+        An interim snapshot of a loss also has its outline, so that a reader can draw the whole
+        curve without reading every export.
+        """
         if series.extremes is None:
             return []
         found, outline = series.extremes.read(), self._outlines.get(series)
@@ -194,32 +207,36 @@ class Registry:
         return found
 
     def _stamp(self) -> int:
-        """The time, but never an earlier one than before: a backend refuses such a sample.
+        """Return the time, but never an earlier one than before, which a backend would refuse.
 
-        After the clock has stepped back, stamps advance at half speed until it catches up.
+        After the clock has been set back, the result advances at half speed until the clock catches
+        up.
         """
         before, self._stamped_at = self._stamped_at, time.monotonic_ns()
         self._stamp_ns = max(time.time_ns(), self._stamp_ns + (self._stamped_at - before) // 2)
         return self._stamp_ns
 
     def _fold(self, feed: Feed) -> None:
-        run = feed.pending[:]
-        if not run:
+        values = feed.pending[:]
+        if not values:
             return
-        del feed.pending[: len(run)]
+        del feed.pending[: len(values)]
         now, ordered = time.time_ns(), None
         since, feed.folded_ns = min(max(feed.folded_ns, self._all_folded_ns), now), now
         if any(series.kind == "histogram" for series in feed.series):
-            ordered = ascending(run) if feed.tally else sorted(run)  # Calls' times are all floats.
+            # Only `@prof`'s feeds have a tally, and their values are all floats.
+            ordered = ascending(values) if feed.tally else sorted(values)
         for series in feed.series:
-            self._add(series, ordered if ordered and series.kind == "histogram" else run)
+            self._add(series, ordered if ordered and series.kind == "histogram" else values)
             if series.extremes:
-                series.extremes.add(Run(run, since, now, ordered), self._shortest_period_ns)
+                series.extremes.add(
+                    ValueBatch(values, since, now, ordered), self._shortest_period_ns
+                )
         if feed.tally:
-            self._add(feed.tally, [len(run)])
+            self._add(feed.tally, [len(values)])
 
-    def _add(self, series: Series, run: Sequence[float]) -> None:
-        series.add(run)
+    def _add(self, series: MetricSeries, values: Sequence[float]) -> None:
+        series.add(values)
         self.changed = True
         for observe in self.observers:
-            observe(Point(series.name, series.kind, series.unit, series.attributes, 0, 0), run)
+            observe(Point(series.name, series.kind, series.unit, series.attributes, 0, 0), values)

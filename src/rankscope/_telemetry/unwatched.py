@@ -1,4 +1,4 @@
-"""A process that no supervisor watches: it finds out its own rank, and records its own end."""
+"""Finding the rank and recording the uncaught error of a process that has no supervisor."""
 
 import os
 import sys
@@ -12,6 +12,7 @@ from rankscope._base.interpreter import exceptions, patching
 from rankscope._base.job import identity, launch
 from rankscope._base.records import ERROR
 from rankscope._base.state import process
+from rankscope._telemetry.state import running
 
 
 def follow() -> None:
@@ -29,7 +30,7 @@ def _is_unwatched() -> bool:
 
 
 def find_group(pace: object = None) -> None:
-    """`mp.spawn` and Lightning give a rank its number only as they make the process group."""
+    """Learn the rank from torch's process group: `mp.spawn` and Lightning set no `RANK`."""
     c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
     if process.group is None and hasattr(c10d, "new_group") and _is_unwatched():
         with Guard("finding this process's rank"):
@@ -42,11 +43,12 @@ def _on_group(group: Any) -> None:
     if group is None or process.group is not None:
         return
     process.group = (group.rank(), group.size())
-    if process.pipeline and _is_unwatched():
-        process.pipeline.find_place()
+    if running.pipeline and _is_unwatched():
+        running.pipeline.find_place()
 
 
 def _on_format(*args: Any, **kwargs: Any) -> None:
+    """Record the error that `mp.spawn` has caught, as it formats the traceback."""
     error = sys.exc_info()[1]
     if error and error.__traceback__ and launch.is_spawn_entry(error.__traceback__.tb_frame):
         _record(error)
@@ -58,7 +60,7 @@ def _on_exit(fatal_signal: int | None) -> None:
 
 
 def _record(error: BaseException) -> None:
-    pipeline = process.active
+    pipeline = running.active
     if pipeline and _is_unwatched() and names.RANK in pipeline.identity.attributes:
         body, facts = pipeline.cleaner.text(describe(error)), exceptions.attributes(error)
         pipeline.send_event(

@@ -22,7 +22,7 @@ from rankscope._model.command import LeaderAddress, Order, Request, Stage, Super
 from rankscope._model.command_parent import Ancestor
 from rankscope._probes import worker
 from rankscope._probes.channel import send_request
-from rankscope._telemetry import runtime
+from rankscope._telemetry import exits, runtime
 
 _LEADER_KEY = "rankscope/leader"
 _REPLY_S, _LOOK_UP_S = 3.0, 30.0
@@ -136,7 +136,7 @@ class SupervisorClient:
         self._ask(request, 0 if is_command and stage < Stage.TRAINING else _REPLY_S)
         if stage >= Stage.TRAINING:
             identity.become("worker")
-            if process.settings is None:
+            if not runtime.settled():
                 runtime.start_for_job()
             else:
                 _refresh_resource()
@@ -176,7 +176,7 @@ class SupervisorClient:
         found = None
         with suppress(RuntimeError, ValueError, codec.Invalid):  # The group's store may be gone.
             while found is None and time.monotonic() < deadline:
-                if (store := _default_store()) is None or process.exit_deadline:
+                if (store := _default_store()) is None or exits.is_exiting():
                     break
                 if store.check([_LEADER_KEY]):
                     found = codec.from_json(LeaderAddress, store.get(_LEADER_KEY))
@@ -196,8 +196,8 @@ class SupervisorClient:
         if self._has_joined or not (self._address and (assigned := identity.assignment())):
             return
         root = os.environ.get(ROOT_VARIABLE)
-        if process.worker:
-            process.worker.detach()
+        if worker.current:
+            worker.current.detach()
         with Guard("flushing"):
             runtime.shutdown()
         reply = self._ask(command.AgentStarted(os.getpid(), [inode(1), inode(2)]))
