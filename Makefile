@@ -3,7 +3,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO := rankscope-runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test test-slow test-gpu lint backends dashboards bench faults peers launchers compat scale soak smoke
+# The tests start thousands of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo check test test-slow test-gpu lint backends dashboards bench faults peers launchers compat scale soak smoke
 
 # One stamp per extra: `make demo` need not install the test tools.
 $(VENV)/.with-%: pyproject.toml
@@ -17,6 +20,9 @@ demo: $(VENV)/.with-demo
 		--standalone --nproc-per-node 2 --max-restarts 1 examples/train.py --crash-at 120
 	@echo
 	$(BIN)/rankscope report $(DEMO) --html $(DEMO)/report.html
+
+check: $(VENV)/.with-dev
+	$(BIN)/pytest -n 2 -q tests/unit
 
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2

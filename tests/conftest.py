@@ -12,17 +12,27 @@ import rankscope
 from rankscope._base import errors, state
 from rankscope._instruments import handlers, sites
 from rankscope.testing import capture
-from support import environment, is_foreign, loopback, source
+from support import PROTOCOLS, QUICK_IMPORTS, environment, is_foreign, loopback, source
 from support.collector import Collector, Rotel
 from support.jobs import Job
 from support.networks import Networks
+
+pytest_plugins = ["support.swallowed"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _quick_imports():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(QUICK_IMPORTS))
+        yield
+
+
 @pytest.fixture(autouse=True)
-def _fresh_process_state(monkeypatch):
+def _fresh_process_state(monkeypatch, no_swallowed_errors):
+    """It depends on that check so that the check comes after this shutdown."""
     for name in filter(is_foreign, list(os.environ)):
         monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "127.0.0.0/8,localhost")
@@ -55,7 +65,7 @@ def collector(collectors):
     return collectors().start()
 
 
-@pytest.fixture(params=["http/protobuf", "grpc"])
+@pytest.fixture(params=PROTOCOLS)
 def protocol(request):
     return request.param
 

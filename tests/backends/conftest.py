@@ -8,7 +8,7 @@ from uuid import UUID
 import pytest
 
 from rankscope._base import names
-from support import ROOT, backend, until
+from support import QUICK_IMPORTS, ROOT, backend, until
 from support.fake_nvml import FakeNvml
 from support.jobs import Job
 
@@ -29,7 +29,7 @@ def eventful(tmp_path_factory):
             Path(__file__).with_name("job_on_gpus.py"),
             OTEL_METRIC_EXPORT_INTERVAL=int(EXPORT_INTERVAL_S * 1000),
             RANKSCOPE_HANG_TIMEOUT=4,
-            PYTHONPATH=f"{nvml.folder}:{ROOT}/tests:{ROOT}/tests/support",
+            PYTHONPATH=f"{nvml.folder}:{ROOT}/tests:{ROOT}/tests/support:{QUICK_IMPORTS}",
         )
 
         def moment_of(name, where=None):

@@ -93,6 +93,7 @@ def test_a_passing_refusal_is_retried_and_a_final_one_is_not(webhook):
     assert process.warned == {("webhook", True), ("webhook", False)}
 
 
+@pytest.mark.slow
 def test_a_hang_across_two_networks_ends_in_a_restart_and_a_finished_job(job, networks):
     variables = {"RANKSCOPE_ON_HANG": "fail", "RANKSCOPE_HANG_TIMEOUT": 5}
     variables |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}

@@ -18,7 +18,7 @@ CASES = (
         for name in SLOW_ON_ANY_TORCH
     ),
     *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW),
-    pytest.param("invented/all_fail_alike", marks=pytest.mark.compat),
+    pytest.param("invented/all_fail_alike", marks=[pytest.mark.slow, pytest.mark.compat]),
     "healthy/alarming_text",
 )
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support import BIN, ROOT, backend, cli, free_address, run, until, warnings_in
+from support import BIN, QUICK_IMPORTS, ROOT, backend, cli, free_address, run, until, warnings_in
 from support.jobs import FAULTY, RANKSCOPE_RUN, outcomes, trace_shape
 
 TORCHRUN = (BIN / "torchrun",)
@@ -115,9 +115,9 @@ def test_an_exception_with_a_restart_while_the_collector_never_answers(job, sile
 @pytest.mark.parametrize(
     ("fault", "cause", "detail"),
     [
-        ("SIGKILL", "signal", "SIGKILL"),
+        pytest.param("SIGKILL", "signal", "SIGKILL", marks=pytest.mark.slow),
         ("segfault", "signal", "SIGSEGV"),
-        ("exit", "exit", "exit code 3"),
+        pytest.param("exit", "exit", "exit code 3", marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.compat
@@ -172,7 +172,7 @@ def test_a_node_stuck_in_rendezvous_shows_at_once(job, collector, static):
     assert outcomes(job.report()) == ["cancelled"]
 
 
-@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("static", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.compat
 def test_two_agents_with_a_failure_on_one(job, static):
     arguments = [FAULTY, "--fault=raise", "--rank=1", "--once"]
@@ -260,7 +260,7 @@ def test_no_python_through_torchruns_logs_specs_option(job):
     assert trace_shape(job.telemetry())["job/attempt 0/node 0/rank 0/rank 0 failed"] == 1
 
 
-@pytest.mark.parametrize("start_method", ["spawn", "fork"])
+@pytest.mark.parametrize("start_method", [pytest.param("spawn", marks=pytest.mark.slow), "fork"])
 @pytest.mark.compat
 def test_a_function_entry_point(job, start_method):
     code = f"""
@@ -275,7 +275,10 @@ if __name__ == "__main__":
     )
     assert elastic_launch(config, main)("--fault=raise", "--once", "--prof") == {{0: 0, 1: 1}}
 """
-    variables = {"PYTHONPATH": FAULTY.parent, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+    variables = {
+        "PYTHONPATH": f"{FAULTY.parent}:{QUICK_IMPORTS}",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1,
+    }
     agent = job.start([sys.executable, script(job, code)], **variables)
     assert agent.wait() == 0
     assert outcomes(job.report()) == ["succeeded", ("failed", 1, "exception"), ("succeeded",)]
@@ -301,7 +304,11 @@ os.write(2, f"\r{rank}: 10%\r{rank}: \x1b[32m100%\x1b[0m\n".encode())
 
 
 @pytest.mark.parametrize(
-    "options", [[], ["--tee=1", "--redirects=0:2", "--local-ranks-filter=0,1"]]
+    "options",
+    [
+        pytest.param([], marks=pytest.mark.slow),
+        ["--tee=1", "--redirects=0:2", "--local-ranks-filter=0,1"],
+    ],
 )
 def test_the_console_shows_what_torchrun_shows_and_everything_is_exported(job, options):
     def console(launcher):
@@ -369,6 +376,7 @@ def test_an_unwritable_journal_leaves_the_job_running_and_explained(job, collect
     assert collector.events("rankscope.worker.exception") and collector.events("rankscope.job.end")
 
 
+@pytest.mark.slow
 def test_the_example_job_shows_and_exports_each_line_once(job):
     agent = job.node(ROOT / "examples/train.py", "--epochs=2", "--delay=0")
     assert agent.wait() == 0
@@ -383,6 +391,7 @@ def test_wrong_arguments_get_torchruns_own_error():
     assert "expected one argument" in ours.stderr
 
 
+@pytest.mark.slow
 def test_a_worker_may_take_its_time_over_a_forwarded_signal(job):
     code = """
 import time
@@ -403,6 +412,7 @@ except KeyboardInterrupt:
     assert "saved" in agent.stdout and outcomes(job.report()) == ["cancelled", ("cancelled",)]
 
 
+@pytest.mark.slow
 def test_a_victim_that_catches_its_error_and_exits_is_not_blamed(job):
     code = """
 import sys, traceback, faulty_job
@@ -447,6 +457,7 @@ def etcd(tmp_path):
         server.kill()
 
 
+@pytest.mark.slow
 def test_nodes_that_meet_through_etcd_share_one_job_and_one_trace(job, etcd):
     host = etcd.partition(":")[0]
     place = ["--rdzv-backend=etcd-v2", f"--rdzv-endpoint={etcd}", f"--local-addr={host}"]

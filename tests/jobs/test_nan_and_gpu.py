@@ -2,7 +2,7 @@
 
 from uuid import UUID
 
-from support import ROOT, until
+from support import QUICK_IMPORTS, ROOT, until
 from support.fake_nvml import FakeNvml
 from support.jobs import outcomes
 
@@ -11,7 +11,8 @@ def test_a_nans_origin_and_a_gpus_error_are_named_live_and_in_the_report(job):
     # NVML numbers them the other way round.
     uuids = [f"GPU-{UUID(int=0xABC0 + device)}" for device in (2, 1, 0)]
     driver = FakeNvml(job.folder / "driver", uuids)
-    script, path = ROOT / "tests/support/diverging_job.py", f"{driver.folder}:{ROOT / 'tests'}"
+    script = ROOT / "tests/support/diverging_job.py"
+    path = f"{driver.folder}:{ROOT / 'tests'}:{QUICK_IMPORTS}"
     agent = job.node(script, workers=3, PYTHONPATH=path)
     agent.wait_for("the loss became nan at step 7 on rank 1 on host")
     until(lambda: driver.is_listening(0))

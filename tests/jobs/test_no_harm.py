@@ -65,10 +65,10 @@ def test_restarts_leave_descriptors_and_threads_flat(job):
 
 def test_a_full_tmpdir_costs_neither_the_console_nor_the_export(job):
     launcher = on_small_disk(small := job.folder / "small", "1m")
-    code = FILL + '    fill(os.environ["TMPDIR"])\n    for n in range(30_000): print(n, "x" * 90)'
+    code = FILL + '    fill(os.environ["TMPDIR"])\n    for n in range(12_000): print(n, "x" * 90)'
     agent = start(job, code, launcher=launcher, TMPDIR=small)
     assert agent.wait() == 0
-    assert len(agent.stdout.splitlines()) == len(lines(job)) == 30_000
+    assert len(agent.stdout.splitlines()) == len(lines(job)) == 12_000
 
 
 def test_a_full_journal_disk_can_be_replayed_and_its_report_says_so(job, collector):

@@ -10,13 +10,14 @@ import sys
 import termios
 import textwrap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
 import pytest
 
-from support import BIN, ROOT, environment, free_address, until
+from support import BIN, QUICK_IMPORTS, ROOT, environment, free_address, quick_among, until
 
 # A shell that runs the tests in the background has them ignore these.
 WITH_DEFAULT_SIGNALS = (
@@ -38,6 +39,7 @@ class Awkward(NamedTuple):
     """Called with the run once the job has printed `ready`."""
     terminal: bool = False
     stdin: bytes = b""
+    python_path: object = ""
 
 
 class Run:
@@ -52,7 +54,11 @@ class Run:
             [sys.executable, "-c", WITH_DEFAULT_SIGNALS, *command],
             cwd=folder,
             env=environment(
-                OMP_NUM_THREADS=1, TMPDIR=folder.parent, COLUMNS="", PYTHONUNBUFFERED=""
+                OMP_NUM_THREADS=1,
+                TMPDIR=folder.parent,
+                COLUMNS="",
+                PYTHONUNBUFFERED="",
+                PYTHONPATH=job.python_path,
             ),
             stdin=subprocess.PIPE,
             stdout=ends["out"][1],
@@ -82,7 +88,8 @@ class Run:
         for reader in self._readers:
             reader.join(60)
             assert not reader.is_alive(), "something still holds the console"
-        return status, self.raw["out"], _without_launchers_own(self.raw["err"])
+        out, err = (raw.replace(bytes(self.folder.parent), b"/run") for raw in self.raw.values())
+        return status, out, _without_launchers_own(err)
 
     def kill(self):
         for process in self.family:
@@ -342,7 +349,7 @@ JOBS = {
         1,
     ),
     "uses what we patch in odd ways": Awkward(
-        (ROOT / "tests/support/odd_python.py").read_text(), "all joined"
+        (ROOT / "tests/support/odd_python.py").read_text(), "all joined", python_path=QUICK_IMPORTS
     ),
     "is run by path, in a spawned process": Awkward(
         "print('out'); print('err', file=sys.stderr); os.system('echo shell')",
@@ -360,27 +367,31 @@ JOBS = {
 }
 
 
-def compare(job, plain, observed, tmp_path):
-    """Run it both ways, and return the exit status that they share."""
-    code, outcomes = "import os, signal, sys, threading, time\n" + textwrap.dedent(job.code), []
-    for name, command in {"plain": plain, "observed": observed}.items():
-        folder = tmp_path / "job"
-        for file, text in (job.files | {"job.py": code}).items():
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (folder / file).write_text(text)
-        run = Run(command, job, folder)
-        try:
-            if job.when_ready:
-                run.wait_for("ready")
-                job.when_ready(run)
-            outcomes.append(run.finish())
-        finally:
-            run.kill()
-        folder.rename(tmp_path / name)
-    status, out, err = outcomes[0]
-    assert job.shows in out.decode("latin-1") + err, err
-    assert outcomes[1] == outcomes[0]
+def outcome_of(job, command, folder):
+    code = "import os, signal, sys, threading, time\n" + textwrap.dedent(job.code)
+    for file, text in (job.files | {"job.py": code}).items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_text(text)
+    run = Run(command, job, folder)
+    try:
+        if job.when_ready:
+            run.wait_for("ready")
+            job.when_ready(run)
+        outcome = run.finish()
+    finally:
+        run.kill()
     assert not re.search(rb"rankscope: (?!job |attempt ).* failed: ", run.raw["err"])
+    return outcome
+
+
+def compare(job, plain, observed, tmp_path):
+    """Run it both ways at once, and return the exit status that they share."""
+    with ThreadPoolExecutor() as pool:
+        expected = pool.submit(outcome_of, job, plain, tmp_path / "plain/job")
+        actual = outcome_of(job, observed, tmp_path / "observed/job")
+    status, out, err = expected.result()
+    assert job.shows in out.decode("latin-1") + err, err
+    assert actual == (status, out, err)
     return status
 
 
@@ -389,7 +400,21 @@ def torchrun(job, *program):
     return [*program, f"--master-addr={host}", f"--master-port={port}", *job.options]
 
 
-@pytest.mark.parametrize("name", JOBS)
+# `make test` runs these under torchrun, whose start takes seconds, and the others under `exec`.
+QUICK_UNDER_TORCHRUN = (
+    "bytes that are no text",
+    "sees no module that it did not import",
+    "saves slowly, with the GIL held",
+    "Ctrl-C",
+    "its agent is killed",
+    "the relay is killed",
+    "runs on a terminal",
+    "is run by path, in a spawned process",
+    "is teed and restarted",
+)
+
+
+@pytest.mark.parametrize("name", quick_among(JOBS, *QUICK_UNDER_TORCHRUN))
 def test_the_job_ends_and_prints_as_it_does_under_torchrun(name, tmp_path):
     job = JOBS[name]
     plain, observed = torchrun(job, BIN / "torchrun"), torchrun(job, BIN / "rankscope", "run")
@@ -429,14 +454,13 @@ EXEC_JOBS = {name: job for name, job in JOBS.items() if not name.startswith(NEED
         shell='trap "" HUP; exec "$@"',
     ),
     "dies of a signal": Awkward('print("last"); os.kill(os.getpid(), signal.SIGUSR2)', "last"),
-    "raises under mp.spawn": Awkward(SPAWNS, "ProcessRaisedException"),
+    "raises under mp.spawn": Awkward(SPAWNS, "ProcessRaisedException", python_path=QUICK_IMPORTS),
 }
 EXEC = [BIN / "rankscope", "exec"]
 
 
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=pytest.mark.slow) if "saves slowly" in n else n for n in EXEC_JOBS],
+    "name", quick_among(EXEC_JOBS, *EXEC_JOBS.keys() - {"saves slowly, with the GIL held"})
 )
 def test_the_command_ends_and_prints_under_exec_as_it_does_alone(name, tmp_path):
     job = EXEC_JOBS[name]
@@ -447,6 +471,7 @@ def test_the_command_ends_and_prints_under_exec_as_it_does_alone(name, tmp_path)
     compare(job, python, [*EXEC, *python], tmp_path)
 
 
+@pytest.mark.slow
 def test_torchrun_ends_and_prints_under_exec_as_it_does_alone(tmp_path):
     job = JOBS["Ctrl-C"]
     plain, observed = torchrun(job, BIN / "torchrun"), torchrun(job, *EXEC, BIN / "torchrun")

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from rankscope._base import names
-from support import cli
+from support import QUICK_IMPORTS, cli
 from support.jobs import FAULTY, beside_torchrun
 
 TIMED, STEPPING, DEVICE = (FAULTY.with_name(f"{n}_job.py") for n in ("timed", "stepping", "device"))
@@ -54,8 +54,9 @@ def test_each_phase_is_measured_and_a_late_rank_is_charged_for_its_delay(job):
     assert {span.name for span in children} == set(names.PHASES)
 
 
+@pytest.mark.slow
 def test_on_a_gpu_phases_and_stragglers_go_by_the_devices_clock(job):
-    agent = job.node(DEVICE, PYTHONPATH=DEVICE.parents[1])
+    agent = job.node(DEVICE, PYTHONPATH=f"{DEVICE.parents[1]}:{QUICK_IMPORTS}")
     assert agent.wait() == 0 and "VIOLATION" not in agent.stderr, agent.stderr
     report = job.report()
     assert [each["ranks"] for each in stragglers(report)] == [[1]]

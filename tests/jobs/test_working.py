@@ -13,8 +13,10 @@ STRICT = {"RANKSCOPE_HANG_TIMEOUT": TIMEOUT_S, "RANKSCOPE_ON_HANG": "fail"}
 @pytest.mark.parametrize(
     "parts",
     [
-        ("accumulation", "evaluation", "suspension"),
-        pytest.param(("slow_steps", "reading", "one_long_pass"), marks=pytest.mark.slow),
+        ("accumulation", "suspension"),
+        pytest.param(
+            ("evaluation", "slow_steps", "reading", "one_long_pass"), marks=pytest.mark.slow
+        ),
     ],
     ids=" ".join,
 )

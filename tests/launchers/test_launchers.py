@@ -14,8 +14,8 @@ from support.launched import EXEC, FAULTS, JOBS, PYTHON, check, mpirun, variable
 on_request = pytest.mark.launchers
 
 
-def faults(*quick):
-    marked = [pytest.param(each, marks=() if each in quick else on_request) for each in FAULTS]
+def faults(usual, marks=()):
+    marked = [pytest.param(each, marks=marks if each == usual else on_request) for each in FAULTS]
     return pytest.mark.parametrize("fault", marked)
 
 
@@ -30,7 +30,7 @@ def test_mp_with_forks_and_a_rank_that_is_killed(job):
     assert "killed by SIGKILL" in check(job, "kill", rank=0)["headlines"][0]
 
 
-@faults("crash")
+@faults("crash", pytest.mark.slow)
 def test_accelerate(job, fault):
     given = variables(fault)
     meeting = [

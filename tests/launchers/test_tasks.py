@@ -91,6 +91,7 @@ def test_the_verdict_comes_while_the_other_ranks_still_wait(job):
     assert outcomes(job.report()) == ["failed", ("failed", 1, "exit")]
 
 
+@pytest.mark.slow
 def test_a_task_that_is_killed_with_its_supervisor_is_a_lost_node(job):
     first, second = start_tasks(job, PYTHON, JOBS / "plain.py", "straggler", 9, **share_folder(job))
     second.wait_for("is training")
@@ -187,6 +188,7 @@ def test_with_only_the_library_a_call_that_raised_is_shown_though_it_was_caught(
     assert "rank 3: parse raised ValueError: invalid literal" in cli("report", tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_a_task_that_is_still_preparing_when_the_others_join_takes_its_place_later(job):
     posted = f"{job.folder}/shared/.tasks/*/*.0.1"  # Task 1's status, in attempt 0.
     begun = f"import glob, time\nwhile not glob.glob('{posted}'): time.sleep(0.1)"
@@ -213,7 +215,13 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("caller", ["ranks", pytest.param("parent", marks=pytest.mark.launchers)])
+@pytest.mark.parametrize(
+    "caller",
+    [
+        pytest.param("ranks", marks=pytest.mark.slow),
+        pytest.param("parent", marks=pytest.mark.launchers),
+    ],
+)
 def test_watch_before_the_group_is_made_under_mp_spawn(job, caller):
     (script := job.folder / "job.py").write_text(WATCHED)
     job.start([PYTHON, script, "crash", 1, caller], **variables())

@@ -9,7 +9,7 @@ from opentelemetry.sdk.logs.export import InMemoryLogRecordExporter
 
 import rankscope
 from rankscope import Event, EventSource
-from support import BIN, ROOT, free_address, python, run, until, warnings_in
+from support import BIN, PROTOCOLS, ROOT, free_address, python, quick_among, run, until, warnings_in
 from support.telemetry import Telemetry
 
 EVERYTHING = """
@@ -276,6 +276,7 @@ def test_the_example_job_shows_its_telemetry_on_the_console():
             assert f"rank {rank} {item}" in shown
 
 
+@pytest.mark.parametrize("protocol", quick_among(PROTOCOLS, "grpc"))
 def test_the_example_job_reaches_a_real_collector(rotel, collector, protocol):
     torchrun_example(**rotel.env(protocol))
     until(lambda: len(collector.logs) == 8 and collector.calls("__main__.train_step") == 200)

@@ -2,25 +2,36 @@
 
 import signal
 import sys
+from itertools import product
 
 import psutil
 import pytest
 
 import rankscope
 from rankscope._base.errors import Guard
-from support import free_address, python, run, source, until, warnings_in
+from support import PROTOCOLS, free_address, python, quick_among, run, source, until, warnings_in
 from support.telemetry import dumped
 
 # A loaded machine must not turn a slow delivery into a failed test.
 PATIENT = {"RANKSCOPE_SHUTDOWN_TIMEOUT": 60, "OTEL_METRIC_EXPORT_INTERVAL": 3_600_000}
+MODES = ("journal", "direct")
 
 
-@pytest.fixture(params=["journal", "direct"])
+@pytest.fixture(params=MODES)
 def mode(request, tmp_path):
     return {"RANKSCOPE_DIR": tmp_path / "journal"} if request.param == "journal" else {}
 
 
-@pytest.mark.parametrize("collector_is", ["refusing", "silent"])
+@pytest.mark.parametrize(
+    ("protocol", "mode", "collector_is"),
+    quick_among(
+        product(PROTOCOLS, MODES, ("refusing", "silent")),
+        ("http/protobuf", "journal", "silent"),
+        ("http/protobuf", "direct", "refusing"),
+        ("grpc", "direct", "silent"),
+    ),
+    indirect=["protocol", "mode"],
+)
 def test_exit_waits_for_one_deadline_in_all(silent_url, protocol, mode, collector_is):
     """Adds up the waits that exit asks for, which no load on this machine can inflate."""
     script = """
@@ -62,6 +73,7 @@ def test_flush_and_shutdown_give_up_on_a_silent_port_and_say_so(silent_url, prot
     assert rankscope.shutdown(0.1) is False
 
 
+@pytest.mark.parametrize("mode", quick_among(MODES, "direct"), indirect=True)
 def test_memory_stays_flat_against_a_silent_collector_and_the_loss_is_counted(silent_url, mode):
     script = """
         import psutil
@@ -186,7 +198,15 @@ def test_terminating_a_child_at_once_never_kills_the_parent(tmp_path):
     python(script, RANKSCOPE_DIR=tmp_path)
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.parametrize(
+    ("protocol", "mode", "start_method"),
+    quick_among(
+        product(PROTOCOLS, MODES, ("fork", "spawn")),
+        ("http/protobuf", "journal", "spawn"),
+        ("grpc", "direct", "fork"),
+    ),
+    indirect=["protocol", "mode"],
+)
 def test_a_dataloaders_workers_give_exact_counts(
     collectors, protocol, mode, tmp_path, start_method
 ):
@@ -222,12 +242,7 @@ def test_a_dataloaders_workers_give_exact_counts(
 
 @pytest.mark.parametrize(
     ("protocol", "mode"),
-    [
-        ("http/protobuf", "journal"),
-        ("grpc", "direct"),
-        pytest.param("http/protobuf", "direct", marks=pytest.mark.slow),
-        pytest.param("grpc", "journal", marks=pytest.mark.slow),
-    ],
+    quick_among(product(PROTOCOLS, MODES), ("http/protobuf", "journal")),
     indirect=True,
 )
 def test_200_forks_under_threaded_load_neither_deadlock_nor_miscount(collectors, protocol, mode):

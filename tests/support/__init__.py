@@ -14,6 +14,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+QUICK_IMPORTS = ROOT / "tests/support/quick_imports"
+"""It is the tests' PYTHONPATH. A slow job that sets its own adds this folder to it."""
+PROTOCOLS = ("http/protobuf", "grpc")
 _FOREIGN = ("OTEL_", "RANKSCOPE_", "_RANKSCOPE", "SLURM_", "TORCHELASTIC_", "TRACEPARENT")
 _hosts = itertools.count()
 
@@ -46,8 +49,21 @@ def until(condition, timeout=90):
     return result
 
 
+def quick_among(cases, *quick):
+    """Parameters of which `make test` runs only the `quick` ones, and `make test-slow` the rest."""
+    cases = list(cases)
+    assert all(each in cases for each in quick)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in quick else pytest.mark.slow,
+        )
+        for case in cases
+    ]
+
+
 def is_foreign(variable):
-    return variable.startswith(_FOREIGN)
+    return variable.startswith(_FOREIGN) and variable != "_RANKSCOPE_ERROR_LOG"
 
 
 def environment(**variables):

@@ -1,8 +1,11 @@
 """How rankscope's own trouble is kept from the job: contained, counted and reported once."""
 
 import logging
+import os
 import signal
 import threading
+import traceback
+from contextlib import suppress
 from types import TracebackType
 
 from rankscope._base.console import say
@@ -11,6 +14,8 @@ from rankscope._base.state import process
 from rankscope._base.text import printable
 
 THREAD_PREFIX = "rankscope-"
+ERROR_LOG_VARIABLE = "_RANKSCOPE_ERROR_LOG"
+"""Names a file that gets every contained error with its traceback. The test suite reads it."""
 _MAX_WARNINGS = 200
 
 
@@ -68,7 +73,12 @@ def describe(error: BaseException) -> str:
 
 def contain(activity: str, error: Exception) -> None:
     reraise_signal(error)
-    warn_once(f"{activity} failed: {describe(error)}", key=activity)
+    message = f"{activity} failed: {describe(error)}"
+    if path := os.environ.get(ERROR_LOG_VARIABLE):
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        with suppress(OSError), open(path, "ab", buffering=0) as log:
+            log.write(f"{message}\n{frames}\0".encode(errors="replace"))
+    warn_once(message, key=activity)
 
 
 class Guard:
