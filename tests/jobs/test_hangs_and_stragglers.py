@@ -78,12 +78,10 @@ def test_without_the_flight_recorder_the_verdict_rests_on_stacks_and_says_so(job
 SLOW = ["--ddp", "--prof", "--steps=1000000", "--slowdown=1", "--load-s=0.02", "--compute-s=0.02"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "options", "nodes"),
-    [
-        ("load", [], 1),
-        pytest.param("compute", ["--batch-norm", "--accumulate=2"], 2, marks=pytest.mark.slow),
-    ],
+    [("load", [], 1), ("compute", ["--batch-norm", "--accumulate=2"], 2)],
 )
 def test_a_straggler_is_named_with_its_slow_function(job, function, options, nodes):
     arguments = [FAULTY, f"--fault=slow-{function}", "--rank=1", *SLOW, *options]

@@ -191,6 +191,7 @@ ctypes.string_at(0) if rank == 1 else threading.Event().wait()
 """
 
 
+@pytest.mark.slow
 def test_a_segfault_has_its_own_thread_as_evidence_and_no_unrelated_value(browser, job):
     (script := job.folder / "train.py").write_text(SEGFAULT)
     job.node(script, workers=3)

@@ -460,7 +460,7 @@ EXEC = [BIN / "rankscope", "exec"]
 
 
 @pytest.mark.parametrize(
-    "name", quick_among(EXEC_JOBS, *EXEC_JOBS.keys() - {"saves slowly, with the GIL held"})
+    "name", quick_among(EXEC_JOBS, *(n for n in EXEC_JOBS if "saves slowly" not in n))
 )
 def test_the_command_ends_and_prints_under_exec_as_it_does_alone(name, tmp_path):
     job = EXEC_JOBS[name]

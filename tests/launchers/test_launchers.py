@@ -80,7 +80,7 @@ def test_lightning(job, fault, strategy):
         assert b"rankscope" not in saved.read_bytes().lower().replace(bytes(job.folder), b"")
 
 
-@faults("crash")
+@faults("crash", pytest.mark.slow)
 def test_open_mpi(job, networks, fault):
     job.start(
         [*networks.one(), *mpirun(2), *EXEC, PYTHON, JOBS / "plain.py", fault, 1],

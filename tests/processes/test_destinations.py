@@ -165,6 +165,7 @@ def test_the_stock_exporters_work_as_a_registered_destination(collector):
     assert (len(collector.logs), len(collector.spans), collector.calls("work")) == (1, 2, 1)
 
 
+@pytest.mark.swallows("exporting logs to 'broken'")
 def test_an_exporter_that_raises_is_contained_reported_once_and_counted():
     result = python("""
         class Broken:

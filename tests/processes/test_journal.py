@@ -34,11 +34,12 @@ def journal(tmp_path):
     return tmp_path / "j"
 
 
-def test_sigkill_at_50_random_moments_loses_no_event_whose_record_returned(
-    tmp_path, spawn, collector
+@pytest.mark.parametrize("trials", [10, pytest.param(50, marks=pytest.mark.slow)])
+def test_sigkill_at_random_moments_loses_no_event_whose_record_returned(
+    tmp_path, spawn, collector, trials
 ):
     draw, returned = random.Random(3), {}
-    for trial in range(50):
+    for trial in range(trials):
         process = spawn(
             f"""
             for n in range(10**9):

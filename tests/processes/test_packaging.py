@@ -49,10 +49,12 @@ def try_the_commands(venv, folder):
     assert "job.py" in (folder / "page.html").read_text()
 
 
-def test_a_wheel_and_a_git_url_both_export_without_torch_and_run_with_it(
-    sources, collector, tmp_path
-):
-    run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, sources])
+@pytest.mark.parametrize("kind", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_an_install_exports_without_torch_and_runs_with_it(sources, collector, tmp_path, kind):
+    origin = f"git+file://{sources}"
+    if kind == "wheel":
+        run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, sources])
+        [origin] = tmp_path.glob("*.whl")
     run([sys.executable, "-m", "venv", tmp_path / "venv"])
     programs = tmp_path / "venv/bin"
     script = source("""
@@ -61,13 +63,10 @@ def test_a_wheel_and_a_git_url_both_export_without_torch_and_run_with_it(
         assert pathlib.Path(rankscope.__file__).with_name("py.typed").exists()
         prof(abs, name="work")(1)
     """)
-    for count, origin in enumerate((*tmp_path.glob("*.whl"), f"git+file://{sources}"), 1):
-        pip = [programs / "pip", "--quiet"]
-        run([*pip, "uninstall", "--yes", "rankscope"])
-        run([*pip, "install", "--no-compile", origin])
-        run([programs / "python", "-c", script], cwd=tmp_path, **collector.env)
-        assert collector.calls("work") == count
-        try_the_commands(tmp_path / "venv", tmp_path / f"work{count}")
+    run([programs / "pip", "--quiet", "install", "--no-compile", origin])
+    run([programs / "python", "-c", script], cwd=tmp_path, **collector.env)
+    assert collector.calls("work") == 1
+    try_the_commands(tmp_path / "venv", tmp_path / "work")
 
     refused = run([programs / "rankscope", "run", "train.py"], check=False, cwd=tmp_path)
     assert refused.returncode == 2 and "pip install torch" in refused.stderr

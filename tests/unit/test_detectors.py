@@ -521,6 +521,7 @@ def test_an_exception_that_ends_training_as_planned_is_no_fault(message, warns):
 # The frame
 
 
+@pytest.mark.swallows("the .* detector failed: ZeroDivisionError")
 def test_a_detector_that_fails_costs_only_itself(monkeypatch, caplog):
     monkeypatch.setattr(detectors, "CAUSES", [lambda evidence: 1 / 0, *detectors.CAUSES])
     assert first([rank(0, queued(1)), rank(1, queued(1)), rank(2, queued(0))]).ranks == [2]

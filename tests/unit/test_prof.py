@@ -387,6 +387,7 @@ def test_endless_names_share_an_overflow_name(captured, monkeypatch, caplog):
     assert len(caplog.records) == 1
 
 
+@pytest.mark.swallows("metric handler Broken")
 def test_a_handler_that_raises_is_contained_and_reported_once(caplog):
     class Broken(metrics.MetricHandler):
         def emit(self, metric_data):

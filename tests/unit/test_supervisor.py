@@ -220,6 +220,7 @@ def test_what_a_node_posts_is_masked_in_every_part():
     assert "/***/a.py" in node.link.store["1"] and token not in repr(node.link.store)
 
 
+@pytest.mark.swallows("the steps probe")
 def test_a_probe_that_fails_says_so_is_not_read_as_a_hang_and_recovers():
     cluster = Cluster(size=1).run(300, "broken")
     assert [(f.kind, f.severity) for f in cluster.said.began] == [("not_observed", "info")]

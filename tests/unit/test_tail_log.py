@@ -225,7 +225,7 @@ def test_500_mb_with_no_line_end_is_cut_and_marked_in_flat_memory(tmp_path):
     """)
 
 
-@pytest.mark.parametrize("journal", [False, True])
+@pytest.mark.parametrize("journal", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_200_000_lines_at_once_all_arrive_in_order(tmp_path, collector, journal):
     expected = [f"line {number}" for number in range(200_000)]
     (tmp_path / "burst.log").write_text("\n".join(expected) + "\n")

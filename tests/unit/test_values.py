@@ -106,6 +106,7 @@ def test_too_many_attributes_are_counted_and_ours_are_not_overwritten(captured):
     assert (found["event.name"], found["metadata.event.name"]) == ("e", "theirs")
 
 
+@pytest.mark.swallows("recording .* as an event")
 def test_things_that_are_no_events_are_counted_and_do_not_raise(captured, caplog):
     record(object())
     record(Event(None, "nobody", "yesterday", metadata=[1, 2]))
