@@ -28,6 +28,7 @@ def download_model():
     pytest.fail(f"the hub did not give {model} in three tries")
 
 
+@pytest.mark.slow
 def test_an_unchanged_fine_tune_shows_its_loss_in_the_report_and_in_prometheus(job, tmp_path):
     backend("prometheus")
     download_model()

@@ -160,7 +160,7 @@ def test_sigterm_to_the_agent_and_a_report_while_it_runs(job):
     assert [facts["worker.verdict"] for facts in exits(telemetry).values()] == ["none", "none"]
 
 
-@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("static", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_node_stuck_in_rendezvous_shows_at_once(job, collector, static):
     agent = job.node(FAULTY, nodes="2", static=static, **collector.env)
     until(lambda: "rankscope.rendezvous.start" in [span.name for span in collector.spans])

@@ -255,7 +255,7 @@ def test_a_worker_that_execs_something_else_is_unobserved_and_not_hung(job):
     assert job.telemetry().total("rankscope.steps") > 0
 
 
-@pytest.mark.parametrize("how", ["configure", "variable"])
+@pytest.mark.parametrize("how", ["configure", pytest.param("variable", marks=pytest.mark.slow)])
 def test_a_workers_own_endpoint_is_honoured(job, collectors, how):
     jobs, own = collectors().start(), collectors().start()
     choose = {

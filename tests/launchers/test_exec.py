@@ -154,6 +154,7 @@ def test_the_command_goes_on_if_the_supervisor_is_killed(job):
     until(lambda: agent.stdout.endswith("\n9000\n"))
 
 
+@pytest.mark.slow
 def test_helpers_are_no_ranks_and_a_scripts_retry_is_a_second_attempt(job):
     train = f"{PYTHON} {JOBS}/with_spawn.py"
     script = f"""

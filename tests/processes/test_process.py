@@ -241,13 +241,17 @@ def test_a_dataloaders_workers_give_exact_counts(
 
 
 @pytest.mark.parametrize(
-    ("protocol", "mode"),
-    quick_among(product(PROTOCOLS, MODES), ("http/protobuf", "journal")),
-    indirect=True,
+    ("protocol", "mode", "forks"),
+    [
+        ("http/protobuf", "journal", 40),
+        ("grpc", "direct", 40),
+        *quick_among(product(PROTOCOLS, MODES, [200])),
+    ],
+    indirect=["protocol", "mode"],
 )
-def test_200_forks_under_threaded_load_neither_deadlock_nor_miscount(collectors, protocol, mode):
+def test_forks_under_threaded_load_neither_deadlock_nor_miscount(collectors, protocol, mode, forks):
     sink = collectors(protocol).start()
-    script = """
+    script = f"""
         work, stop = prof(abs, name="work"), threading.Event()
 
         def load():
@@ -260,7 +264,7 @@ def test_200_forks_under_threaded_load_neither_deadlock_nor_miscount(collectors,
             work(n)
         for thread in threads:
             thread.start()
-        for n in range(200):
+        for n in range({forks}):
             if (pid := os.fork()) == 0:
                 work(n), event("child")
                 os._exit(5)
@@ -268,7 +272,7 @@ def test_200_forks_under_threaded_load_neither_deadlock_nor_miscount(collectors,
         stop.set()
     """
     python(script, **PATIENT, **mode, **sink.env)
-    assert (sink.calls("work"), len(sink.events("child"))) == (210, 200)
+    assert (sink.calls("work"), len(sink.events("child"))) == (10 + forks, forks)
 
 
 def test_a_root_handler_at_debug_does_not_feed_back(collector, tmp_path):
