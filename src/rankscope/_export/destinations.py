@@ -1,4 +1,4 @@
-"""Where telemetry goes. Each destination's module, and all it imports, loads on first use."""
+"""Finding and opening destinations by name. Each one's module is imported on first use."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from rankscope._base.errors import Guard
 from rankscope._base.records import SIGNALS
 from rankscope._base.settings import unknown_name
-from rankscope._base.state import process
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.logs.export import LogRecordExporter
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
     from rankscope._export.destination import Destination
 
 _BUILT_IN = ("null", "console", "otlp", "global")
+# The exporter factories that were given to `register_destination`, by name and signal.
+_registered: dict[str, dict[Signal, Callable[[], Any]]] = {}
 
 
 def register_destination(
@@ -51,7 +52,7 @@ def register_destination(
                 f"expected a factory of exporters, such as `lambda: {type(factory).__name__}()`, "
                 f"not {factory!r}"
             )
-    process.destinations[name] = factories
+    _registered[name] = factories
 
 
 def _make_installed(entry_point: Any) -> Any:
@@ -60,7 +61,7 @@ def _make_installed(entry_point: Any) -> Any:
     exporter = entry_point.load()()
     if not hasattr(exporter, "export"):
         raise TypeError(f"{entry_point.value} is not an exporter that telemetry is pushed to")
-    # The stock exporters draw their jitter from `random`, which would change a seeded job.
+    # The SDK's exporters draw their jitter from `random`, which would change a seeded job.
     for name, module in list(sys.modules.items()):
         if name.startswith("opentelemetry.exporter.") and vars(module).get("random") is random:
             vars(module)["random"] = random.Random()
@@ -68,7 +69,7 @@ def _make_installed(entry_point: Any) -> Any:
 
 
 def _installed() -> dict[str, dict[Signal, Callable[[], Any]]]:
-    """Factories for the exporters under OpenTelemetry's entry points."""
+    """Return factories for the exporters that are installed under OpenTelemetry's entry points."""
     from importlib.metadata import entry_points
 
     found: dict[str, dict[Signal, Callable[[], Any]]] = {}
@@ -80,15 +81,15 @@ def _installed() -> dict[str, dict[Signal, Callable[[], Any]]]:
 
 
 class KnownDestinations:
-    """Their names. Installed packages are searched only for a name that is not ours."""
+    """The names of all destinations. The slow search of installed packages comes last."""
 
     def __contains__(self, name: object) -> bool:
         if not isinstance(name, str):
             return False
-        return name in _BUILT_IN or name in process.destinations or name in _installed()
+        return name in _BUILT_IN or name in _registered or name in _installed()
 
     def __iter__(self) -> Iterator[str]:
-        return iter({*_BUILT_IN, *process.destinations, *_installed()})
+        return iter({*_BUILT_IN, *_registered, *_installed()})
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -119,11 +120,12 @@ def open_destination(name: str, settings: Settings, identity: Identity) -> Desti
         return GlobalProviders(identity)
     from rankscope._export.exporters import Exporters
 
-    factories = process.destinations.get(name) or _installed()[name]
+    factories = _registered.get(name) or _installed()[name]
     return Exporters(name, {s: f for s, f in factories.items() if s in signals}, identity)
 
 
 def open_destinations(settings: Settings, identity: Identity) -> dict[str, Destination]:
+    """Open the configured destinations. A journal also takes the place of `otlp`."""
     opened: dict[str, Destination] = {}
     if settings.directory:
         from rankscope._export.journal.destination import Journal

@@ -1,14 +1,15 @@
-"""OTLP straight from memory, for a process with no journal."""
+"""The `otlp` destination of a process that has no journal. It sends from memory."""
 
 from typing import Any
 
 from rankscope._base.errors import count_dropped
 from rankscope._base.job.identity import Identity
 from rankscope._base.records import Encoded, Signal
-from rankscope._base.settings import Settings, otlp_targets
+from rankscope._base.settings import Settings
 from rankscope._base.system.threads import Condition, Wakeup
 from rankscope._export.otlp.encoding import Encoder
 from rankscope._export.otlp.sender import PendingRequest, Sender
+from rankscope._export.otlp.targets import otlp_targets
 from rankscope._export.queued import Queued
 
 
@@ -37,7 +38,8 @@ class Otlp(Queued):
                     self._wakeups[signal].wait(wait)
                 elif sender.deliver(request):
                     break
-                elif sender.locked_out:  # With no journal to keep it in, waiting gains nothing.
+                # Without a journal, the data cannot be kept until the user fixes the settings.
+                elif sender.locked_out:
                     count_dropped(signal, "refused", request.remaining)
                     sender.hurry()
                     break

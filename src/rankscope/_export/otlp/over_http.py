@@ -1,6 +1,6 @@
-"""OTLP/HTTP, on `requests` like the stock exporter, so that proxies and CA bundles act alike."""
+"""Sending OTLP over HTTP. It uses `requests`, so proxies and CA bundles work as in the SDK."""
 
-import encodings.idna  # noqa: F401 - Sockets import it on first use, which a fork must not catch.
+import encodings.idna  # noqa: F401 - Sockets import it lazily, which is unsafe during a fork.
 import gzip
 import logging
 import math
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status
 
 from rankscope._base.errors import describe, on_own_thread
-from rankscope._base.settings import Target
+from rankscope._export.otlp.targets import Target
 from rankscope._export.otlp.transport import (
     USER_AGENT,
     Outcome,
@@ -23,7 +23,7 @@ from rankscope._export.otlp.transport import (
 
 _PROTOBUF = "application/x-protobuf"
 
-# A root handler at DEBUG would otherwise turn each export into one more line to export.
+# With logging at DEBUG, each export would otherwise log one more line to export.
 logging.getLogger("urllib3.connectionpool").addFilter(lambda record: not on_own_thread())
 
 
@@ -56,14 +56,14 @@ def _root_cause(error: BaseException) -> BaseException:
     return error
 
 
-def _complaint(response: requests.Response) -> str:
-    said = response.text
+def _error_detail(response: requests.Response) -> str:
+    text = response.text
     if response.headers.get("content-type", "").startswith(_PROTOBUF):
         try:
-            said = Status.FromString(response.content).message
+            text = Status.FromString(response.content).message
         except DecodeError:
-            said = ""
-    return f"HTTP {response.status_code} {response.reason} {said[:200]}".strip()
+            text = ""
+    return f"HTTP {response.status_code} {response.reason} {text[:200]}".strip()
 
 
 class HttpTransport:
@@ -73,7 +73,7 @@ class HttpTransport:
         self._session.headers.update(
             {"content-type": _PROTOBUF, "user-agent": USER_AGENT, **target.headers}
         )
-        # Read once here, as `requests` would otherwise search the environment on each call.
+        # Read the proxy and CA variables once, and not on every request.
         found = self._session.merge_environment_settings(
             target.endpoint, {}, None, target.certificate or True, None
         )
@@ -81,34 +81,23 @@ class HttpTransport:
         self._session.trust_env = False
         if target.compression != "none":
             self._session.headers["content-encoding"] = target.compression
-        self._blank: requests.PreparedRequest | None = None
-
-    def _request(self, payload: bytes) -> requests.PreparedRequest:
-        # Copying a prepared request costs a fraction of preparing one.
-        if self._blank is None:
-            request = requests.Request("POST", self._target.endpoint)
-            self._blank = self._session.prepare_request(request)
-        prepared = self._blank.copy()
-        prepared.prepare_body(_compress(payload, self._target.compression), None)
-        if self._session.cookies:  # As from a load balancer.
-            prepared.prepare_cookies(self._session.cookies)
-        return prepared
 
     def send(self, payload: bytes) -> Reply:
         target = self._target
         client, key = target.client_certificate, target.client_key
         try:
-            response = self._session.send(
-                self._request(payload),
+            response = self._session.post(
+                target.endpoint,
+                _compress(payload, target.compression),
                 timeout=target.timeout,
                 cert=(client, key) if client and key else client,
             )
         except (OSError, ValueError) as error:
             cause = _root_cause(error)
-            passing = isinstance(error, requests.RequestException) and not (
+            transient = isinstance(error, requests.RequestException) and not (
                 isinstance(error, ValueError) or "CERTIFICATE" in str(cause)
             )
-            return Reply(Outcome.LATER if passing else Outcome.LOCKED_OUT, describe(cause))
+            return Reply(Outcome.LATER if transient else Outcome.LOCKED_OUT, describe(cause))
         return self._read(response)
 
     def _read(self, response: requests.Response) -> Reply:
@@ -117,7 +106,7 @@ class HttpTransport:
             return Reply(Outcome.LOCKED_OUT, "redirected, as to a login page")
         if status >= 400:
             wait = _retry_after(response.headers.get("retry-after", ""))
-            return Reply(_outcome(status), _complaint(response), wait)
+            return Reply(_outcome(status), _error_detail(response), wait)
         if response.content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
             return Reply(Outcome.LOCKED_OUT, "it answered with a web page, as no collector does")
         return accepted(self._target.signal, response.content)
