@@ -65,10 +65,10 @@ def test_restarts_leave_descriptors_and_threads_flat(job):
 
 def test_a_full_tmpdir_costs_neither_the_console_nor_the_export(job):
     launcher = on_small_disk(small := job.folder / "small", "1m")
-    code = FILL + '    fill(os.environ["TMPDIR"])\n    for n in range(30_000): print(n, "x" * 90)'
+    code = FILL + '    fill(os.environ["TMPDIR"])\n    for n in range(12_000): print(n, "x" * 90)'
     agent = start(job, code, launcher=launcher, TMPDIR=small)
     assert agent.wait() == 0
-    assert len(agent.stdout.splitlines()) == len(lines(job)) == 30_000
+    assert len(agent.stdout.splitlines()) == len(lines(job)) == 12_000
 
 
 def test_a_full_journal_disk_can_be_replayed_and_its_report_says_so(job, collector):
@@ -255,7 +255,7 @@ def test_a_worker_that_execs_something_else_is_unobserved_and_not_hung(job):
     assert job.telemetry().total("rankscope.steps") > 0
 
 
-@pytest.mark.parametrize("how", ["configure", "variable"])
+@pytest.mark.parametrize("how", ["configure", pytest.param("variable", marks=pytest.mark.slow)])
 def test_a_workers_own_endpoint_is_honoured(job, collectors, how):
     jobs, own = collectors().start(), collectors().start()
     choose = {

@@ -8,7 +8,18 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 import rankscope
 from rankscope import Event, EventSource
 from rankscope._export.sdk_compat import RELEASE
-from support import BIN, ROOT, free_address, python, run, sdk_logs, until, warnings_in
+from support import (
+    BIN,
+    PROTOCOLS,
+    ROOT,
+    free_address,
+    python,
+    quick_among,
+    run,
+    sdk_logs,
+    until,
+    warnings_in,
+)
 from support.telemetry import Telemetry
 
 EVERYTHING = """
@@ -167,6 +178,7 @@ def test_the_stock_exporters_work_as_a_registered_destination(collector):
     assert (len(collector.logs), len(collector.spans), collector.calls("work")) == (1, 2, 1)
 
 
+@pytest.mark.swallows("exporting logs to 'broken'")
 def test_an_exporter_that_raises_is_contained_reported_once_and_counted():
     result = python("""
         class Broken:
@@ -281,6 +293,7 @@ def test_the_example_job_shows_its_telemetry_on_the_console():
             assert f"rank {rank} {item}" in shown
 
 
+@pytest.mark.parametrize("protocol", quick_among(PROTOCOLS, "grpc"))
 def test_the_example_job_reaches_a_real_collector(rotel, collector, protocol):
     torchrun_example(**rotel.env(protocol))
     until(lambda: len(collector.logs) == 8 and collector.calls("__main__.train_step") == 200)
