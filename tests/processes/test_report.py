@@ -14,8 +14,9 @@ from rankscope._report.page import curves, render
 from rankscope._report.page.curves import thinned
 from rankscope._report.page.ranks import measures
 from rankscope._report.periods import period_of
+from rankscope._report.reading.runs import RunFinder
+from rankscope._report.reading.series import TimedValue
 from rankscope._report.report import build_report
-from rankscope._report.runs import Runs
 from rankscope._report.tables import notes
 from support import ROOT, cli, python
 from support.browser import Tab, chromium, lines, traces, write_page
@@ -27,7 +28,7 @@ FORMAT_1 = ROOT / "tests/journals/format-1"
 
 
 def processes_in(folder):
-    [run] = Runs([str(folder)]).find()
+    [run] = RunFinder([str(folder)]).find()
     return run.processes()
 
 
@@ -46,12 +47,8 @@ def test_a_format_1_journal_opens_whole(tmp_path, collector):
 
 
 def differences(then, now, path=""):
-    if isinstance(then, dict):
-        return (
-            [each for key in then for each in differences(then[key], now.get(key), f"{path}.{key}")]
-            if now
-            else [path]
-        )
+    if isinstance(then, dict) and now is not None:
+        return [at for key in then for at in differences(then[key], now.get(key), f"{path}.{key}")]
     if isinstance(then, list) and len(then) == len(now):
         return [each for a, b in zip(then, now, strict=True) for each in differences(a, b, path)]
     return [] if now == (pytest.approx(then) if isinstance(then, float) else then) else [path]
@@ -62,9 +59,11 @@ def test_a_journal_with_untyped_findings_gives_the_report_that_its_release_gave(
     journal = FORMAT_1.with_name("format-1-findings")
     then = json.loads(journal.with_suffix(".json").read_text())
     result = cli("report", journal, "--json", "--html", tmp_path / "report.html")
-    assert differences(then, json.loads(result.stdout)) == [
-        ".findings.evidence.measured_from"
-    ]  # Internal.
+    now = json.loads(result.stdout)
+    # That release measured the straggler once more as it read the journal.
+    assert now["stragglers"][0]["lag_s"] == pytest.approx(then["stragglers"][0]["lag_s"], rel=0.01)
+    remeasured = [".findings.evidence.measured_from", ".stragglers.lag_s", ".stragglers.summary"]
+    assert differences(then, now) == remeasured
     assert "rankscope:" not in result.stderr
 
 
@@ -193,7 +192,7 @@ def test_past_a_thousand_ranks_functions_are_read_of_a_sample_with_the_blamed(
 
 
 def test_a_long_curve_is_thinned_without_losing_a_spike():
-    points = [(float(n), {4_321: 9.0, 777: -9.0}.get(n, 1.0)) for n in range(10_000)]
+    points = [TimedValue(float(n), {4_321: 9.0, 777: -9.0}.get(n, 1.0)) for n in range(10_000)]
     kept = thinned(points, 100)
     assert len(kept) <= 101 and {points[4_321], points[777], points[-1]} <= set(kept)
 
@@ -212,9 +211,9 @@ def test_a_spike_and_a_nan_are_drawn_though_their_exports_are_skipped(tmp_path, 
     python(script, RANKSCOPE_DIR=tmp_path)
     monkeypatch.setattr(curves, "_BYTES_READ", (3_000,) * 3)
     processes = processes_in(tmp_path)
-    [line] = curves.read(build_report("job", processes), processes, [])["loss"]["lines"].values()
-    assert line["sampled"] and 1e6 in line["y"]
-    assert [run["text"] for run in line["nonfinite"]] == ["nan"]
+    [line] = curves.read(build_report("job", processes), processes, [])["loss"].lines.values()
+    assert line.sampled and 1e6 in line.y
+    assert [run.text for run in line.nonfinite] == ["nan"]
 
 
 def test_the_verdicts_of_a_format_1_journal_come_out_as_findings():

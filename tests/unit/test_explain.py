@@ -97,7 +97,7 @@ def test_a_label_on_every_line_changes_nothing(label):
         CRASH[: CRASH.index("W0301")].encode(),
         ("x" * 3_000_000 + "\n" + steps(1, 90_000) + CRASH + "noise\n" * 200).encode(),
     ],
-    ids="crlf bom gzip xz bytes nul bar start-cut end-cut long".split(),
+    ids=["crlf", "bom", "gzip", "xz", "bytes", "nul", "bar", "start-cut", "end-cut", "long"],
 )
 def test_however_the_log_was_saved_the_verdict_is_the_same(saved):
     assert blamed(saved) == blamed(CRASH)

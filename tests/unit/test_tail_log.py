@@ -225,7 +225,7 @@ def test_500_mb_with_no_line_end_is_cut_and_marked_in_flat_memory(tmp_path):
     """)
 
 
-@pytest.mark.parametrize("journal", [False, True])
+@pytest.mark.parametrize("journal", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_200_000_lines_at_once_all_arrive_in_order(tmp_path, collector, journal):
     expected = [f"line {number}" for number in range(200_000)]
     (tmp_path / "burst.log").write_text("\n".join(expected) + "\n")
@@ -287,7 +287,7 @@ def test_one_thread_serves_every_file_and_one_failure_spares_the_rest(tmp_path, 
 
 
 def read_in_chunks(data, cuts):
-    splitter, grouper, records = lines.Splitter(), Grouper(), []
+    splitter, grouper, records = lines.LineSplitter(), Grouper(), []
     for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True):
         head, first, last = splitter.feed(chunk := data[start:end])
         records += zip(*grouper.feed(head + lines.decode_block(chunk[first:last])), strict=True)

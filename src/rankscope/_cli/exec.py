@@ -1,6 +1,5 @@
-"""`rankscope exec`: any command, observed. It starts first, and all that is slow starts later."""
+"""`rankscope exec`: observe any command. The command starts before anything slow is loaded."""
 
-import json
 import os
 import signal
 import socket
@@ -16,7 +15,7 @@ from rankscope._export.destinations import KNOWN
 from rankscope._export.otlp import targets
 from rankscope._launchers import boot_variables
 from rankscope._launchers.command import parent, plan
-from rankscope._launchers.command.plan import Plan
+from rankscope._model.command_parent import Plan
 from rankscope._supervisor.output.pipes import Pipe
 
 
@@ -39,20 +38,19 @@ def main(command: list[str]) -> int:
     assigned = identity.assignment()
     if settings.sdk_disabled() or (assigned and is_listening(assigned.address)):
         return _run_unobserved(command)
-    os.environ.pop(identity.ASSIGNMENT_VARIABLE, None)  # As a batch job gets from its submitter.
+    os.environ.pop(identity.ASSIGNMENT_VARIABLE, None)  # A batch job may inherit a stale one.
     spare = _fill_closed_streams()
     try:
         place = launch.place()
-        planned = Plan.make(command, _service_name(command), place)
+        planned = plan.make(command, _service_name(command), place)
         listener, pipes = listen(), plan.open_pipes()
         collector_id = targets.collector_id(settings.resolve(settings.Options(), KNOWN))
     except OSError as error:
         say(f"cannot observe this command ({describe(error)}); it runs all the same")
         return _run_unobserved(command)
-    variables = planned.variables(listener, collector_id) | boot_variables(os.environ)
+    variables = plan.variables(planned, listener, collector_id) | boot_variables(os.environ)
     variables |= {
         plan.COMMAND_VARIABLE: str(os.getpid()),
-        plan.CLAIMED_VARIABLE: json.dumps([0, place]),
         plan.ROOT_VARIABLE: os.path.abspath(planned.report_on),
     }
     streams = {name: os.dup(pipe.writer) for name, pipe in pipes.items()}  # A fork closes a `Pipe`.
@@ -72,7 +70,10 @@ def main(command: list[str]) -> int:
 
 
 def _fill_closed_streams() -> list[int]:
-    """So that no descriptor of ours is taken for one. The command still finds them closed."""
+    """Open /dev/null on closed standard streams, so that no file of ours gets their numbers.
+
+    They are not inherited, so the command still finds them closed.
+    """
     filled = []
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         filled.append(descriptor)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from rankscope._base.masking.masker import Masker
 from rankscope._base.settings import Options, secret_patterns
-from rankscope._base.text import rank_list
+from rankscope._base.text import printable, rank_list
 from rankscope._cli import CommandError
 from rankscope._explain import Unreadable
 from rankscope._explain.explanation import Explainer, Explanation

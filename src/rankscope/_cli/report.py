@@ -3,11 +3,13 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 from rankscope._base.text import printable
 from rankscope._cli import CommandError
 from rankscope._cli.choice import Choice
+from rankscope._report.reading.processes import Process
 from rankscope._report.report import Report, build_report
 
 
@@ -18,13 +20,17 @@ def main(arguments: Namespace) -> int:
     report = build_report(run.job_id, processes, every_rank=arguments.json)
     try:
         _show(report, arguments.json)
-    finally:  # The page comes second, as it takes longer, and also if a pipe was closed early.
+    finally:  # The page is slower, so it comes second. It is written even if stdout was closed.
         if arguments.html:
-            from rankscope._report import page
-
-            Path(arguments.html).write_text(page.render(report, processes), "utf-8")
-            print(f"\nwrote {printable(arguments.html)}", file=sys.stderr)
+            write_page(report, processes, arguments.html)
     return 0
+
+
+def write_page(report: Report, processes: Sequence[Process], path: str) -> None:
+    from rankscope._report import page
+
+    Path(path).write_text(page.render(report, processes), "utf-8")
+    print(f"\nwrote {printable(path)}", file=sys.stderr)
 
 
 def _show(report: Report, as_json: bool) -> None:

@@ -111,7 +111,7 @@ class JournalWriter:
             if rank.exit and rank.rank > UNNAMED:
                 facts = place | events.of_exit(rank.exit) | {names.HOST: rank.host}
                 facts[names.VERDICT] = blame_of(rank.exit, verdict)
-                facts |= {names.STACKTRACE: error.traceback for error in rank.errors}
+                facts |= {names.STACKTRACE: rank.errors[0].traceback} if rank.errors else {}
                 body = f"{rank.name} {exits.describe(rank.exit)}"
                 self._event(names.WORKER_EXIT, ended_at, body, facts)
         facts = place | events.of_culprit(verdict.culprit) | {names.IS_FROM_LOGS: True}

@@ -59,7 +59,7 @@ class Prefixes:
             if not (label := _LABEL.match(line, at)):
                 break
             if name := label["host"]:
-                if at and (host or by_torch) or not self._is_host(name, line, label.end()):
+                if host or by_torch or not self._is_host(name, line, label.end()):
                     break
                 host = name
             elif number := label["task"] or label["mpi"]:

@@ -1,6 +1,4 @@
-"""Events of any dialect into the pipeline."""
-
-from __future__ import annotations
+"""Sending events to the pipeline, whether they come from torch's API or from one in `compat`."""
 
 import time
 from enum import Enum
@@ -8,8 +6,8 @@ from typing import Any
 
 from rankscope._base import names
 from rankscope._base.errors import contain, count_dropped
-from rankscope._base.records import ERROR, INFO, WARN, Attributes, SpanRef
-from rankscope._base.values import Cleaner, as_number
+from rankscope._base.records import ERROR, INFO, WARN, SpanRef
+from rankscope._base.values import as_number
 from rankscope._telemetry import runtime
 
 _SEVERITIES = {"FAILED": ERROR, "UNHEALTHY": WARN, "TERMINATED": WARN, "UNKNOWN": WARN}
@@ -22,24 +20,8 @@ def label(value: Any) -> Any:
 
 
 def _time_ns(milliseconds: Any) -> int:
-    if milliseconds is None or (type(milliseconds) is int and not milliseconds):
-        return time.time_ns()
     number = as_number(milliseconds) or 0
     return int(number * 10**6) if 0 < number < _LATEST_MS else time.time_ns()
-
-
-def _describe(
-    clean: Cleaner, name: Any, fields: dict[str, Any], metadata: Any, state: Any = None
-) -> tuple[str, int, Attributes]:
-    """An event's clean name, the severity that its state implies, and its attributes."""
-    name = clean.name(name)
-    attributes = clean.attributes(metadata)
-    state = state or attributes.get("state") or name.rpartition(".")[2]
-    for key, value in (*fields.items(), (names.EVENT_NAME, name)):
-        if key in attributes:
-            attributes[f"metadata.{key}"] = attributes[key]
-        attributes[key] = clean.field(value)
-    return name, _SEVERITIES.get(state, INFO) if isinstance(state, str) else INFO, attributes
 
 
 def emit(
@@ -60,8 +42,13 @@ def emit(
         if pipeline is None:
             return
         clean = pipeline.cleaner
-        name, implied, attributes = _describe(clean, name, fields, metadata, state)
-        severity = severity or implied
+        name, attributes = clean.name(name), clean.attributes(metadata)
+        state = state or attributes.get("state") or name.rpartition(".")[2]
+        severity = severity or (_SEVERITIES.get(state, INFO) if isinstance(state, str) else INFO)
+        for key, value in (*fields.items(), (names.EVENT_NAME, name)):
+            if key in attributes:
+                attributes[f"metadata.{key}"] = attributes[key]
+            attributes[key] = clean.field(value)
         text = name if body is None else clean.text(body)
         when = _time_ns(milliseconds)
         pipeline.send_event(name, when, severity, text, attributes, span, destination)
@@ -89,10 +76,9 @@ def emit_object(event: Any, destination: str | None = None) -> None:
             fields = rendezvous_fields(event)
             state = fields.get(names.RDZV_STATE)
             emit(event.name, fields, body=event.message, state=state, destination=destination)
-            return
-        name, source, when, metadata = event.name, event.source, event.timestamp, event.metadata
-        fields = {names.EVENT_SOURCE: label(source)}
-        emit(name, fields, metadata, milliseconds=when, destination=destination)
+        else:
+            fields, when = {names.EVENT_SOURCE: label(event.source)}, event.timestamp
+            emit(event.name, fields, event.metadata, milliseconds=when, destination=destination)
     except Exception as error:
         contain(f"recording a {type(event).__name__} as an event", error)
         count_dropped("logs", "invalid_value")

@@ -87,6 +87,8 @@ class Rank(Struct):
     """The known errors in its recent output: each signature's name, and the line."""
     shortages: list[str] = []
     """What its host had run out of when the attempt failed."""
+    cancelled_by: int | None = None
+    """The signal that told its launcher to stop, or 0 if that is not known."""
     failed_probes: dict[str, str] = {}
     native_stack: list[str] | None = []
     """C frames from py-spy. None while they are being fetched."""
@@ -158,6 +160,7 @@ class Evidence:
     open_findings: Sequence[Finding] = ()
     """What the detectors found the last time, and has not passed."""
     stop: Stop | None = None
+    """From a log. A supervisor gives each rank's `cancelled_by` instead."""
     _derived: dict[object, object] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property

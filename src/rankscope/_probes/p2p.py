@@ -8,11 +8,19 @@ from weakref import WeakSet
 
 from rankscope._base.interpreter import dynamo, patching
 from rankscope._instruments import prof
-from rankscope._model.parts.collectives import Transfer, TransferCount, Transfers
+from rankscope._model.parts import Part
+from rankscope._model.parts.collectives import (
+    Transfer,
+    TransferCount,
+    Transfers,
+    TransferTensor,
+    TransferTensors,
+)
 from rankscope._probes.probe import Moment, Probe
 
 _FEATURE = "verdicts on sends and receives"
 _MAX_PEERS = 64
+_MAX_TENSORS, _MAX_SENT_EARLY = 16, 64
 
 _Operation = tuple[str, str, int]
 """`send` or `recv`, the group's name, and the peer's rank in the group."""
@@ -28,6 +36,7 @@ class TransfersProbe(Probe):
         self._last: deque[tuple[_Operation, Any]] = deque(maxlen=4)
         self._successions: set[tuple[_Operation | None, _Operation]] = set()
         self._usual = False
+        self.on_tensor: Callable[[str, int, Any], None] = lambda kind, peer, tensor: None
         self.upstream: int | None = None
         """In a pipeline, the stage before: the peer for which it waits first in a step."""
         self._ranks: dict[str, list[int]] = {}
@@ -71,6 +80,7 @@ class TransfersProbe(Probe):
         self._counts[operation] += 1
         self._last.append((operation, tensors[0].shape))
         self._total += 1
+        self.on_tensor(kind, self._global(name, peer), tensors[0])
 
     def _add_group(self, group: Any, name: str) -> None:
         """It may have the name of a group that was destroyed, whose counts then mean nothing."""
@@ -99,3 +109,30 @@ class TransfersProbe(Probe):
             [Transfer(kind, self._global(n, p), list(shape)) for (kind, n, p), shape in last],
             self._usual,
         )
+
+
+class TransferTensorsProbe(Probe):
+    """gloo aborts a rank that is sent more than it expects, so each new kind is reported first."""
+
+    name = "p2p tensors"
+
+    def __init__(self, transfers: TransfersProbe, send_now: Callable[[Part], None]) -> None:
+        transfers.on_tensor, self._send_now = self._note, send_now
+        self._seen: dict[object, TransferTensor] = {}
+        self._sent_early = 0
+
+    def _note(self, kind: str, peer: int, tensor: Any) -> None:
+        if (key := (kind, peer, tensor.shape, tensor.dtype)) in self._seen:
+            return
+        dtype, size = (
+            str(tensor.dtype).removeprefix("torch."),
+            tensor.numel() * tensor.element_size(),
+        )
+        new = TransferTensor(kind, peer, tuple(map(int, tensor.shape)), dtype, int(size))
+        self._seen = dict([*self._seen.items(), (key, new)][-_MAX_TENSORS:])
+        if self._sent_early < _MAX_SENT_EARLY:
+            self._sent_early += 1
+            self._send_now(TransferTensors(list(self._seen.values())))
+
+    def read(self, moment: Moment) -> TransferTensors | None:
+        return TransferTensors(list(self._seen.values())) if self._seen else None

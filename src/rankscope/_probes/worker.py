@@ -15,27 +15,29 @@ from rankscope._base.settings import is_enabled
 from rankscope._base.state import process
 from rankscope._model import messages
 from rankscope._model.codec import replace
-from rankscope._model.messages import DumpRequest, Status, ToWorker
+from rankscope._model.command import Order
+from rankscope._model.messages import DumpRequest, Status
+from rankscope._model.parts import Part
 from rankscope._probes import frameworks
-from rankscope._probes.activity import Calls, Imports, Work
+from rankscope._probes.activity import ImportProbe, ProfCallProbe, WorkProbe
 from rankscope._probes.channel import Channel, RankTaken, send_secrets
 from rankscope._probes.collectives import CollectivesProbe
-from rankscope._probes.cuda_graphs import CudaGraphs
+from rankscope._probes.cuda_graphs import CudaGraphProbe
 from rankscope._probes.errors import ErrorsProbe
 from rankscope._probes.gpu import GpuProbe
 from rankscope._probes.log_records import LogSender
 from rankscope._probes.loss import LossProbe
 from rankscope._probes.membership import MembershipProbe
 from rankscope._probes.monitor import Monitor
-from rankscope._probes.p2p import TransfersProbe
+from rankscope._probes.p2p import TransfersProbe, TransferTensorsProbe
 from rankscope._probes.probe import Probe
 from rankscope._probes.stack import StackProbe
-from rankscope._probes.timing import marks
-from rankscope._probes.timing.backward import Backward, Observer
-from rankscope._probes.timing.probe import Phases
-from rankscope._probes.timing.steps import Steps
-from rankscope._probes.usage import Usage
-from rankscope._probes.versions import Versions
+from rankscope._probes.timing import tracker
+from rankscope._probes.timing.backward import BackwardHooks, OnBackward
+from rankscope._probes.timing.probe import PhaseProbe
+from rankscope._probes.timing.steps import StepProbe
+from rankscope._probes.usage import UsageProbe
+from rankscope._probes.versions import VersionProbe
 from rankscope._telemetry import runtime
 
 
@@ -66,7 +68,7 @@ class Worker:
     def __init__(self) -> None:
         self._pid, self._has_ended = 0, False
         self._channel: Channel | None = None
-        self._on_message: Callable[[ToWorker], None] = lambda message: None
+        self._on_order: Callable[[Order], None] = lambda order: None
         self._probes = self._make_probes()
         self._monitor = Monitor((), self._send)
         self._records = LogSender() if is_enabled("logging") else None
@@ -76,17 +78,17 @@ class Worker:
             faulthandler.enable(2)
 
     def _make_probes(self) -> list[Probe]:
-        graphs, calls = CudaGraphs(), Calls()
+        graphs, calls = CudaGraphProbe(), ProfCallProbe()
         self._recorder = recorder = CollectivesProbe()
-        steps = Steps(graphs)
+        steps = StepProbe(graphs)
         self._errors = ErrorsProbe(steps, lambda: self._monitor.moves, self.end)
-        self._phases = Phases(
-            steps, calls.seconds, lambda: recorder.on_device, is_enabled(Phases.name)
+        self._phases = PhaseProbe(
+            steps, calls.seconds, lambda: recorder.on_device, is_enabled(PhaseProbe.name)
         )
-        probes = [graphs, calls, Imports(), Work(), self._errors, self._phases]
-        probes += [Versions(steps.progress), MembershipProbe()]
-        on_backward: Observer = self._phases.on_backward
-        if is_enabled(Steps.name):
+        probes = [graphs, calls, ImportProbe(), WorkProbe(), self._errors, self._phases]
+        probes += [VersionProbe(steps.progress), MembershipProbe()]
+        on_backward: OnBackward = self._phases.on_backward
+        if is_enabled(StepProbe.name):
             steps.hook()
             probes.append(steps)
         if is_enabled(CollectivesProbe.name):
@@ -98,14 +100,16 @@ class Worker:
         has_transfers: Callable[[], int] = int
         if is_enabled(TransfersProbe.name):
             probes.append(transfers := TransfersProbe(steps.progress))
+            probes.append(TransferTensorsProbe(transfers, self._send_now))
             self._phases.upstream, has_transfers = lambda: transfers.upstream, transfers.progress
-        if is_enabled(LossProbe.name) or is_enabled(Phases.name):
-            Backward(steps, on_backward, is_enabled(Phases.name), has_transfers)
-        return probes + [kind() for kind in (StackProbe, Usage, GpuProbe) if is_enabled(kind.name)]
+        if is_enabled(LossProbe.name) or is_enabled(PhaseProbe.name):
+            BackwardHooks(steps, on_backward, is_enabled(PhaseProbe.name), has_transfers)
+        optional = (StackProbe, UsageProbe, GpuProbe)
+        return probes + [kind() for kind in optional if is_enabled(kind.name)]
 
-    def attach(self, channel: Channel, on_message: Callable[[ToWorker], None] | None) -> None:
+    def attach(self, channel: Channel, on_order: Callable[[Order], None] | None) -> None:
         earlier, self._channel, self._pid = self._channel, channel, os.getpid()
-        self._on_message, self._has_ended = on_message or self._on_message, False
+        self._on_order, self._has_ended = on_order or self._on_order, False
         self._errors.forget()
         if self._records:
             self._records.channel = channel
@@ -121,7 +125,7 @@ class Worker:
 
     def detach(self) -> None:
         self._monitor.stop()
-        marks.current.stop()
+        tracker.current.stop()
         self._pid = 0
         if self._records:
             self._records.channel = None
@@ -145,9 +149,14 @@ class Worker:
         _secret_sender.send()  # In case an earlier try failed.
         self._channel.send(replace(message, exit_status=self.exit_status()))
         for each in self._channel.receive():
-            self._monitor.request_dump() if isinstance(each, DumpRequest) else self._on_message(
-                each
-            )
+            if isinstance(each, DumpRequest):
+                self._monitor.request_dump()
+            else:
+                self._on_order(each)
+
+    def _send_now(self, part: Part) -> None:
+        if self._channel and self._pid == os.getpid():
+            self._channel.send_part(part)
 
     def _on_uncaught(
         self, show: Callable[..., None], kind: type, error: BaseException, trace: object
@@ -197,11 +206,11 @@ def prepare(address: str) -> None:
     frameworks.observe()
 
 
-def attach(address: str, key: int, on_message: Callable[[ToWorker], None] | None = None) -> Worker:
+def attach(address: str, key: int, on_order: Callable[[Order], None] | None = None) -> Worker:
     global current
     channel = Channel(address, key)
     current = current or Worker()
-    current.attach(channel, on_message)
+    current.attach(channel, on_order)
     return current
 
 

@@ -16,7 +16,7 @@ from rankscope._model.parts.collectives import Collective
 from rankscope._model.parts.stack import Stack
 from rankscope._model.verdict import Culprit, Verdict
 from rankscope._report import older
-from rankscope._report.sources import Process, Record
+from rankscope._report.reading.processes import Process, Record
 
 # A node that still wrote this long after the attempt failed was killed by the scheduler, not lost.
 _OUTLIVED_S = 0.2
@@ -95,7 +95,7 @@ class NodeRecords:
 
     def __init__(self, process: Process) -> None:
         self.alive, self.incomplete = process.alive, process.incomplete
-        self.host: str = process.resource.get(names.HOST, "")
+        self.host = process.resource.host
         self.records = older.lift(process.lifecycle())
         self.by_attempt: dict[int | None, list[Record]] = {}
         for record in self.records:

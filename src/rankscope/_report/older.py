@@ -15,7 +15,7 @@ from rankscope._model.finding import Failure, GpuFault, Waits
 from rankscope._model.parts.loss import NonFinite
 from rankscope._model.parts.memory import MemoryGrowth
 from rankscope._model.parts.timing import Slowdown, SlowInput, Straggling
-from rankscope._report.sources import Record
+from rankscope._report.reading.processes import Record
 
 _DETAILS = {
     "gpu_error": GpuFault,

@@ -7,22 +7,26 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from rankscope._base import names
+from rankscope._base.errors import Guard
 from rankscope._base.text import plural, seconds
 from rankscope._diagnosis import goodput
 from rankscope._diagnosis.verdict import TOLD_TO_STOP
-from rankscope._model import codec
+from rankscope._model import codec, events
 from rankscope._model.codec import replace
 from rankscope._model.finding import Finding, StackRow, Waits
 from rankscope._model.parts.timing import Straggling
 from rankscope._report import unwatched
 from rankscope._report.attempts import AttemptSummary, NodeRecords, summarize
-from rankscope._report.measurements import Measurements, Timing, Value, sample
-from rankscope._report.sources import Process, without_gc
-from rankscope._report.steps import Phases
+from rankscope._report.reading.measurements import FunctionTiming, LastValue, Measurements, sample
+from rankscope._report.reading.processes import Process, without_gc
+from rankscope._report.reading.runs import Run
+from rankscope._report.reading.steps import MeanStep
+from rankscope._supervisor import own_signatures
 
 _MAX_HEADLINES = 12
-# With more ranks than the first, timings and the user's values are read of the second.
-_MAX_RANKS_IN_FULL, _RANKS_SAMPLED = 1_024, 256
+# In a larger job, `@prof` timings and the user's metrics are read from only a sample of the ranks.
+_MAX_RANKS_IN_FULL = 1_024
+_RANKS_SAMPLED = 256
 _UNWATCHED = "no rank here was watched by `rankscope run` or `rankscope exec`"
 _INCOMPLETE = (
     "the record is incomplete: part of the journal could not be written, as on a full disk"
@@ -53,9 +57,9 @@ class Straggler:
 class Headline(NamedTuple):
     text: str
     finding: Finding | None = None
-    """The finding that it tells of, if any."""
+    """The finding that the line is about, if any."""
     rest: str = ""
-    """What it says beyond that finding."""
+    """What the line says besides that finding."""
     is_hint: bool = False
 
 
@@ -73,18 +77,18 @@ class Report:
     restart_loss_s: float = 0.0
     attempts: list[AttemptSummary] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    """Here, one that has passed has the severity `info`."""
+    """A finding that has passed is listed with the severity `info`."""
     hangs: list[Hang] = field(default_factory=list)
     stragglers: list[Straggler] = field(default_factory=list)
-    phases: list[Phases] = field(default_factory=list)
+    phases: list[MeanStep] = field(default_factory=list)
     time: goodput.WallTime | None = None
-    functions: list[Timing] = field(default_factory=list)
-    metrics: list[Value] = field(default_factory=list)
+    functions: list[FunctionTiming] = field(default_factory=list)
+    metrics: list[LastValue] = field(default_factory=list)
     dropped: dict[str, int] = field(default_factory=dict)
     incomplete: bool = False
     """Some process had records that it could not write."""
     sampled_ranks: list[int] | None = None
-    """Set if only these ranks' functions, GPUs and own metrics were read, as there are so many."""
+    """In a large job, the only ranks whose functions, GPUs and own metrics were read."""
 
     def to_plain(self) -> codec.Plain:
         attempts = [
@@ -113,7 +117,7 @@ def _hangs(findings: Sequence[Finding]) -> list[Hang]:
 
 
 def _stragglers(findings: Sequence[Finding]) -> list[Straggler]:
-    """Each rank's latest."""
+    """Return the latest straggler finding of each rank."""
     found = {}
     for each in sorted(findings, key=lambda finding: finding.noticed_at):
         if late := each.details_as(Straggling):
@@ -133,7 +137,7 @@ def _status(nodes: Sequence[NodeRecords], attempts: Sequence[AttemptSummary]) ->
     said |= {"unknown" if node.incomplete else "lost" for node in present if not node.end}
     if "cancelled" in said and not (last and last.status == "failed" and "failed" in said):
         return "cancelled"
-    if last and last.status == "succeeded" and "failed" in said:  # The command, after its ranks.
+    if last and last.status == "succeeded" and "failed" in said:  # The command failed later.
         return "failed"
     if last and last.status != "rescaled" and not said <= {"lost", "unknown"}:
         return last.status
@@ -144,7 +148,11 @@ def _verdict_line(attempt: AttemptSummary) -> Headline:
     text = f"attempt {attempt.attempt}: {attempt.summary}"
     if attempt.verdict.cause is None:
         return Headline(text)
-    rest = f"attempt {attempt.attempt}: {TOLD_TO_STOP}" if attempt.status == "cancelled" else ""
+    rest = (
+        f"attempt {attempt.attempt}: {TOLD_TO_STOP}"
+        if attempt.status == "cancelled" and attempt.verdict.cause.is_stall
+        else ""
+    )
     return Headline(text, attempt.verdict.cause, rest)
 
 
@@ -157,16 +165,23 @@ def _headlines(report: Report, nodes: Sequence[NodeRecords]) -> list[Headline]:
     others = {
         (each.kind, *each.ranks): each
         for each in report.findings
-        if each.severity != "info" and not verdicts[each.attempt].tells_of(each)
+        if each.severity != "info"
+        and not (each.attempt in verdicts and verdicts[each.attempt].tells_of(each))
     }
     found += [Headline(each.headline, each) for each in list(others.values())[-_MAX_HEADLINES:]]
     lines = []
     waiting = [
         node
         for node in nodes
-        if node.alive and node.records and node.records[-1].name == names.RENDEZVOUS_START
+        if node.alive
+        and node.records
+        and node.records[-1].name in (names.RENDEZVOUS_START, names.RENDEZVOUS_WAIT)
     ]
-    if waiting:
+    if states := [
+        n.records[-1].body for n in waiting if n.records[-1].name == names.RENDEZVOUS_WAIT
+    ]:
+        lines.append(states[0])
+    elif waiting:
         since = seconds(max(time.time() - waiting[0].records[-1].time, 0))
         hosts = ", ".join(sorted({node.host for node in waiting})[:8])
         lines.append(f"{plural(len(waiting), 'node')} waiting in rendezvous for {since}: {hosts}")
@@ -179,7 +194,7 @@ def _headlines(report: Report, nodes: Sequence[NodeRecords]) -> list[Headline]:
 
 
 def _restart_loss(attempts: Sequence[AttemptSummary], first_step: dict[int, float]) -> float:
-    """From the end of each attempt to the first step of the next, or else to its start."""
+    """Add up the time from each attempt's end to the next one's first step, or else its start."""
     return sum(
         max(first_step.get(after.attempt, after.started_at) - before.ended_at, 0.0)
         for before, after in pairwise(attempts)
@@ -214,8 +229,16 @@ def build_report(
     records = sorted((r for node in nodes for r in node.records), key=lambda record: record.time)
     numbers = {r.attributes[names.ATTEMPT] for r in records if r.name == names.ATTEMPT_START}
     now = time.time()
+    own = (record.attributes.get(names.SIGNATURES) for record in records)
+    with Guard("reading the job's own signatures"):
+        own_signatures.use(next(filter(None, own), ""))
     summaries = [summarize(number, nodes, now) for number in sorted(numbers)]
     findings = [finding for _, found in summaries for finding in found]
+    # Every node reports a rendezvous that failed. No attempt follows it.
+    unstarted = (
+        r for r in records if r.name == names.FINDING and r.attributes[names.ATTEMPT] not in numbers
+    )
+    findings += [events.to_finding(record.attributes) for record in list(unstarted)[:1]]
     report.sampled_ranks = None if every_rank else _sampled(processes, findings)
     measured = _measure(report, processes)
     if not records:
@@ -253,3 +276,9 @@ def build_report(
     if start := next((record for record in records if record.name == names.JOB_START), None):
         report.command, report.trace_id = start.attributes[names.COMMAND], start.trace_id
     return report
+
+
+def outline(run: Run) -> Report | None:
+    """Build a quick report from the supervisors' records alone: the verdict and the findings."""
+    processes = run.processes(workers=not run.is_watched)
+    return build_report(run.job_id, processes) if processes else None

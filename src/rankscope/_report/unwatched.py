@@ -1,4 +1,4 @@
-"""The little that can be said of processes that used the library with no supervisor."""
+"""The findings for processes that used the library with no supervisor."""
 
 from collections.abc import Sequence
 
@@ -8,13 +8,13 @@ from rankscope._diagnosis.exits import ObservedEnd, classify
 from rankscope._diagnosis.verdict import diagnose
 from rankscope._export.journal import reader
 from rankscope._export.journal.layout import Category
-from rankscope._export.otlp.messages import item_lists
 from rankscope._model.codec import replace
 from rankscope._model.evidence import Evidence, Rank
 from rankscope._model.finding import Finding
 from rankscope._model.parts import Parts
 from rankscope._model.parts.errors import Error, Errors
-from rankscope._report.sources import Process
+from rankscope._report.reading import decoding
+from rankscope._report.reading.processes import Process
 
 _MAX_LISTED = 5
 _STATUS_ERROR = 2
@@ -30,16 +30,16 @@ def _fatal_error(process: Process) -> Error | None:
 
 
 def findings(processes: Sequence[Process]) -> list[Finding]:
-    """From the exceptions that ended ranks. A rank that was killed, or hung, leaves no record."""
+    """Diagnose the exceptions that ended ranks. A killed or hung rank leaves no record."""
     attempts: dict[int, dict[int, Rank]] = {}
     for process in processes:
         if process.rank is not None and (error := _fatal_error(process)):
-            host, parts = process.resource.get(names.HOST, ""), Parts([Errors([error])])
+            host, parts = process.resource.host, Parts([Errors([error])])
             rank = Rank(process.rank, host, "unobserved", parts=parts)
             seen = ObservedEnd(1, error.time, cancelled=error.type == "KeyboardInterrupt")
-            ranks = attempts.setdefault(process.resource.get(names.ATTEMPT, 0), {})
+            ranks = attempts.setdefault(process.resource.attempt, {})
             ranks[rank.rank] = replace(rank, exit=classify(rank, seen))
-    size = max(process.resource.get(names.WORLD_SIZE, 1) for process in processes)
+    size = max(process.resource.world_size or 1 for process in processes)
     found = []
     for attempt, ranks in sorted(attempts.items()):
         at = min(rank.exit.time for rank in ranks.values() if rank.exit)
@@ -49,15 +49,14 @@ def findings(processes: Sequence[Process]) -> list[Finding]:
 
 
 def failed_calls(processes: Sequence[Process], ranks: set[int | None]) -> list[str]:
-    """The last `@prof` call that raised in each of these ranks. It may have been caught."""
+    """Describe each rank's last `@prof` call that raised. The error may have been caught."""
     found = []
     for process in (each for each in processes if each.rank in ranks):
         failed = [
             (span.end_time_unix_nano, span.name, span.status.message)
             for segment in process.segments(Category.SPANS)[-2:]
             for frame in reader.read_frames(segment)
-            for _, spans in item_lists("traces", reader.decode(Category.SPANS, frame))
-            for span in spans
+            for span in decoding.spans(frame)
             if span.status.code == _STATUS_ERROR and not span.events
         ]
         if failed:

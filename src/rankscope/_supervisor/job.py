@@ -13,6 +13,8 @@ from rankscope._base.records import ERROR, INFO, WARN, SpanRef
 from rankscope._base.state import process
 from rankscope._base.system.threads import Deadline
 from rankscope._diagnosis import signatures
+from rankscope._model.finding import Finding
+from rankscope._model.job_key import JobKey
 from rankscope._model.nodes import Placement
 from rankscope._model.verdict import Verdict
 from rankscope._supervisor import own_signatures
@@ -21,7 +23,7 @@ from rankscope._supervisor.nodes.exchange import Exchange
 from rankscope._supervisor.output.streams import Exporter, Streams
 from rankscope._supervisor.reporting.reporter import AttemptReporter
 from rankscope._supervisor.reporting.time_spent import TimeSpent
-from rankscope._supervisor.reporting.timeline import JobKey, Timeline, traces_node
+from rankscope._supervisor.reporting.timeline import Timeline, traces_node
 from rankscope._supervisor.reporting.webhook import Webhook
 from rankscope._supervisor.supervisor import Policy
 from rankscope._supervisor.workers.status_server import StatusServer
@@ -68,6 +70,7 @@ class Job:
         self.is_quiet = False
         """Another task of the job gives the verdict."""
         self._command = node.exporter.masker.command(command)
+        self._setup_failure: Finding | None = None
         self._signatures = ""
         """The user's own. They are recorded, since `rankscope report` judges the job again."""
         self._started_ns = time.time_ns()
@@ -134,6 +137,18 @@ class Job:
         self.set_state("running")
         return attempt
 
+    def report_setup_failure(self, finding: Finding) -> None:
+        """The next attempt could not even begin."""
+        self.start(JobKey.new(), is_first=True)
+        finding.attempt = self._latest[-1].place.attempt + 1 if self._latest else 0
+        host, place = (
+            self.exporter.identity.attributes[names.HOST],
+            Placement(finding.attempt, 0, 1, 0),
+        )
+        reporter = AttemptReporter(place, host, self.timeline, self._webhook, self._time_spent)
+        reporter.finding_began(finding, final=True)
+        self._setup_failure = finding
+
     def end(self, status: str, error: str = "", settle_s: float = _LAST_SETTLE_S) -> None:
         if self.status:
             return
@@ -185,6 +200,8 @@ class Job:
                 others = [each for each in findings if not verdict.tells_of(each)]
                 lines += [each.headline for each in others[:_SUMMARY_LINES]]
                 advice = verdict.hint or (findings[0].advice if findings else advice)
+        if self._setup_failure:
+            lines, advice = [*lines, self._setup_failure.summary], self._setup_failure.advice
         lines += [advice] if advice else []
         if self._report_on:
             lines.append(f"for more: rankscope report {shlex.quote(self._report_on)}")

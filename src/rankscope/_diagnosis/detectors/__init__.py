@@ -21,6 +21,7 @@ from rankscope._diagnosis.detectors import (
     stopped,
     straggler,
     swallowed_error,
+    transfer_mismatch,
 )
 from rankscope._model.evidence import Evidence
 from rankscope._model.finding import Finding
@@ -30,6 +31,7 @@ Detector = Callable[[Evidence], Iterable[Finding]]
 # Each of these may say why the attempt stalled or failed. Only the first that does so is used.
 CAUSES: list[Detector] = [
     setup.detect,
+    transfer_mismatch.detect,
     mismatch.detect,
     deadlock.detect,
     hang.detect,

@@ -3,7 +3,7 @@
 import signal
 
 from rankscope._diagnosis.exits import signal_name
-from rankscope._model.evidence import Evidence, StopReason
+from rankscope._model.evidence import Evidence, Stop, StopReason
 from rankscope._model.finding import Failure, Finding
 
 _REASONS: dict[StopReason | None, tuple[str, str]] = {
@@ -29,7 +29,9 @@ _OTHERWISE = "No rank is to blame. Ask the scheduler why: a time limit, a preemp
 
 
 def detect(evidence: Evidence) -> list[Finding]:
-    if not (evidence.final and (stop := evidence.stop)):
+    signals = (rank.cancelled_by for rank in evidence.ranks if rank.cancelled_by is not None)
+    stop = evidence.stop or next(map(Stop, signals), None)
+    if not (evidence.final and stop and "cancelled" in evidence.stop_reasons):
         return []
     by_signal = f" by {signal_name(-stop.signal)}" if stop.signal else ""
     reason, advice = _REASONS.get(stop.reason) or ("", _SIGNALS.get(stop.signal, _OTHERWISE))

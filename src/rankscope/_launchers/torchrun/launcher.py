@@ -17,7 +17,7 @@ from rankscope._base.settings import sdk_disabled
 from rankscope._export.journal.layout import new_run_directory, unique_label
 from rankscope._launchers.torchrun import bridge
 from rankscope._launchers.torchrun.agent import ObservedAgent
-from rankscope._launchers.torchrun.entry import Entry
+from rankscope._launchers.torchrun.entry import ObservedEntrypoint
 from rankscope._supervisor.job import Job
 from rankscope._telemetry import runtime
 
@@ -27,7 +27,7 @@ _given_directories: dict[str, str | None] = {}
 
 
 def observe_agents_with(kind: type) -> None:
-    """From now on, observe every agent whose `LogsSpecs` is of this kind."""
+    """Observe every agent whose `LogsSpecs` is of this kind."""
     global _observed_specs
     if not _observed_specs:
         patching.wrap(LocalElasticAgent, "run", "observation of the job", _run)
@@ -67,7 +67,7 @@ def _service_name(spec: Any) -> str:
 
 
 def _choose_directory(given: str | None) -> tuple[str, str]:
-    """The folder to report on, and this node's own. Nodes may share the first, never the second."""
+    """Return the folder to report on, which nodes may share, and this node's own folder."""
     root = given or os.environ.get("RANKSCOPE_DIR")
     if root:
         return root, os.path.join(root, unique_label())
@@ -86,7 +86,7 @@ def _attach(agent: Any, specs: Any, undo: ExitStack) -> ObservedAgent | None:
     pipeline = runtime.apply(options._replace(directory=directory, ships_later=True))
     if pipeline is None:
         return None
-    undo.callback(pipeline.send_now)  # At exit, some Pythons could no longer start its thread.
+    undo.callback(pipeline.send_now)  # Python 3.12 cannot start the shipper's thread at exit.
     known = {names.RUN_ID: spec.rdzv_handler.get_run_id(), names.ROLE: spec.role}
     if not (options.service_name or identity.service_named_in_environment()):
         known[names.SERVICE_NAME] = _service_name(spec)
@@ -107,5 +107,5 @@ def _attach(agent: Any, specs: Any, undo: ExitStack) -> ObservedAgent | None:
             undo.callback(delattr, owner, name)
     if callable(spec.entrypoint):
         undo.callback(setattr, spec, "entrypoint", spec.entrypoint)
-        spec.entrypoint = Entry(spec.entrypoint)
+        spec.entrypoint = ObservedEntrypoint(spec.entrypoint)
     return observed

@@ -110,3 +110,18 @@ class Transfers(Part):
     last: list[Transfer]
     usual: bool
     """Whether the latest has followed the same operation before."""
+
+
+class TransferTensor(NamedTuple):
+    kind: str
+    peer: int
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+
+
+class TransferTensors(Part):
+    name = "p2p_tensors"
+
+    tensors: list[TransferTensor]
+    """The latest distinct ones that it has sent or received into, the newest last."""

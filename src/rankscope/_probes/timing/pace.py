@@ -16,12 +16,12 @@ from rankscope._model.parts.timing import (
     Stretch,
     TypicalStep,
 )
-from rankscope._probes.timing.marks import BACKWARD, OTHER
-from rankscope._probes.timing.split import Run, phase_of
+from rankscope._probes.timing.split import StepGroup, phase_of
+from rankscope._probes.timing.tracker import BACKWARD, OTHER
 
 _WARM_UP_STEPS = 3
-_WINDOW_S, _WINDOW_STEPS = 0.35, 2  # Marks are read each half second.
-# How many of the shortest windows make one at each scale. The first serves only a young job.
+_WINDOW_S, _WINDOW_STEPS = 0.35, 2  # The tracker's queue is read every half second.
+# Each scale merges this many basic windows into one. The first is dropped after `_YOUNG` windows.
 _SCALES = (1, 4, 32)
 _KEPT, _YOUNG = 12, 24
 _NOISE_MEMORY = 100
@@ -29,8 +29,8 @@ _MAX_FUNCTIONS = 8
 _BASELINE_WINDOWS, _SLOWER = 8, 1.25
 
 
-class Counters(NamedTuple):
-    """Totals that are read now and then, and not with each step."""
+class SampledTotals(NamedTuple):
+    """Running totals that are read at the end of each window, and not with each step."""
 
     at: float
     collecting_s: float
@@ -40,8 +40,8 @@ class Counters(NamedTuple):
     functions: dict[str, float]
 
 
-class _Window(NamedTuple):
-    """Sums over its steps."""
+class _StepWindow(NamedTuple):
+    """The sums over some consecutive steps. `own` has each phase's time, without the waiting."""
 
     steps: float
     wall_s: float
@@ -49,19 +49,19 @@ class _Window(NamedTuple):
     own: Sequence[float]
 
     @staticmethod
-    def of(run: Run, pause_s: float) -> "_Window":
-        """Steps that were not timed are taken to have been like these."""
-        scale, wall = 1 + run.skipped / len(run.seconds), sum(run.seconds)
-        own = [scale * each for each in run.own_s]
+    def of(group: StepGroup, pause_s: float) -> "_StepWindow":
+        """The untimed steps before the group are assumed to have been like its own."""
+        scale, wall = 1 + group.skipped / len(group.seconds), sum(group.seconds)
+        own = [scale * each for each in group.own_s]
         own[OTHER] -= scale * pause_s
-        waiting = scale * (wall - sum(run.own_s))
-        return _Window(len(run.seconds) + run.skipped, scale * wall, waiting, own)
+        waiting = scale * (wall - sum(group.own_s))
+        return _StepWindow(len(group.seconds) + group.skipped, scale * wall, waiting, own)
 
     @staticmethod
-    def merge(windows: "Sequence[_Window]") -> "_Window":
+    def merge(windows: "Sequence[_StepWindow]") -> "_StepWindow":
         *sums, own = zip(*windows, strict=True)
         steps, wall, waiting = map(sum, sums)
-        return _Window(steps, wall, waiting, list(map(sum, zip(*own, strict=True))))
+        return _StepWindow(steps, wall, waiting, list(map(sum, zip(*own, strict=True))))
 
     @property
     def own_s(self) -> float:
@@ -69,20 +69,25 @@ class _Window(NamedTuple):
 
 
 class _Scale:
-    def __init__(self, size: int, counters: Counters, totals: StepTotals) -> None:
+    """The latest windows of one length."""
+
+    def __init__(self, size: int, counters: SampledTotals, totals: StepTotals) -> None:
         self.stretch: Stretch | None = None
         self.edges = deque([totals], maxlen=_KEPT + 1)
-        self._size, self._open = size, list[_Window]()
-        self._windows: deque[_Window] = deque(maxlen=_KEPT)
+        self._size, self._open = size, list[_StepWindow]()
+        self._windows: deque[_StepWindow] = deque(maxlen=_KEPT)
         self._counters = deque([counters], maxlen=_KEPT + 1)
         self._variance, self._changes = 0.0, 0
 
-    def add(self, shortest: _Window, read: Callable[[], Counters], totals: StepTotals) -> None:
+    def add(
+        self, shortest: _StepWindow, read: Callable[[], SampledTotals], totals: StepTotals
+    ) -> None:
         self._open.append(shortest)
         if len(self._open) < self._size:
             return
-        window, self._open = _Window.merge(self._open), []
-        if self._windows:  # From each to the next, so that a lasting change adds little.
+        window, self._open = _StepWindow.merge(self._open), []
+        # Noise is measured between neighbouring windows, so that a lasting change adds little.
+        if self._windows:
             self._changes = min(self._changes + 1, _NOISE_MEMORY)
             change = (window.own_s - self._windows[-1].own_s) ** 2 / 2
             self._variance += (change - self._variance) / self._changes
@@ -92,7 +97,7 @@ class _Scale:
         self.stretch = self._sum_up()
 
     def _sum_up(self) -> Stretch:
-        whole, first, last = _Window.merge(self._windows), self._counters[0], self._counters[-1]
+        whole, first, last = _StepWindow.merge(self._windows), self._counters[0], self._counters[-1]
         period = whole.wall_s / whole.steps
         per_step = period / max(last.at - first.at, 1e-9)
         spent = {name: s - first.functions.get(name, 0.0) for name, s in last.functions.items()}
@@ -116,14 +121,14 @@ class _Scale:
 
 
 class _Trend:
-    """The best stretch so far, and for how long steps have been slower. Medians ignore pauses."""
+    """The best pace so far, and how long steps have been slower. It uses medians to skip pauses."""
 
     def __init__(self) -> None:
         self._recent: deque[list[float]] = deque(maxlen=_BASELINE_WINDOWS)
         self._best: list[float] | None = None
         self._since, self._slow_s, self._quick = 0.0, 0.0, 0
 
-    def add(self, window: _Window, typical_s: float) -> None:
+    def add(self, window: _StepWindow, typical_s: float) -> None:
         parts = (*window.own, window.waiting_s)
         self._recent.append([typical_s, *(each / window.steps for each in parts)])
         if self._best and typical_s >= _SLOWER * self._best[0]:
@@ -146,14 +151,14 @@ class _Trend:
         return SlowerSteps(self._since, lasted, TypicalStep(*self._best), TypicalStep(*now))
 
 
-class Pace:
-    def __init__(self, read: Callable[[], Counters]) -> None:
+class RecentSteps:
+    def __init__(self, read: Callable[[], SampledTotals]) -> None:
         self.steps, self.own_s, self.passes = 0, 0.0, 0
         self.trend = _Trend()
         self._read = read
         self._warm_up, self._windows = _WARM_UP_STEPS, 0
         self._scales: dict[int, _Scale] = {}
-        self._open: list[_Window] = []
+        self._open: list[_StepWindow] = []
         self._lengths: list[float] = []
         self._open_s = 0.0
         self._all_steps = 1  # The first step has no duration, and is never added.
@@ -162,26 +167,26 @@ class Pace:
     def _totals(self) -> StepTotals:
         return StepTotals(self._all_steps, round(self._elapsed_s, 2), round(self.own_s, 5))
 
-    def add(self, run: Run, pause_s: float) -> None:
-        part, self._stepped_at = _Window.of(run, pause_s), time.time()
+    def add(self, group: StepGroup, pause_s: float) -> None:
+        part, self._stepped_at = _StepWindow.of(group, pause_s), time.time()
         self._all_steps += int(part.steps)
         self._elapsed_s += part.wall_s
         if self._warm_up > 0:
-            self._warm_up -= len(run.seconds)
+            self._warm_up -= len(group.seconds)
             self._scales = {size: _Scale(size, self._read(), self._totals()) for size in _SCALES}
             return
         self._open.append(part)
-        self.passes = [phase for phase, _ in groupby(map(phase_of, run.states))].count(BACKWARD)
-        self._lengths += run.seconds
+        self.passes = [phase for phase, _ in groupby(map(phase_of, group.states))].count(BACKWARD)
+        self._lengths += group.seconds
         self._open_s += part.wall_s
         self.steps += int(part.steps)
         self.own_s += sum(part.own)
 
     def close_window(self) -> None:
-        """If it is due. With the latest steps in it, it ends about when the counters are read."""
+        """End the window if it is long enough. Add the latest steps first, to match the totals."""
         if self._open_s < _WINDOW_S or len(self._lengths) < _WINDOW_STEPS:
             return
-        window = _Window.merge(self._open)
+        window = _StepWindow.merge(self._open)
         self.trend.add(window, median(self._lengths))
         self._open, self._lengths, self._open_s = [], [], 0.0
         self._windows += 1

@@ -1,4 +1,4 @@
-"""The report as one HTML file that needs nothing else."""
+"""The report as one self-contained HTML file."""
 
 import base64
 import gzip
@@ -14,10 +14,11 @@ from plotly.offline import get_plotlyjs
 from rankscope import __version__
 from rankscope._base import names
 from rankscope._base.text import seconds
+from rankscope._model.codec import to_plain
 from rankscope._report import tables
 from rankscope._report.page import cards, curves, logs, ranks, timeline
+from rankscope._report.reading.processes import Process, without_gc
 from rankscope._report.report import Report
-from rankscope._report.sources import Process, without_gc
 
 MAX_BYTES = 9_500_000
 _MAX_FUNCTIONS = 60
@@ -40,17 +41,17 @@ def _asset(name: str) -> str:
 
 
 def _encoded(text: str) -> bytes:
-    """An error's message may hold half of a surrogate pair."""
+    """Escape lone surrogates, which an error's message may hold and UTF-8 cannot."""
     return text.encode(errors="backslashreplace")
 
 
 def _packed(text: str) -> Markup:
-    """The browser unpacks it. In base64, no text of the job's can end the element."""
+    """Compress text for the browser to unpack. In base64, it cannot close its HTML element."""
     return Markup(base64.b64encode(gzip.compress(_encoded(text), 5, mtime=0)).decode())
 
 
 def _packed_json(data: object) -> Markup:
-    return _packed(json.dumps(data, separators=(",", ":"), allow_nan=False))
+    return _packed(json.dumps(to_plain(data), separators=(",", ":"), allow_nan=False))
 
 
 def _utc(moment: float) -> str:
@@ -78,8 +79,8 @@ def render(report: Report, processes: Sequence[Process]) -> str:
         "blamed": tables.blamed(report),
         "featured": featured,
         "ranks": directory,
-        "measures": [measure.for_page(key) for key, measure in measures.items()],
-        "evidence": [key for card in shown for kind, key in card.charts if kind == "measure"],
+        "measures": [measure.for_page() for measure in measures.values()],
+        "evidence": [c.key for card in shown for c in card.charts if c.kind == "measure"],
         "steps": names.STEPS,
         "curves": list(drawn.values()),
         "timeline": timeline.build(report, shown, featured),
@@ -93,7 +94,7 @@ def render(report: Report, processes: Sequence[Process]) -> str:
         "functions": tables.functions(report, _MAX_FUNCTIONS),
         "metrics": tables.metrics(report),
         "has_curves": bool(drawn),
-        "has_peers": len(directory["hosts"]) > 1,
+        "has_peers": len(directory.hosts) > 1,
         "version": __version__,
         "style": Markup(_asset("page.css")),
         "script": Markup("\n".join(_asset(f"{name}.js") for name in _SCRIPTS)),

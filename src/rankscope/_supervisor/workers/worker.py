@@ -22,6 +22,7 @@ from rankscope._model.parts.loss import Loss
 from rankscope._model.parts.progress import LongTask
 from rankscope._model.parts.stack import Stack
 from rankscope._model.parts.timing import Timing
+from rankscope._supervisor.workers import py_spy
 from rankscope._supervisor.workers.memory import MemoryHistory
 from rankscope._supervisor.workers.processes import Processes
 from rankscope._supervisor.workers.status_server import Inbox
@@ -256,7 +257,7 @@ class WatchedWorker:
         )
 
         def fetch_native_stack() -> None:
-            fetched.native_stack = processes.native_stack(pid)
+            fetched.native_stack = py_spy.native_stack(pid)
 
         if is_stuck and not fetched.has_tried_native:
             self._request_dump()
@@ -317,7 +318,7 @@ class WatchedWorker:
         if ended_at and ended_at > teardown.began and self.alive_at_teardown:
             ended_at = None
         current = self._current(now)
-        parts = current.parts.updated(self.memory.at_the_end())
+        parts = current.parts.updated(self.memory.at_the_end(), *self._inbox.early)
         told = errors.fatal_error(self._reported)
         if (
             self._status is None
@@ -348,6 +349,7 @@ class WatchedWorker:
             stood = self._as_it_stood(replace(rank, condition=condition, exit=ended))
             rank = replace(stood, parts=parts.updated(*stood.parts))
         rank = replace(rank, exit=ended, shortages=list(teardown.shortages))
+        rank.cancelled_by = int(teardown.signal) if teardown.cancelled else None
         has_error = ended.error_type or (ended.ending == "finished" and told and told.interrupted)
         traceback = (told and told.traceback) or self.output.traceback
         texts = {
