@@ -146,8 +146,8 @@ _BUILT_IN = (
         "host_memory",
         "cause",
         "resource",
-        ("Cannot allocate memory", "running low on memory", "can't allocate memory", "std::bad_alloc", "MemoryError",
-         "is killed by signal: Killed"),
+        ("Cannot allocate memory", "can't allocate memory", "std::bad_alloc", "MemoryError",
+         "running low on memory", "is killed by signal: Killed"),
         "The host probably ran out of memory. Use less, or ask for more.",
     ),
     Signature(

@@ -1,7 +1,8 @@
 """`rankscope explain`: from the logs and dumps of a job that ran without us, to `Evidence`.
 
 `scanner` picks the lines worth reading, and `reader` collects what they say in an `AttemptLog`.
-`ranks` makes evidence of that, for the same detectors that judge a live job.
+`accounts` sorts that by process, and `ranks` makes evidence of it, for the same detectors that
+judge a live job. `explanation` runs all this.
 """
 
 

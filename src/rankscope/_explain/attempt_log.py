@@ -48,7 +48,7 @@ Fate = Literal["fatal", "unsure", "caught", "thread", "ignored"]
 """Whether an exception ended its process, as far as the traceback itself shows."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Raised:
     speaker: Speaker
     error: Error

@@ -10,8 +10,9 @@ from rankscope._base.text import plural, without_colour
 from rankscope._diagnosis import signatures
 from rankscope._diagnosis.verdict import decide
 from rankscope._explain import Unreadable, dumps, inputs, reader
+from rankscope._explain.accounts import Accounts
 from rankscope._explain.attempt_log import AttemptLog
-from rankscope._explain.ranks import Reconstruction
+from rankscope._explain.ranks import evidence_of
 from rankscope._explain.scanner import Scanner
 from rankscope._model import codec
 from rankscope._model.evidence import Evidence, Rank
@@ -68,7 +69,7 @@ class Explainer:
         on_line: Callable[[reader.ReadLine], None] | None = None,
         reads_all: bool = False,
     ) -> None:
-        """`on_progress` gets the bytes read and their total. `on_line` gets each line that is read."""
+        """`on_progress` gets the bytes read and their total, and `on_line` each line read."""
         self._masker, self._on_progress = masker, on_progress
         self._on_line, self._reads_all = on_line, reads_all
         masker.spared = signatures.phrases()
@@ -143,9 +144,8 @@ class Explainer:
         return found or [AttemptLog()]
 
     def _judge(self, number: int, log: AttemptLog, is_last: bool) -> Attempt:
-        log.ended_at = log.ended_at or self._written_at or time.time()
-        known = Reconstruction(log, list(self._dumps.values()) if is_last else [])
-        evidence = known.evidence(number)
+        known = Accounts(log, list(self._dumps.values()) if is_last else [])
+        evidence = evidence_of(known, number, log.ended_at or self._written_at or time.time())
         # Masking comes first, since a summary may cut a secret in half.
         plain = self._masker.mask_data(codec.to_plain(evidence.ranks))
         evidence.ranks = codec.from_plain(list[Rank], plain)
@@ -167,7 +167,7 @@ class Explainer:
         return Citation(citation.file, citation.line, text)
 
 
-def _citations(finding: Finding, known: Reconstruction) -> list[Citation]:
+def _citations(finding: Finding, known: Accounts) -> list[Citation]:
     """The blamed ranks' lines, and then those of the first ranks that suffered."""
     log = known.log
     loss = [log.bad_loss.place.citation] if log.bad_loss else []
@@ -175,10 +175,10 @@ def _citations(finding: Finding, known: Reconstruction) -> list[Citation]:
         return loss
     places = [known.stop_place, log.out_of_memory, *log.lost_hosts.values()]
     found = [each.citation for each in places if each] + (loss if finding.includes else [])
-    blamed = [known.accounts[rank] for rank in finding.ranks[:2] if rank in known.accounts]
+    blamed = [known.by_rank[rank] for rank in finding.ranks[:2] if rank in known.by_rank]
     if finding.details_as(Waits) or not blamed:
         others = [
-            each for each in known.accounts.values() if each not in blamed and each.citations()
+            each for each in known.by_rank.values() if each not in blamed and each.citations()
         ]
         others.sort(key=lambda each: (not each.is_waiting, each.is_victim, each.first_order))
         found += [cited for each in blamed for cited in each.citations()[:1]]
@@ -193,22 +193,22 @@ def _citations(finding: Finding, known: Reconstruction) -> list[Citation]:
     return sorted(list(unique.values())[:_MAX_CITATIONS], key=lambda each: (each.file, each.line))
 
 
-def _without_cause(known: Reconstruction) -> tuple[str, str]:
+def _without_cause(known: Accounts) -> tuple[str, str]:
     log = known.log
     if log.exits:
         return "failed", "a process failed, and the files do not say why"
     if log.success:
         return "succeeded", "the job finished, and nothing in its output shows a failure"
-    if not (log.speakers or known.accounts):
+    if not (log.speakers or known.by_rank):
         return "unknown", "the files say nothing of this attempt"
     is_job = log.launchers or log.raised or log.last_step is not None or log.world_size
-    if not (is_job or known.accounts or any(each.rank is not None for each in log.speakers)):
+    if not (is_job or known.by_rank or any(each.rank is not None for each in log.speakers)):
         return "unknown", "nothing here is recognized as the output of a PyTorch job"
     reached = "" if log.last_step is None else f"; the last step that it shows is {log.last_step:,}"
     return "unknown", f"the files show no failure, and do not say how the job ended{reached}"
 
 
-def _what_is_missing(verdict: Verdict, known: Reconstruction) -> str:
+def _what_is_missing(verdict: Verdict, known: Accounts) -> str:
     cause, log = verdict.cause, known.log
     if cause is None:
         last = next((each for each in reversed(log.raised) if each.fate != "ignored"), None)
@@ -221,13 +221,13 @@ def _what_is_missing(verdict: Verdict, known: Reconstruction) -> str:
         if verdict.status == "succeeded":
             return ""
         return f"A job that hangs, or is killed, may print nothing. {_RERUN}."
-    if cause.is_stall and not cause.certain and not any(a.dump for a in known.accounts.values()):
+    if cause.is_stall and not cause.certain and not any(a.dump for a in known.by_rank.values()):
         return (
             f"A log does not show where each rank was. {_RERUN}, or have NCCL write dumps with "
             "TORCH_NCCL_DUMP_ON_TIMEOUT=1 and TORCH_NCCL_TRACE_BUFFER_SIZE=2000."
         )
     if cause.kind == "peer_lost":
-        return f"The rank that failed first is not in these files. Add the other nodes' logs and `dmesg`. {_RERUN}."
-    if not cause.ranks and min(known.accounts, default=0) < 0 and cause.kind != "common_failure":
+        return f"The first failure is not in these files. Add the other nodes' logs. {_RERUN}."
+    if not cause.ranks and known.has_unnamed and cause.kind != "common_failure":
         return "These lines do not name their rank. `torchrun --tee 3` and `srun --label` add it."
     return ""

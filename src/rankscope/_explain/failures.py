@@ -1,6 +1,8 @@
 """Telling the errors that ended a job from harmless ones, and from those that merely followed."""
 
 import re
+import signal
+from collections.abc import Sequence
 
 from rankscope._diagnosis import errors, signatures
 from rankscope._explain.attempt_log import AttemptLog, Place, Raised
@@ -38,55 +40,64 @@ def _stop_in(raised: Raised) -> Stop | None:
     return Stop(int(signalled[1])) if signalled and raised.error.type == "SignalException" else None
 
 
-def stops(log: AttemptLog) -> list[tuple[Stop, Place]]:
+def outside_stop(log: AttemptLog, fatal: Sequence[Raised]) -> tuple[Stop, Place] | None:
+    """None if a failure came first, as a scheduler also stops what is left of a failed job."""
     raised = [(stop, each.place) for each in log.raised if (stop := _stop_in(each))]
-    return sorted([*log.stops, *raised], key=lambda each: each[1].order)
+    stops = sorted([*log.stops, *raised], key=lambda each: each[1].order)
+    if not stops or log.lost_hosts:
+        return None
+    # A time limit says more than a cancel, and that says more than a bare signal.
+    stop, place = min(stops, key=lambda s: (s[0].reason in (None, "cancelled"), not s[0].reason))
+    failed = [each.place for reports in log.watchdogs.values() for each in reports if each.op]
+    failed += [each.place for each in fatal if errors.ending_of(each.error) != "lost_peer"]
+    failed += [log.out_of_memory] if log.out_of_memory else []
+    if stop.reason in (None, "cancelled"):
+        obeyed = (-signal.SIGTERM, -signal.SIGINT)
+        failed += [
+            each.place for each in log.exits if not (each.code in obeyed or each.was_stopped)
+        ]
+    if not all(any(each.is_after(at) for _, at in stops) for each in failed):
+        return None
+    return Stop(next((each.signal for each, _ in stops if each.signal), None), stop.reason), place
 
 
 def fatal_errors(log: AttemptLog) -> list[Raised]:
     """The exceptions that ended processes, in the order of their printing."""
-    usable = [each for each in log.raised if each.fate != "ignored" and not _stop_in(each)]
-    workers = [each for each in usable if not each.is_launchers and not _is_relay(each)]
-    relayed = [each for each in usable if _is_relay(each) and each.fate != "thread"]
-    has_exit_code = any(each.code > 0 for each in log.exits)
-    has_failed = bool(log.exits or any(is_recent(each.place) for each in relayed))
-
-    fatal = [each for each in workers if each.fate == "fatal"]
+    usable = [
+        each for each in log.raised if each.fate not in ("ignored", "thread") and not _stop_in(each)
+    ]
+    relays = [each for each in usable if _is_relay(each) and is_recent(each.place)]
+    own = [each for each in usable if not _is_relay(each)]
+    workers = [each for each in own if not each.is_launchers]
+    found = [each for each in workers if each.fate == "fatal"]
+    if not all(map(is_victim, found)):
+        return found  # Unlabelled tracebacks beside these are copies, as wandb prints them.
     unsure = [each for each in workers if each.fate == "unsure" and is_recent(each.place)]
-    if not (has_failed or fatal):
-        # With no word from a launcher, only a traceback at the very end shows a failure. A launcher
-        # that is known to be there would have spoken.
-        is_last = any(each.place.lines_after <= _LINES_AFTER_THE_END for each in unsure)
-        unsure = unsure if is_last and not (log.launchers or log.success) else []
-    elif log.exits and not has_exit_code:  # Only signals ended them.
-        unsure = [each for each in unsure if is_victim(each)]
-    if not all(map(is_victim, fatal)):
-        return fatal  # Unlabelled tracebacks beside these are copies, as wandb prints them.
-    found = [*fatal, *unsure]
-    if (has_exit_code or (has_failed and not log.exits)) and all(map(is_victim, found)):
-        # A program may log its error and then exit. Output that was buffered can follow it.
-        caught = [
-            each for each in workers if each.fate in ("caught", "unsure") and each not in found
-        ]
-        recent = [each for each in caught if is_recent(each.place)]
-        found += _latest_kind(
-            recent
-            or [
-                each
-                for each in caught
-                if each.fate == "unsure"
-                and not found
-                and each.place.lines_after <= _LINES_AFTER_DEATH
-            ]
-        )
-    launchers = [each for each in usable if each.is_launchers and not _is_relay(each)]
+    if any(each.code > 0 for each in log.exits) or (relays and not log.exits):
+        found += unsure
+        if all(map(is_victim, found)):
+            found += _logged_last([each for each in workers if each not in found], bool(found))
+    elif log.exits:  # Only signals ended the processes.
+        found += filter(is_victim, unsure)
+    elif found or _ends_on(unsure, log):
+        found += unsure
     if not (found or log.exits):
-        found = launchers or [each for each in relayed if is_recent(each.place)][:1]
+        found = [each for each in own if each.is_launchers] or relays[:1]
     return sorted(found, key=lambda each: each.place.order)
 
 
-def _latest_kind(caught: list[Raised]) -> list[Raised]:
-    """Of errors that were caught, those like the last that is no peer's doing."""
-    own = [each for each in caught if not is_victim(each)]
-    kind = (own or caught)[-1].error.type if caught else None
-    return [each for each in caught if each.error.type == kind or is_victim(each)]
+def _ends_on(raised: Sequence[Raised], log: AttemptLog) -> bool:
+    """With no launcher to say so, only a traceback at the very end shows that the job failed."""
+    is_last = any(each.place.lines_after <= _LINES_AFTER_THE_END for each in raised)
+    return is_last and not (log.launchers or log.success)
+
+
+def _logged_last(raised: Sequence[Raised], has_victims: bool) -> list[Raised]:
+    """A program may log its error and then exit. Returns those like the last, and the victims'."""
+    likely = [each for each in raised if is_recent(each.place)]
+    if not (likely or has_victims):  # Steps that were waiting in a buffer can follow a traceback.
+        likely = [
+            e for e in raised if e.fate == "unsure" and e.place.lines_after <= _LINES_AFTER_DEATH
+        ]
+    own = [each for each in likely if not is_victim(each)]
+    return [each for each in likely if is_victim(each) or each.error.type == own[-1].error.type]

@@ -84,7 +84,7 @@ def opened(name: str) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
 
 
 def kind_of(start: bytes) -> Kind:
-    """By a file's first bytes. A log may hold runs of NUL, where a network file system lost data."""
+    """By a file's first bytes. A log may hold runs of NUL, where NFS has lost data."""
     if not start:
         return "empty"
     is_pickle = start[0] == 0x80 and start[1:2] in (b"\2", b"\3", b"\4", b"\5")

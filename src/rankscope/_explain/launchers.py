@@ -189,7 +189,8 @@ class LauncherLines:
 
     @_on(
         "srun: error: ",
-        rf"error: (\S{{1,200}}): tasks? ([\d,-]{{1,2000}}): (?:Exited with exit code (\d{{1,3}})|({_IN_WORDS}))",
+        rf"error: (\S{{1,200}}): tasks? ([\d,-]{{1,2000}}): "
+        rf"(?:Exited with exit code (\d{{1,3}})|({_IN_WORDS}))",
     )
     def _tasks_ended(self, match: re.Match[str]) -> None:
         code = int(match[3]) if match[3] else -_SIGNALS_IN_WORDS[match[4]]

@@ -62,7 +62,7 @@ class Numbering:
         hosts = {each.host for each in self._log.exits if each.pid}
         local = [each.local_rank for each in self._log.exits if each.local_rank is not None]
         is_first = set(self._first_ranks.values()) == {0}
-        return len(hosts) == 1 and is_first and max(*local, self.workers_seen) + 1 >= world_size
+        return len(hosts) == 1 and is_first and max(0, *local, self.workers_seen) + 1 >= world_size
 
     def host(self, rank: int) -> str:
         return self._hosts.get(rank, self._only_host)

@@ -76,7 +76,8 @@ def _given_twice(evidence: Evidence, members: _Members) -> tuple[str, str] | Non
     twice = sorted({rank for (_, rank), times in counts.items() if times > 1 and rank is not None})
     if not twice or (len(whole) < size and not evidence.final):
         return None
-    words = f"{rank_list(twice)} {'was' if len(twice) == 1 else 'were'} passed to init_process_group by several processes"
+    verb = "was" if len(twice) == 1 else "were"
+    words = f"{rank_list(twice)} {verb} passed to init_process_group by several processes"
     if len(whole) == size:
         words += f", and {rank_list(sorted(set(range(size)) - {p.rank for p in whole}))} by none"
     return words, "Pass RANK, which is unique in the job, and not LOCAL_RANK. Or leave it out."

@@ -21,7 +21,7 @@ _WARNING_SIGNAL = (
 )
 _SIGNALS: dict[int | None, str] = {
     signal.SIGINT: "Someone pressed Ctrl-C.",
-    signal.SIGHUP: "Its terminal was closed. Start it under `tmux` or `setsid`: `nohup` is not enough.",
+    signal.SIGHUP: "Its terminal was closed. Use `tmux` or `setsid`, as `nohup` is not enough.",
     signal.SIGUSR1: _WARNING_SIGNAL,
     signal.SIGUSR2: _WARNING_SIGNAL,
 }

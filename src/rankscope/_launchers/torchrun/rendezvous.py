@@ -65,8 +65,8 @@ class RendezvousWait:
             self._latest or "Timeout" in type(error).__name__ or "clients joined" in str(error)
         ):
             return None
-        now = time.time()
-        summary = f"the job could not form in {seconds(now - self._began_at)}: {self._latest or self._state()}"
+        now, state = time.time(), self._latest or self._state()
+        summary = f"the job could not form in {seconds(now - self._began_at)}: {state}"
         found = Finding("setup", "error", summary, _ADVICE, certain=True, details=Failure("setup"))
         found.detector, found.began_at, found.noticed_at = "rendezvous", self._began_at, now
         return found
