@@ -6,7 +6,7 @@ DEMO := rankscope-runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # The tests start thousands of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test test-slow test-gpu lint backends dashboards bench faults peers launchers compat opentelemetry beside scale soak smoke
+.PHONY: explain demo check test test-slow test-gpu lint backends dashboards bench faults peers launchers compat opentelemetry beside scale soak smoke
 
 # One stamp per extra: `make demo` need not install the test tools.
 $(VENV)/.with-%: pyproject.toml
@@ -76,6 +76,13 @@ faults: $(VENV)/.with-dev
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/faults.py --tasks --seed 1
 	$(BIN)/python benchmarks/stragglers.py
+
+# It needs what `make launchers` needs.
+explain: .venv-launchers
+	for each in torchrun srun mpirun deepspeed; do \
+		PYTHONPATH=tests $</bin/python benchmarks/explain_faults.py --launcher $$each || exit; done
+	PYTHONPATH=tests $</bin/python benchmarks/explain_fuzz.py
+	PYTHONPATH=tests $</bin/python benchmarks/explain_speed.py
 
 .venv-peers:
 	$(PYTHON) -m venv $@

@@ -88,7 +88,9 @@ class Accounts:
         self.by_rank: dict[int, Account] = {}
         self._unnamed = count(UNNAMED, -1)
         raised = failures.fatal_errors(log)
-        self.stop, self.stop_place = failures.outside_stop(log, raised) or (None, None)
+        stopped = failures.outside_stop(log, raised)
+        self.stop = stopped[0] if stopped else None
+        self.stop_place = stopped[1] if stopped else None
         for dump in dumps:
             self._account(dump.rank).dump = dump
         self._add_watchdogs()

@@ -14,7 +14,7 @@ _LINES_AFTER_THE_END = 4
 # These only pass on that some other process has failed.
 _RELAYS = re.compile(
     r"ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError"
-    r"|ActorDiedError|RayActorError|EngineDeadError|SystemExit|See root cause above"
+    r"|RayTaskError|ActorDiedError|RayActorError|EngineDeadError|SystemExit|See root cause above"
     r"|is killed by signal: Terminated|TrainingFailedError|WorkerGroupError"
 )
 _SIGNALLED = re.compile(r"got signal: (\d{1,2})")
@@ -75,6 +75,8 @@ def fatal_errors(log: AttemptLog) -> list[Raised]:
     unsure = [each for each in workers if each.fate == "unsure" and is_recent(each.place)]
     if any(each.code > 0 for each in log.exits) or (relays and not log.exits):
         found += unsure
+        if not log.exits:  # Ray catches a worker's error, prints it, and fails later.
+            found += [each for each in workers if each.fate == "caught" and is_recent(each.place)]
         if all(map(is_victim, found)):
             found += _logged_last([each for each in workers if each not in found], bool(found))
     elif log.exits:  # Only signals ended the processes.

@@ -174,6 +174,10 @@ def _first_failure(
     ]
     if alike:
         summary += f" (so did {rank_list(alike)}, so the evidence does not single out one rank)"
+        if unlike := [each for each in others if each.rank in rivals and each.rank not in alike]:
+            summary += (
+                f"; another, {evidence.by_rank[unlike[0].rank].name}, {exits.describe(unlike[0])}"
+            )
     elif rivals:
         summary += f" (but {rank_list(rivals)} failed too, and the order is not certain)"
     elif starting and not rank.has_begun and first.error_type:

@@ -20,7 +20,7 @@ _WARNING_SIGNAL = (
     "it. To save a checkpoint first, handle that signal in the workers."
 )
 _SIGNALS: dict[int | None, str] = {
-    signal.SIGINT: "Someone pressed Ctrl-C.",
+    signal.SIGINT: "Someone pressed Ctrl-C, or the parent of `mp.spawn`'s workers has died.",
     signal.SIGHUP: "Its terminal was closed. Use `tmux` or `setsid`, as `nohup` is not enough.",
     signal.SIGUSR1: _WARNING_SIGNAL,
     signal.SIGUSR2: _WARNING_SIGNAL,
