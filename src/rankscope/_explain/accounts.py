@@ -84,6 +84,7 @@ class Accounts:
     """Of one attempt. A process whose rank the files do not give has a negative number."""
 
     def __init__(self, log: AttemptLog, dumps: Sequence[RankDump]) -> None:
+        log.exits = [e for e in log.exits if not (e.must_be_last and e.place.lines_after)]
         self.log, self.numbering = log, Numbering(log)
         self.by_rank: dict[int, Account] = {}
         self._unnamed = count(UNNAMED, -1)

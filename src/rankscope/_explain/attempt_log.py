@@ -77,6 +77,8 @@ class Exited:
     host: str = ""
     was_stopped: bool = False
     """Its launcher had already told it to stop."""
+    must_be_last: bool = False
+    """The words are so common that they count only at the very end of the output."""
 
 
 @dataclass

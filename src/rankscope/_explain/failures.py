@@ -17,6 +17,7 @@ _RELAYS = re.compile(
     r"|RayTaskError|ActorDiedError|RayActorError|EngineDeadError|SystemExit|See root cause above"
     r"|is killed by signal: Terminated|TrainingFailedError|WorkerGroupError"
 )
+_TRANSIENT = re.compile(r"Connection|Timeout|HTTP|URL|SSL")
 _SIGNALLED = re.compile(r"got signal: (\d{1,2})")
 
 
@@ -90,8 +91,12 @@ def fatal_errors(log: AttemptLog) -> list[Raised]:
 
 def _ends_on(raised: Sequence[Raised], log: AttemptLog) -> bool:
     """With no launcher to say so, only a traceback at the very end shows that the job failed."""
-    is_last = any(each.place.lines_after <= _LINES_AFTER_THE_END for each in raised)
-    return is_last and not (log.launchers or log.success)
+    last = raised[-1] if raised else None
+    if not last or last.place.lines_after > _LINES_AFTER_THE_END or log.launchers or log.success:
+        return False
+    is_retried = len(raised) > 1 and _TRANSIENT.search(last.error.type)
+    is_childs = last.error.location.startswith("<string>")  # It is from `python -c`.
+    return not (is_retried or is_childs)
 
 
 def _logged_last(raised: Sequence[Raised], has_victims: bool) -> list[Raised]:

@@ -248,13 +248,16 @@ class LauncherLines:
     def _succeeded(self, match: re.Match[str]) -> None:
         self._log.success = self._place
 
-    # Shells, and Python's own last words
+    # Shells
 
     @_on(": line ", rf": line \d+: +\d+ ({_IN_WORDS})\b")
-    @_on("(core dumped)", rf"^\s*({_IN_WORDS}) \(core dumped\)")
-    @_on("Killed", r"^\s*(Killed)$")
     def _shell(self, match: re.Match[str]) -> None:
         self._exit(-_SIGNALS_IN_WORDS[match[1]])
+
+    @_on("(core dumped)", rf"^\s*({_IN_WORDS}) \(core dumped\)")
+    @_on("Killed", r"^\s*(Killed)$")
+    def _bare_word(self, match: re.Match[str]) -> None:
+        self._exit(-_SIGNALS_IN_WORDS[match[1]]).must_be_last = True
 
     # The job's size
 
