@@ -60,6 +60,22 @@ def blame(
             details,
             is_stall=is_stall,
         )
+    if not own and len(waiters) == 1 < len(leavers) == evidence.world_size - 1:
+        others = rank_list(stalls.numbers(leavers))
+        summary = f"{waiters[0].name} still waited{inside} after {others} had finished"
+        advice = "Give every rank as many batches, and decide together when to stop."
+        details = replace(seen, cause="exit", detail=summary)
+        return Finding(
+            "exit",
+            "error",
+            summary,
+            advice,
+            "code",
+            [waiters[0].rank],
+            False,
+            details,
+            is_stall=is_stall,
+        )
     first = leavers[0]
     act = exits.describe(first.exit) if first.exit else "exited"
     steps, theirs = first.steps, waiters[0].steps

@@ -31,6 +31,7 @@ class Signature(NamedTuple):
 
 
 _LIBRARY = re.compile(r"gloo|nccl|c10d|TCPStore|Dist(Network|Store|Backend)Error", re.IGNORECASE)
+_LOG_PREFIX = re.compile(r"^(?:\[\w+\]: ?)*(?:\[[DVIWEF]\d+ [^\]]*\] )?\s*(?:what\(\):\s*)?")
 _HARDWARE_XID = re.compile(rf"Xid \(.*?\): ({'|'.join(map(str, xids.HARDWARE))}),")
 _DRAIN = "Take this host out of the pool, and look for Xid errors in its `dmesg`."
 _PEER = "Look at the other ranks and hosts first, and then at the network between them."
@@ -370,6 +371,11 @@ def match_lines(lines: Sequence[str]) -> Iterator[tuple[Signature, str]]:
         for line in text.split("\n"):
             if any(phrase in line for phrase in present) and (row := match(line, with_clues=True)):
                 yield row, line
+
+
+def error_in(line: str) -> str:
+    """The line, without what C++ and NCCL's watchdog put in front of an error."""
+    return _LOG_PREFIX.sub("", line.rpartition("terminated with exception: ")[2]).strip()
 
 
 def victim_ending(signature: Signature | None) -> Ending | None:

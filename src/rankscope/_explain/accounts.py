@@ -181,16 +181,22 @@ class Accounts:
     def _add_printed(self, has_failed: bool) -> dict[str, Place]:
         """Returns the unlabelled lines. Those also go to each rank that may have printed them."""
         unlabelled: dict[str, Place] = {}
+        clues: dict[str, Place] = {}
         for (speaker, name), place in self.log.printed.items() if has_failed else ():
             if failures.is_recent(place) and not self._follows_stop(place):
                 rank = self.numbering.of_speaker(speaker)
-                (unlabelled if rank is None else self._account(rank).printed)[name] = place
+                if rank is None and signatures.named(name).role == "clue":
+                    clues[name] = place
+                else:
+                    (unlabelled if rank is None else self._account(rank).printed)[name] = place
         for rank, account in self.by_rank.items():
             is_aborted = account.exited and account.exited.code == -signal.SIGABRT
             if account.raised or (is_aborted and not account.timeout):
                 account.printed = unlabelled | account.printed
             elif account.has_bare_exit_code:
                 account.last_words = self._last_words(rank)
+        if clues and not self.has_own_error:  # Any rank may have printed these.
+            self._account(None).printed = clues
         return unlabelled
 
     def _last_words(self, rank: int | None) -> Place | None:

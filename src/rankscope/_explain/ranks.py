@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Sequence
 
+from rankscope._base.interpreter import stacks
 from rankscope._diagnosis import signatures
 from rankscope._diagnosis.exits import ObservedEnd, classify
 from rankscope._explain import watchdog
@@ -13,6 +14,7 @@ from rankscope._model.parts import Parts
 from rankscope._model.parts.errors import Errors
 from rankscope._model.parts.loss import Episode, Loss
 from rankscope._model.parts.membership import Membership
+from rankscope._model.parts.stack import Stack
 
 # The order of lines says little of the order of failures. So they are dated this far apart, which
 # sorts them, and is too little for a detector to be sure of the order.
@@ -20,6 +22,7 @@ _TICK_S = 1e-6
 # If more of the ranks than this are silent, the launcher killed them before they could report.
 _MAX_SILENT_SHARE = 0.25
 _MIN_BAD_LOSSES = 3
+_HEADER = "Traceback (most recent call last)"
 
 
 def evidence_of(known: Accounts, attempt: int, at: float) -> Evidence:
@@ -75,7 +78,9 @@ def _those_that_spoke(known: Accounts, at: float) -> dict[int, Rank]:
         rank = Rank(number, account.host or known.numbering.host(number), label=account.label)
         # An error at start-up might have struck the other ranks too, had they got that far.
         rank.has_begun = has_victims or any(each.steps_before for each in account.places())
-        rank.printed = {name: place.text for name, place in account.printed.items()}
+        rank.printed = {
+            name: signatures.error_in(place.text) for name, place in account.printed.items()
+        }
         # An exit code adds nothing if the error behind it is probably among those known.
         is_redundant = account.has_bare_exit_code and not account.printed
         is_redundant &= has_own_error or (has_unnamed and number > UNNAMED)
@@ -98,11 +103,21 @@ def _ended(rank: Rank, account: Account, seen: ObservedEnd, has_failed: bool) ->
     stopped = Exit(rank.rank, rank.host, "stopped", None, seen.last_seen)
     if timeout and not (raised and timeout.place.is_after(raised.place)):
         # Whatever it raised afterwards came of the collective that never completed.
-        return replace(rank, exit=replace(stopped, ending="timed_out", message=timeout.place.text))
+        return replace(
+            rank,
+            exit=replace(
+                stopped, ending="timed_out", message=signatures.error_in(timeout.place.text)
+            ),
+        )
     if raised:
         said = raised.error.message.strip()
         error = replace(raised.error, how="uncaught", time=seen.last_seen, message=said)
         rank.parts = Parts([Errors([error]), Membership() if raised.is_joining else None])
+        if account.is_victim and (
+            frames := stacks.frames_in(error.traceback.rpartition(_HEADER)[2])
+        ):
+            waits_at = Stack(stacks.render(frames), stacks.describe_place(frames), "call")
+            rank.parts = rank.parts.updated(waits_at)
     elif account.watchdogs:  # It only passed on another rank's timeout.
         return replace(rank, printed={}, exit=stopped)
     elif not has_failed:

@@ -20,7 +20,6 @@ from rankscope._model.parts.errors import EarlierError, Error
 _LAST_LINES = 20
 _MAX_ECHOES, _MIN_SUFFIX = 100_000, 8
 _ERROR_LINE = re.compile(r"^(?:\[\w+\]: ?)*([A-Za-z_][\w.]*)(?:: (.*))?$", re.MULTILINE)
-_PREFIX = re.compile(r"^(?:\[\w+\]: ?)*(?:\[[DVIWEF]\d+ [^\]]*\] )?\s*(?:what\(\):\s*)?")
 _TORCHS_LOG = re.compile(r"(?:\[\w+\]: ?)*\[?[DVIW]\d{3,4} ")
 _LAST_WORDS_S = 2.0
 _CRASHES = {
@@ -30,7 +29,6 @@ _CRASHES = {
     "illegal instruction": signal.SIGILL,
     "floating": signal.SIGFPE,
 }
-_WRAPPER = "terminated with exception: "
 
 
 class RecentOutput:
@@ -53,8 +51,7 @@ class RecentOutput:
         now = time.monotonic()
         for signature, line in signatures.match_lines(bodies):
             if not line.lstrip().startswith("File "):
-                said = _PREFIX.sub("", line.rpartition(_WRAPPER)[2])
-                self._matches[signature.name] = (now, shorten(said.strip(), 600))
+                self._matches[signature.name] = (now, shorten(signatures.error_in(line), 600))
 
     def note_stderr(self, bodies: Sequence[str]) -> None:
         """Python prints a `SystemExit`'s text there. torch's own warnings may follow it."""
