@@ -2,7 +2,6 @@
 
 import os
 import time
-from itertools import groupby
 
 from rankscope._base import names
 from rankscope._base.job.identity import Identity
@@ -12,6 +11,7 @@ from rankscope._base.values import Cleaner
 from rankscope._diagnosis import exits
 from rankscope._diagnosis.verdict import blame_of
 from rankscope._explain.explanation import Attempt, Explanation
+from rankscope._explain.prefixes import Speaker
 from rankscope._explain.reader import ReadLine
 from rankscope._export.journal.layout import Category, unique_label
 from rankscope._export.journal.writer import Writer
@@ -59,10 +59,11 @@ class JournalWriter:
         first_time = next((each.time for each in lines if each.time), written_at)
         masker = self._maskers.setdefault(file, StreamMasker())
         texts = masker.mask([each.text for each in lines], self._cleaner.masker)
-        batch = []
-        pairs = zip(lines, texts, strict=True)
-        for (speaker, attempt), run in groupby(pairs, lambda p: (p[0].speaker, p[0].attempt)):
-            own = list(run)
+        # Readers expect all the lines of a frame to have the same attributes.
+        frames: dict[tuple[Speaker, int], list[tuple[ReadLine, str]]] = {}
+        for line, text in zip(lines, texts, strict=True):
+            frames.setdefault((line.speaker, line.attempt), []).append((line, text))
+        for (speaker, attempt), own in frames.items():
             known = {names.RANK: speaker.rank, names.LOCAL_RANK: speaker.local_rank}
             known |= {names.ATTEMPT: attempt}
             labels: Attributes = {key: value for key, value in known.items() if value is not None}
@@ -75,8 +76,8 @@ class JournalWriter:
                 for _, text in own
             ]
             severities = list(map(severity_of, bodies))
-            batch.append(Lines(times, severities, bodies, self._cleaner.attributes(labels)))
-        self._write(Category.LINES, batch, batch[-1].times_ns[-1])
+            frame = Lines(times, severities, bodies, self._cleaner.attributes(labels))
+            self._write(Category.LINES, [frame], times[-1])
 
     def _event(self, name: str, at: float, body: str, facts: Attributes, level: int = INFO) -> None:
         attributes = self._cleaner.attributes(facts | {names.EVENT_NAME: name})
