@@ -101,6 +101,7 @@ def test_explain_writes_a_journal_and_a_page_that_give_its_verdict_and_needs_no_
         assert (report["status"], report["findings"]) == (told["status"], told["findings"])
         line = told["findings"][0]["evidence"]["lines"][0]["line"]
         assert f"crash.log:{line}" in page.read_text()
+        assert "later than the first" not in page.read_text()  # A log's lines have no such times.
         assert "Traceback" in cli("logs", job.folder / "runs", "--rank=2").stdout
         assert cli("replay", job.folder / "runs", **collector.env).stdout.startswith("sent ")
 

@@ -63,7 +63,10 @@ def test_a_journal_with_untyped_findings_gives_the_report_that_its_release_gave(
     # That release measured the straggler once more as it read the journal.
     assert now["stragglers"][0]["lag_s"] == pytest.approx(then["stragglers"][0]["lag_s"], rel=0.01)
     remeasured = [".findings.evidence.measured_from", ".stragglers.lag_s", ".stragglers.summary"]
-    assert differences(then, now) == remeasured
+    # An error's text now also tells of a NaN that came before it.
+    assert then["attempts"][0]["summary"] in now["attempts"][0]["summary"]
+    extended = [".headlines", ".attempts.summary", ".findings.summary", ".findings.advice"]
+    assert set(differences(then, now)) == {*remeasured, *extended}
     assert "rankscope:" not in result.stderr
 
 

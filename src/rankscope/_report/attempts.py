@@ -57,6 +57,8 @@ class AttemptSummary:
     """It is left out of the JSON, which has its fields above."""
     training_at: float | None = None
     """When its first step began."""
+    is_from_logs: bool = False
+    """`explain` wrote it. Its times are then only the latest that a line stated."""
 
     @property
     def has_news(self) -> bool:
@@ -281,5 +283,6 @@ def summarize(
         len(starts),
         sorted(workers, key=lambda worker: worker.rank),
         verdict,
+        is_from_logs=bool(explained),
     )
     return summary, sorted([*standing, *passed], key=precedence)

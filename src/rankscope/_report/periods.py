@@ -62,6 +62,8 @@ def course_of(finding: Finding, period: Period, report: Report) -> str:
     """Return the words after a finding's time, as in `12 s into attempt 0, and lasted 22 s`."""
     if (attempt := attempt_of(finding, report)) is None:
         return f"in attempt {finding.attempt}."
+    if attempt.is_from_logs:
+        return f"going by the last time stated in the log of attempt {attempt.attempt}."
     words = f"{seconds(max(period.since - attempt.started_at, 0))} into attempt {attempt.attempt}"
     words += "" if finding.step is None else f", at step {finding.step:,}"
     words += _length(finding, period, attempt) if period.length else "."

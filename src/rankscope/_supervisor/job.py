@@ -4,11 +4,11 @@ import math
 import shlex
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rankscope._base import names, settings
 from rankscope._base.console import say
-from rankscope._base.errors import warn_once
+from rankscope._base.errors import Guard, warn_once
 from rankscope._base.records import ERROR, INFO, WARN, SpanRef
 from rankscope._base.state import process
 from rankscope._base.system.threads import Deadline
@@ -70,6 +70,8 @@ class Job:
         self.is_quiet = False
         """Another task of the job gives the verdict."""
         self._command = node.exporter.masker.command(command)
+        self.why_waiting: Callable[[], Finding | None] | None = None
+        """It is set during a rendezvous, which a signal may end without any exception."""
         self._setup_failure: Finding | None = None
         self._signatures = ""
         """The user's own. They are recorded, since `rankscope report` judges the job again."""
@@ -137,7 +139,7 @@ class Job:
         self.set_state("running")
         return attempt
 
-    def report_setup_failure(self, finding: Finding) -> None:
+    def _report_setup_failure(self, finding: Finding) -> None:
         """The next attempt could not even begin."""
         self.start(JobKey.new(), is_first=True)
         finding.attempt = self._latest[-1].place.attempt + 1 if self._latest else 0
@@ -153,6 +155,9 @@ class Job:
         if self.status:
             return
         self.status, self._error = status, error
+        with Guard("reporting the failed rendezvous"):
+            if self.why_waiting and (finding := self.why_waiting()):
+                self._report_setup_failure(finding)
         fallback = Verdict(status, error or f"the launcher reports that it {status}")
         settled = [attempt.conclude(fallback, settle_s) for attempt in self._unsettled]
         Deadline(settle_s + 3).wait(*settled)

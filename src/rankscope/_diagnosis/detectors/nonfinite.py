@@ -51,7 +51,7 @@ def detect(evidence: Evidence) -> list[Finding]:
 
 
 def explain(cause: Finding, others: Sequence[Finding]) -> Finding:
-    """Add to an exception that the loss had stopped being finite, which is the likelier cause."""
+    """Add to an exception that the loss had stopped being finite, which may be its cause."""
     lasting = (
         f for f in others if (d := f.details_as(NonFinite)) and not d.metric and d.finite_at is None
     )
@@ -60,7 +60,7 @@ def explain(cause: Finding, others: Sequence[Finding]) -> Finding:
     if not (bad and is_vague and cause.severity == "error") or cause.includes:
         return cause
     summary = f"{cause.summary}; before that, {bad.summary}"
-    advice = f"The error probably follows from the loss. {bad.advice}"
+    advice = f"{cause.advice} The error may follow from the loss. {bad.advice}"
     return replace(cause, summary=summary, advice=advice, includes=bad.identity)
 
 

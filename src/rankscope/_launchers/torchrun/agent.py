@@ -54,13 +54,11 @@ class ObservedAgent:
         try:
             info = next_rendezvous()
         except BaseException as error:
-            with Guard("reporting the failed rendezvous"):
-                if finding := wait and wait.finding(error):
-                    job.report_setup_failure(finding)
-            raise
-        finally:
             if wait:
-                wait.end()
+                wait.end(error)
+            raise
+        if wait:
+            wait.end(None)
         self._rendezvous = (began, time.time_ns())
         return info
 

@@ -26,7 +26,8 @@ class RendezvousWait:
     def __init__(self, handler: Any, job: Job) -> None:
         self._handler, self._job = handler, job
         self._began_at, self._over = time.time(), threading.Event()
-        self._latest = ""
+        self._latest, self._timed_out = "", False
+        job.why_waiting = self._finding
         start_thread("rendezvous", self._run)
 
     def _run(self) -> None:
@@ -56,14 +57,15 @@ class RendezvousWait:
         needed = plural(handler.settings.min_nodes, "node")
         return f"{len(hosts)} of {needed} joined {which}{f' ({listed})' if hosts else ''}"
 
-    def end(self) -> None:
+    def end(self, error: BaseException | None) -> None:
         self._over.set()
+        self._timed_out = "Timeout" in type(error).__name__ or "clients joined" in str(error)
+        if error is None:
+            self._job.why_waiting = None
 
-    def finding(self, error: BaseException) -> Finding | None:
+    def _finding(self) -> Finding | None:
         """A node that gives up leaves the list, so the state from before that is used if known."""
-        if not (
-            self._latest or "Timeout" in type(error).__name__ or "clients joined" in str(error)
-        ):
+        if not (self._latest or self._timed_out):
             return None
         now, state = time.time(), self._latest or self._state()
         summary = f"the job could not form in {seconds(now - self._began_at)}: {state}"

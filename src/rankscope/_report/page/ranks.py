@@ -148,6 +148,8 @@ def _of_steps(report: Report) -> Iterator[Measure]:
 
 def _of_endings(report: Report) -> Iterator[Measure]:
     for attempt in main_attempts(report):
+        if attempt.is_from_logs:
+            continue
         number, workers = str(attempt.attempt), attempt.workers
         which = f", attempt {number}" * (len(report.attempts) > 1)
         title = f"how long each rank was left waiting{which}"
