@@ -7,7 +7,7 @@ from itertools import count
 
 from rankscope._diagnosis import signatures
 from rankscope._explain import failures
-from rankscope._explain.attempt_log import AttemptLog, Exited, Place, Raised, Watchdog
+from rankscope._explain.attempt_log import AttemptLog, Exited, Position, Raised, Watchdog
 from rankscope._explain.dumps import RankDump
 from rankscope._explain.numbering import Numbering
 from rankscope._explain.prefixes import Node, Speaker
@@ -25,9 +25,9 @@ class Account:
 
     raised: Raised | None = None
     exited: Exited | None = None
-    printed: dict[str, Place] = field(default_factory=dict)
+    printed: dict[str, Position] = field(default_factory=dict)
     watchdogs: list[Watchdog] = field(default_factory=list)
-    last_words: Place | None = None
+    last_words: Position | None = None
     dump: RankDump | None = None
     label: str = ""
     host: str = ""
@@ -62,7 +62,7 @@ class Account:
     def has_spoken(self) -> bool:
         return bool(self.raised or self.watchdogs or self.dump or self.printed or self.has_failed)
 
-    def places(self) -> list[Place]:
+    def places(self) -> list[Position]:
         """Where its trouble shows, the most telling first."""
         known = next((row for row in signatures.rows() if row.name in self.printed), None)
         found = [
@@ -119,7 +119,7 @@ class Accounts:
     def _account(self, rank: int | None) -> Account:
         return self.by_rank.setdefault(next(self._unnamed) if rank is None else rank, Account())
 
-    def _follows_stop(self, place: Place) -> bool:
+    def _follows_stop(self, place: Position) -> bool:
         return self.stop_place is not None and not self.stop_place.is_after(place)
 
     def _add_watchdogs(self) -> None:
@@ -178,10 +178,10 @@ class Accounts:
             account.raised = best
         return [best] * (len(copies) - len(failed))
 
-    def _add_printed(self, has_failed: bool) -> dict[str, Place]:
+    def _add_printed(self, has_failed: bool) -> dict[str, Position]:
         """Returns the unlabelled lines. Those also go to each rank that may have printed them."""
-        unlabelled: dict[str, Place] = {}
-        clues: dict[str, Place] = {}
+        unlabelled: dict[str, Position] = {}
+        clues: dict[str, Position] = {}
         for (speaker, name), place in self.log.printed.items() if has_failed else ():
             if failures.is_recent(place) and not self._follows_stop(place):
                 rank = self.numbering.of_speaker(speaker)
@@ -199,7 +199,7 @@ class Accounts:
             self._account(None).printed = clues
         return unlabelled
 
-    def _last_words(self, rank: int | None) -> Place | None:
+    def _last_words(self, rank: int | None) -> Position | None:
         said = [
             place
             for speaker, place in self.log.complaints.items()
@@ -224,7 +224,7 @@ class Accounts:
             return Exited(Node(""), -signal.SIGKILL, self.log.out_of_memory)
         return unplaced[0] if unplaced and not accounts else None
 
-    def _add_unplaced(self, exited: Exited, unlabelled: dict[str, Place]) -> None:
+    def _add_unplaced(self, exited: Exited, unlabelled: dict[str, Position]) -> None:
         """If all the other ranks have lost a peer, it is the exit of the remaining one."""
         silent = self.silent()
         account = self._account(silent[0] if len(silent) == 1 < self.world_size else None)

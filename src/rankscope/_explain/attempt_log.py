@@ -9,7 +9,7 @@ from rankscope._model.finding import Citation
 from rankscope._model.parts.errors import Error
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """Where something was said, and how far its file had got by then."""
 
     citation: Citation
@@ -29,7 +29,7 @@ class Place(NamedTuple):
     def lines_after(self) -> int:
         return self.counts.lines - self.lines_before
 
-    def is_after(self, other: "Place | None") -> bool:
+    def is_after(self, other: "Position | None") -> bool:
         """Lines of different files have no known order."""
         return other is not None and other.counts is self.counts and self.order > other.order
 
@@ -53,7 +53,7 @@ class Raised:
     speaker: Speaker
     error: Error
     fate: Fate
-    place: Place
+    place: Position
     frame: Citation | None = None
     """The innermost line of the user's own code."""
     copies: int = 1
@@ -69,7 +69,7 @@ class Exited:
 
     node: Node
     code: int
-    place: Place
+    place: Position
     rank: int | None = None
     local_rank: int | None = None
     task: int | None = None
@@ -85,7 +85,7 @@ class Exited:
 class Watchdog:
     """What NCCL's watchdog said of one rank in one process group."""
 
-    place: Place
+    place: Position
     group_rank: int
     group: str | None = None
     """Empty for the default group. None if this release of torch does not say."""
@@ -101,30 +101,30 @@ class Watchdog:
 class BadLoss(NamedTuple):
     value: str
     step: int | None
-    place: Place
+    place: Position
 
 
 @dataclass
 class AttemptLog:
     speakers: set[Speaker] = field(default_factory=set)
     raised: list[Raised] = field(default_factory=list)
-    printed: dict[tuple[Speaker, str], Place] = field(default_factory=dict)
+    printed: dict[tuple[Speaker, str], Position] = field(default_factory=dict)
     """The latest line of each speaker that matches each signature."""
-    complaints: dict[Speaker, Place] = field(default_factory=dict)
+    complaints: dict[Speaker, Position] = field(default_factory=dict)
     """Each speaker's latest line that calls itself an error."""
     watchdogs: dict[Speaker, list[Watchdog]] = field(default_factory=dict)
     exits: list[Exited] = field(default_factory=list)
-    stops: list[tuple[Stop, Place]] = field(default_factory=list)
-    lost_hosts: dict[str, Place] = field(default_factory=dict)
+    stops: list[tuple[Stop, Position]] = field(default_factory=list)
+    lost_hosts: dict[str, Position] = field(default_factory=dict)
     closed_pids: set[tuple[Node, int]] = field(default_factory=set)
     """The workers that torchrun sent a signal to."""
-    teardown: Place | None = None
+    teardown: Position | None = None
     """Where a launcher first began to stop its workers."""
-    abort: Place | None = None
+    abort: Position | None = None
     """Where NCCL's watchdog first took a process down."""
-    out_of_memory: Place | None = None
+    out_of_memory: Position | None = None
     """Where the kernel or the scheduler said that it had killed for memory."""
-    success: Place | None = None
+    success: Position | None = None
     bad_loss: BadLoss | None = None
     """The first of the losses that were not finite, unless a finite one followed them."""
     launchers: set[str] = field(default_factory=set)

@@ -30,7 +30,7 @@ _KINDS = {
 
 
 @dataclass
-class Attempt:
+class ExplainedAttempt:
     number: int
     log: AttemptLog
     evidence: Evidence
@@ -39,7 +39,7 @@ class Attempt:
 
 @dataclass
 class Explanation:
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[ExplainedAttempt] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What the files cannot tell, and what could not be read."""
 
@@ -143,7 +143,7 @@ class Explainer:
             found += joined
         return found or [AttemptLog()]
 
-    def _judge(self, number: int, log: AttemptLog, is_last: bool) -> Attempt:
+    def _judge(self, number: int, log: AttemptLog, is_last: bool) -> ExplainedAttempt:
         known = Accounts(log, list(self._dumps.values()) if is_last else [])
         evidence = evidence_of(known, number, log.ended_at or self._written_at or time.time())
         # Masking comes first, since a summary may cut a secret in half.
@@ -158,7 +158,7 @@ class Explainer:
             verdict.status = "failed"
         if is_last and (missing := _what_is_missing(verdict, known)):
             self._notes.append(self._masker.mask_now(missing))
-        return Attempt(number, log, evidence, verdict)
+        return ExplainedAttempt(number, log, evidence, verdict)
 
     def _masked(self, citation: Citation) -> Citation:
         shown = without_colour(citation.text).replace("\0", "").rstrip().rpartition("\r")[2]

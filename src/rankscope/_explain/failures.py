@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from rankscope._diagnosis import errors, signatures
-from rankscope._explain.attempt_log import AttemptLog, Place, Raised
+from rankscope._explain.attempt_log import AttemptLog, Position, Raised
 from rankscope._model.evidence import Stop
 
 # Other ranks may print a step or two after one has died.
@@ -21,7 +21,7 @@ _TRANSIENT = re.compile(r"Connection|Timeout|HTTP|URL|SSL")
 _SIGNALLED = re.compile(r"got signal: (\d{1,2})")
 
 
-def is_recent(place: Place) -> bool:
+def is_recent(place: Position) -> bool:
     """Whether the job has not trained on, or printed much, since."""
     return place.steps_after <= _STEPS_AFTER_DEATH and place.lines_after <= _LINES_AFTER_DEATH
 
@@ -41,7 +41,7 @@ def _stop_in(raised: Raised) -> Stop | None:
     return Stop(int(signalled[1])) if signalled and raised.error.type == "SignalException" else None
 
 
-def outside_stop(log: AttemptLog, fatal: Sequence[Raised]) -> tuple[Stop, Place] | None:
+def outside_stop(log: AttemptLog, fatal: Sequence[Raised]) -> tuple[Stop, Position] | None:
     """None if a failure came first, as a scheduler also stops what is left of a failed job."""
     raised = [(stop, each.place) for each in log.raised if (stop := _stop_in(each))]
     stops = sorted([*log.stops, *raised], key=lambda each: each[1].order)

@@ -43,7 +43,7 @@ class Input(NamedTuple):
         return 0 if self.name == "-" else os.path.getsize(self.name)
 
 
-class Origin(NamedTuple):
+class FileOrigin(NamedTuple):
     """Whose output a file holds, as far as its path says."""
 
     node: str
@@ -99,7 +99,7 @@ def kind_of(start: bytes) -> Kind:
     return "binary" if controls > len(start) / 50 + 1 else "log"
 
 
-def origins(names: Sequence[str]) -> dict[str, Origin]:
+def origins(names: Sequence[str]) -> dict[str, FileOrigin]:
     """A rank in a file's name counts only beside a file whose name differs in just that number."""
     found = {name: _origin(name) for name in names}
     ranks: dict[str, set[int | None]] = {}
@@ -111,12 +111,12 @@ def origins(names: Sequence[str]) -> dict[str, Origin]:
     }
 
 
-def _origin(name: str) -> Origin:
+def _origin(name: str) -> FileOrigin:
     name = re.sub(r"\.(gz|bz2|xz)$", "", name)
     if match := _TORCHRUN_FILE.fullmatch(os.path.abspath(name)):
-        return Origin(match[1], local_rank=int(match[3]), attempt=int(match[2]))
+        return FileOrigin(match[1], local_rank=int(match[3]), attempt=int(match[2]))
     ranks = _RANK.findall("/".join(Path(name).parts[-2:]))
     job = _JOB_ID.search(os.path.basename(name))
     node = re.sub(r"\.(out|err|stdout|stderr)$", "", name)
     job_id = int(next(filter(None, job.groups()))) if job else 0
-    return Origin(node, int(ranks[-1]) if ranks else None, job=job_id)
+    return FileOrigin(node, int(ranks[-1]) if ranks else None, job=job_id)

@@ -10,7 +10,7 @@ from rankscope._base.records import ERROR, INFO, WARN, Attributes, Lines, Log
 from rankscope._base.values import Cleaner
 from rankscope._diagnosis import exits
 from rankscope._diagnosis.verdict import blame_of
-from rankscope._explain.explanation import Attempt, Explanation
+from rankscope._explain.explanation import ExplainedAttempt, Explanation
 from rankscope._explain.prefixes import Speaker
 from rankscope._explain.reader import ReadLine
 from rankscope._export.journal.layout import Category, unique_label
@@ -96,7 +96,7 @@ class JournalWriter:
         if self._writer:
             self._writer.close()
 
-    def _write_attempt(self, attempt: Attempt) -> None:
+    def _write_attempt(self, attempt: ExplainedAttempt) -> None:
         evidence, verdict = attempt.evidence, attempt.verdict
         place = Placement(attempt.number, 0, 1, evidence.world_size).attributes()
         size = {names.NODES: 1, names.RANKS: list(range(evidence.world_size))}
@@ -121,5 +121,5 @@ class JournalWriter:
         self._event(names.ATTEMPT_END, ended_at, body, facts, ERROR if verdict.cause else INFO)
 
 
-def _start_of(attempt: Attempt) -> float:
+def _start_of(attempt: ExplainedAttempt) -> float:
     return min(attempt.log.started_at or attempt.evidence.at, attempt.evidence.at)

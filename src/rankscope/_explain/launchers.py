@@ -4,7 +4,7 @@ import re
 import signal
 from collections.abc import Callable
 
-from rankscope._explain.attempt_log import AttemptLog, Exited, Place
+from rankscope._explain.attempt_log import AttemptLog, Exited, Position
 from rankscope._explain.prefixes import Node
 from rankscope._model.evidence import Stop, StopReason
 
@@ -53,7 +53,7 @@ class LauncherLines:
         """The failure that each launcher is describing, over several lines."""
         self._hosts: dict[Node, str] = {}
 
-    def read(self, node: Node, text: str, place: Place) -> bool:
+    def read(self, node: Node, text: str, place: Position) -> bool:
         """Whether it is such a line."""
         self._node, self._place, is_known = node, place, False
         for keyword, pattern, read in _READERS:

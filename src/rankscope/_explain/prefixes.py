@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from rankscope._base.text import without_colour
-from rankscope._explain.inputs import Origin
+from rankscope._explain.inputs import FileOrigin
 
 # A label may follow a few spaces, as in a log that was pasted into an issue.
 _LABEL = re.compile(
@@ -46,7 +46,7 @@ class Speaker(NamedTuple):
 class Prefixes:
     """For one file."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: FileOrigin) -> None:
         self._unlabelled = Speaker(Node(origin.node), origin.rank, origin.local_rank)
         self._hosts: set[str] = set()
 

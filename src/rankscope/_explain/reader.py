@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from rankscope._diagnosis import signatures
 from rankscope._explain import launchers, progress, tracebacks, watchdog
-from rankscope._explain.attempt_log import AttemptLog, BadLoss, Counts, Place
-from rankscope._explain.inputs import Origin
+from rankscope._explain.attempt_log import AttemptLog, BadLoss, Counts, Position
+from rankscope._explain.inputs import FileOrigin
 from rankscope._explain.prefixes import Prefixes, Speaker
 from rankscope._explain.scanner import Line
 from rankscope._model.finding import Citation
@@ -48,7 +48,7 @@ class LogReader:
     def __init__(
         self,
         name: str,
-        origin: Origin,
+        origin: FileOrigin,
         written_at: float,
         on_line: Callable[[ReadLine], None] | None,
     ) -> None:
@@ -74,7 +74,7 @@ class LogReader:
             self._begin_attempt()
         log, counts = self._log, self._counts
         citation = Citation(self._name, line.number, line.text)
-        place = Place(citation, text.strip(), line.number, counts, counts.steps, counts.lines)
+        place = Position(citation, text.strip(), line.number, counts, counts.steps, counts.lines)
         if len(log.speakers) < _MAX_SPEAKERS:
             log.speakers.add(speaker)
         if stated := progress.time_in(line.text, self._year):
@@ -128,7 +128,7 @@ class LogReader:
             ) and not self._tracebacks.is_chaining(speaker)
         return False
 
-    def _read_ordinary(self, speaker: Speaker, text: str, place: Place) -> None:
+    def _read_ordinary(self, speaker: Speaker, text: str, place: Position) -> None:
         log, head = self._log, text[:1000]
         self._counts.lines += 1
         if _COMPLAINT.search(head):

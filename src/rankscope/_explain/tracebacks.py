@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from rankscope._base.interpreter import stacks
-from rankscope._explain.attempt_log import Fate, Place, Raised
+from rankscope._explain.attempt_log import Fate, Position, Raised
 from rankscope._explain.prefixes import Speaker
 from rankscope._model.finding import Citation
 from rankscope._model.parts.errors import EarlierError, Error
@@ -76,7 +76,7 @@ class Tracebacks:
         self._raised = raised
         self._streams: dict[Speaker, _Stream] = {}
 
-    def read(self, speaker: Speaker, text: str, by_torch: bool, place: Place) -> bool:
+    def read(self, speaker: Speaker, text: str, by_torch: bool, place: Position) -> bool:
         """Whether the line is a part of a traceback."""
         stream = self._streams.get(speaker) or self._streams.setdefault(speaker, _Stream())
         if _HEADER in text:
@@ -136,7 +136,7 @@ class Tracebacks:
         speaker: Speaker,
         text: str,
         frame: re.Match[str] | None,
-        place: Place,
+        place: Position,
     ) -> bool:
         body = text.lstrip()
         if frame or len(text) - len(body) > traceback.indent or body[:1] in "│╰":
@@ -162,7 +162,13 @@ class Tracebacks:
         return False
 
     def _end(
-        self, stream: _Stream, traceback: _Open, speaker: Speaker, kind: str, said: str, at: Place
+        self,
+        stream: _Stream,
+        traceback: _Open,
+        speaker: Speaker,
+        kind: str,
+        said: str,
+        at: Position,
     ) -> None:
         frames = [frame for frame, _ in traceback.frames]
         text = "\n".join([*traceback.lines, f"{kind}: {said}"])

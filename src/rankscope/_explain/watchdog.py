@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from rankscope._explain.attempt_log import AttemptLog, Place, Watchdog
+from rankscope._explain.attempt_log import AttemptLog, Position, Watchdog
 from rankscope._explain.prefixes import Speaker
 from rankscope._model.evidence import UNNAMED
 from rankscope._model.parts.collectives import Collective, CollectiveId, Collectives, Group
@@ -23,7 +23,7 @@ _COUNTERS = re.compile(
 _POINT_TO_POINT = ("send", "recv", "coalesced")
 
 
-def read(log: AttemptLog, speaker: Speaker, text: str, place: Place) -> bool:
+def read(log: AttemptLog, speaker: Speaker, text: str, place: Position) -> bool:
     """Whether it is such a line. Only a rank's first report counts: later ones follow an abort."""
     if "entire process down" in text:
         log.abort = log.abort or place
@@ -55,7 +55,7 @@ def collectives(
     reports: Mapping[int, Sequence[Watchdog]],
     silent: Collection[int],
     size: int,
-    abort: Place | None,
+    abort: Position | None,
 ) -> dict[int, Collectives]:
     """By rank, for the groups in which a collective timed out. `silent` ranks reported nothing."""
     by_group: dict[str, dict[int, Watchdog]] = {}

@@ -33,7 +33,7 @@ class SpanQuota:
         self.left = left
 
 
-class Placement(NamedTuple):
+class TracePosition(NamedTuple):
     """Where in a trace a new span goes."""
 
     ref: SpanRef
@@ -163,7 +163,7 @@ class Tracer:
         sampled = self._sampler is None or self._sampler(ref.trace_id, parent_sampled)
         return ref if ref.sampled == sampled else ref._replace(sampled=sampled)
 
-    def place(self, current: trace.Span) -> Placement:
+    def place(self, current: trace.Span) -> TracePosition:
         """Place a new span under `current`, or in a new, linked trace if that trace is full."""
         parent, above, room = None, self.outer, self._outer_room
         if type(current) is LiveSpan:
@@ -182,12 +182,12 @@ class Tracer:
         if above and room.left > 0:
             room.left -= 1
             ref = SpanRef(above.trace_id, self.new_span_id(), above.sampled)
-            return Placement(ref, above.span_id, (), parent, room)
+            return TracePosition(ref, above.span_id, (), parent, room)
         links = tuple(ref for ref in dict.fromkeys((self.outer, above)) if ref) if above else ()
         fresh = SpanRef(self._random_bits(128) or 1, self.new_span_id())
         if self._sampler:
             fresh = self.decide(fresh, above.sampled if above else None)
-        return Placement(fresh, 0, links, None, SpanQuota(MAX_TRACE_SPANS - 1))
+        return TracePosition(fresh, 0, links, None, SpanQuota(MAX_TRACE_SPANS - 1))
 
     def start(self, name: str, attributes: Attributes, start_ns: int | None = None) -> LiveSpan:
         span = LiveSpan(self, name, attributes, start_ns or time.time_ns())
