@@ -64,14 +64,17 @@ def test_a_rendezvous_says_who_has_joined_while_it_waits_and_when_it_is_given_up
     assert kind == "setup" and said in summary
 
 
-def test_the_signal_that_stopped_the_launcher_is_named(job):
+@pytest.mark.parametrize("sent", [signal.SIGHUP, signal.SIGUSR1], ids=["handled", "fatal"])
+def test_the_signal_that_stopped_the_launcher_is_named(job, sent):
     agent = job.node("--no-python", "sh", "-c", "echo up; exec sleep 99", static=True)
     until(lambda: agent.stdout.count("up") == 2)
-    agent.process.send_signal(signal.SIGHUP)
-    agent.wait()
+    agent.note_family()
+    agent.process.send_signal(sent)
+    agent.process.wait()
     kind, ranks, summary = first_finding(job)
     assert (job.report()["status"], kind, ranks) == ("cancelled", "stopped", [])
-    assert "SIGHUP" in summary and summary in agent.stderr
+    assert sent.name in summary
+    agent.wait_for(summary)
 
 
 def test_both_ends_of_a_send_that_does_not_fit_are_named(job):

@@ -185,10 +185,11 @@ def _verdict_of(end: Record, findings: list[Finding]) -> Verdict:
     )
 
 
-def _informativeness(verdict: Verdict) -> tuple[bool, bool, bool]:
+def _informativeness(verdict: Verdict) -> tuple[bool, ...]:
     culprit = verdict.culprit
     settled = verdict.status == "cancelled" or culprit is not None
-    return settled, bool(culprit and culprit.certain), verdict.status == "failed"
+    is_certain = bool(culprit and culprit.certain)
+    return settled, is_certain, verdict.status == "failed", verdict.cause is not None
 
 
 def summarize(

@@ -228,6 +228,8 @@ class Attempt:
         self._released = True
         self._wakeup.set()
         with Guard("recording the end of the attempt"):
+            for finding in fallback.findings:
+                self.reporter.finding_began(finding, final=True)
             self.reporter.attempt_ended(fallback)
         return lambda: True
 

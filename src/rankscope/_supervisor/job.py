@@ -13,6 +13,8 @@ from rankscope._base.records import ERROR, INFO, WARN, SpanRef
 from rankscope._base.state import process
 from rankscope._base.system.threads import Deadline
 from rankscope._diagnosis import signatures
+from rankscope._diagnosis.detectors import stopped
+from rankscope._model.evidence import Stop
 from rankscope._model.finding import Finding
 from rankscope._model.job_key import JobKey
 from rankscope._model.nodes import Placement
@@ -73,6 +75,7 @@ class Job:
         self.why_waiting: Callable[[], Finding | None] | None = None
         """It is set during a rendezvous, which a signal may end without any exception."""
         self._setup_failure: Finding | None = None
+        self._fatal_signal: int | None = None
         self._signatures = ""
         """The user's own. They are recorded, since `rankscope report` judges the job again."""
         self._started_ns = time.time_ns()
@@ -158,7 +161,7 @@ class Job:
         with Guard("reporting the failed rendezvous"):
             if self.why_waiting and (finding := self.why_waiting()):
                 self._report_setup_failure(finding)
-        fallback = Verdict(status, error or f"the launcher reports that it {status}")
+        fallback = self._fallback_verdict(status, error)
         settled = [attempt.conclude(fallback, settle_s) for attempt in self._unsettled]
         Deadline(settle_s + 3).wait(*settled)
         # As the workers themselves would have, wait for a console that is slow to read.
@@ -183,7 +186,17 @@ class Job:
             Deadline(_LAST_POST_S).wait(self._webhook.is_idle)
             self._webhook.close()
 
+    def _fallback_verdict(self, status: str, error: str) -> Verdict:
+        """A signal that the launcher does not handle kills it, with its workers still running."""
+        if not (self._fatal_signal and self.attempt):
+            return Verdict(status, error or f"the launcher reports that it {status}")
+        found = stopped.finding_of(Stop(self._fatal_signal))
+        found.detector, found.attempt = "stopped", self.attempt.place.attempt
+        found.began_at = found.noticed_at = time.time()
+        return Verdict(status, found.summary, findings=[found], cause=found)
+
     def _on_exit(self, fatal_signal: int | None) -> None:
+        self._fatal_signal = fatal_signal
         self.end("cancelled")
         last = self._latest[-1] if self._latest else None
         events = self.timeline.take_loose_events()

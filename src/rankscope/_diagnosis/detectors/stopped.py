@@ -16,8 +16,8 @@ _REASONS: dict[StopReason | None, tuple[str, str]] = {
     "cancelled": ("it was cancelled", "`sacct -j ID -o state%30` says who cancelled it."),
 }
 _WARNING_SIGNAL = (
-    "Schedulers send this before a time limit or a preemption, and torchrun stops its workers on "
-    "it. To save a checkpoint first, handle that signal in the workers."
+    "Schedulers send this before a time limit or a preemption, and torchrun ends on it. To save a "
+    "checkpoint first, send that signal to the workers alone, and handle it there."
 )
 _SIGNALS: dict[int | None, str] = {
     signal.SIGINT: "Someone pressed Ctrl-C, or the parent of `mp.spawn`'s workers has died.",
@@ -33,7 +33,11 @@ def detect(evidence: Evidence) -> list[Finding]:
     stop = evidence.stop or next(map(Stop, signals), None)
     if not (evidence.final and stop and "cancelled" in evidence.stop_reasons):
         return []
+    return [finding_of(stop)]
+
+
+def finding_of(stop: Stop) -> Finding:
     by_signal = f" by {signal_name(-stop.signal)}" if stop.signal else ""
     reason, advice = _REASONS.get(stop.reason) or ("", _SIGNALS.get(stop.signal, _OTHERWISE))
     summary = f"the job was stopped from outside{by_signal}{': ' if reason else ''}{reason}"
-    return [Finding("stopped", "error", summary, advice, certain=True, details=Failure("stopped"))]
+    return Finding("stopped", "error", summary, advice, certain=True, details=Failure("stopped"))
