@@ -33,7 +33,7 @@ def command(launcher: str, case: corpus.Case, given: dict) -> list:
         return [*runner, *options, f"--master_port={port}", case.path]
     number = "SLURM_PROCID" if launcher == "srun" else "OMPI_COMM_WORLD_RANK"
     task = ["sh", "-c", AS_RANK.replace("{0}", number), "sh", sys.executable, case.path]
-    srun = ["srun", "--label", "--kill-on-bad-exit", f"--ntasks={size}"]
+    srun = ["srun", "--label", "--kill-on-bad-exit", "--mem=2G", f"--ntasks={size}"]
     return [*(srun if launcher == "srun" else launched.mpirun(size)), *task]
 
 

@@ -218,6 +218,10 @@ def test_silence_says_nothing_where_most_ranks_were_killed_before_they_could_rep
     assert found.findings[0].ranks == [] and "TORCH_NCCL_DUMP_ON_TIMEOUT" in found.notes[0]
 
 
+def test_the_log_of_one_rank_that_waited_does_not_blame_that_rank():
+    assert blamed(timed_out(0)) == ("hang", [], False)
+
+
 def test_counters_show_the_rank_that_never_enqueued():
     log = timed_out(1) + told_of_timeout(0, 52, 49) + told_of_timeout(2, 49, 49)
     assert blamed(log) == ("hang", [2], True)

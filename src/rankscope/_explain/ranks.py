@@ -50,9 +50,11 @@ def evidence_of(known: Accounts, attempt: int, at: float) -> Evidence:
 
     is_stalled = any(each.dump and each.dump.collectives.pending for each in accounts)
     hosts = [host for host in log.lost_hosts if host] or list(log.lost_hosts)
+    # Whoever waited for a peer, or lost one, had one, even if the files show no other rank.
+    had_peer = any(each.ending in ("timed_out", "lost_peer") for each in ranks.values())
     return Evidence(
         list(ranks.values()),
-        known.world_size,
+        max(known.world_size, 1 + had_peer),
         attempt,
         at,
         final=True,

@@ -4,12 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rankscope._base.text import plural, rank_list
-from rankscope._diagnosis import errors, stalls
+from rankscope._diagnosis import errors, exits, stalls
 from rankscope._model.evidence import Evidence, Rank
 from rankscope._model.finding import Failure, Finding
 from rankscope._model.parts.membership import Membership
 
 _STUCK_S = 3.0
+_ADVICE = (
+    "Compare world_size with the ranks launched. Check that every node started, with the same "
+    "address and port, and can reach that port."
+)
 
 
 def detect(evidence: Evidence) -> list[Finding]:
@@ -83,14 +87,20 @@ def _given_twice(evidence: Evidence, members: _Members) -> tuple[str, str] | Non
     return words, "Pass RANK, which is unique in the job, and not LOCAL_RANK. Or leave it out."
 
 
+def _has_timed_out(rank: Rank) -> bool:
+    known = exits.signature_of(rank.exit) if rank.exit else None
+    return rank.ending == "timed_out" or (known is not None and known.name == "rendezvous_timeout")
+
+
 def _all_gave_up(evidence: Evidence, members: _Members) -> tuple[str, str] | None:
     """Every rank that is known came to `init_process_group`, and waited there in vain."""
-    waited = [rank for rank, part in members if not part.has_joined and rank.ending != "failed"]
-    timed_out = [rank for rank in waited if rank.ending == "timed_out" and rank.exit]
+    joining = [rank for rank, part in members if not part.has_joined]
+    timed_out = list(filter(_has_timed_out, joining))
+    waited = [rank for rank in joining if rank.ending != "failed" or _has_timed_out(rank)]
     if len(waited) < len(evidence.ranks) or not (timed_out and (ended := timed_out[0].exit)):
         return None
     words = (
         f"{plural(len(waited), 'rank')} waited in init_process_group for a rank that never came "
         f"({errors.gist(ended.message)})"
     )
-    return words, "Compare world_size with the ranks launched, and check that every node started."
+    return words, _ADVICE
