@@ -33,7 +33,7 @@ def command(launcher: str, case: corpus.Case, given: dict) -> list:
         return [*runner, *options, f"--master_port={port}", case.path]
     number = "SLURM_PROCID" if launcher == "srun" else "OMPI_COMM_WORLD_RANK"
     task = ["sh", "-c", AS_RANK.replace("{0}", number), "sh", sys.executable, case.path]
-    srun = ["srun", "--label", "--kill-on-bad-exit", "--mem=2G", f"--ntasks={size}"]
+    srun = ["srun", "--label", "--kill-on-bad-exit", f"--ntasks={size}"]
     return [*(srun if launcher == "srun" else launched.mpirun(size)), *task]
 
 
@@ -81,6 +81,8 @@ def main() -> int:
             folder = Path(stack.enter_context(fresh_job()).folder, "slurm")
             more = stack.enter_context(slurm.cluster(folder, inside))
         runs = list(stack.enter_context(ThreadPoolExecutor(options.at_once)).map(trial, cases))
+    if len({run["log"] for run in runs}) == 1 < len(runs):
+        sys.exit(f"{launcher} ran no job: {runs[0]['log']}")
     grades = Counter(run["grade"] for run in runs)
     print(f"{launcher}: {dict(grades)}")
     if options.store:

@@ -18,6 +18,7 @@ SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/node.pid
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
 SlurmdParameters=config_overrides
 MailProg=/bin/true
 NodeName={host} NodeAddr=127.0.0.1 CPUs=16 State=UNKNOWN
