@@ -10,6 +10,7 @@ from rankscope._model.finding import Failure, Finding
 from rankscope._model.parts.membership import Membership
 
 _STUCK_S = 3.0
+_JOIN_TIMEOUT = "rendezvous_timeout"
 _ADVICE = (
     "Compare world_size with the ranks launched. Check that every node started, with the same "
     "address and port, and can reach that port."
@@ -89,14 +90,15 @@ def _given_twice(evidence: Evidence, members: _Members) -> tuple[str, str] | Non
 
 def _has_timed_out(rank: Rank) -> bool:
     known = exits.signature_of(rank.exit) if rank.exit else None
-    return rank.ending == "timed_out" or (known is not None and known.name == "rendezvous_timeout")
+    return rank.ending == "timed_out" or (known is not None and known.name == _JOIN_TIMEOUT)
 
 
 def _all_gave_up(evidence: Evidence, members: _Members) -> tuple[str, str] | None:
     """Every rank that is known came to `init_process_group`, and waited there in vain."""
     joining = [rank for rank, part in members if not part.has_joined]
     timed_out = list(filter(_has_timed_out, joining))
-    waited = [rank for rank in joining if rank.ending != "failed" or _has_timed_out(rank)]
+    waited = {rank.rank for rank in joining if rank.ending != "failed" or _has_timed_out(rank)}
+    waited |= {r.rank for r in evidence.ended("stopped") if _JOIN_TIMEOUT in r.printed}
     if len(waited) < len(evidence.ranks) or not (timed_out and (ended := timed_out[0].exit)):
         return None
     words = (
