@@ -1,7 +1,7 @@
 """Picking out the few lines of a large log that are worth reading.
 
 Nearly all lines repeat earlier ones but for their numbers. So each block is reduced to its distinct
-*shapes*, which are lines without digits, and each shape is searched for keywords only once.
+*shapes*, which are lines without digits, and only those are searched for keywords.
 """
 
 import codecs
@@ -12,13 +12,17 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import compress, count, islice
 from typing import NamedTuple
 
+from ahocorasick_rs import BytesAhoCorasick, Implementation
+
 BLOCK_BYTES = 2**20
 MAX_LINE_BYTES = 2**14
 _DIGITS = b"0123456789"
 _MAX_SHAPE_BYTES = 2**25
 # A traceback's other lines have no keyword, so this many are read after each of its frames.
 _AFTER_FRAME = 24
-_BEFORE_KEYWORD = 200
+# What came just before a keyword shows whether the job was training, and who was speaking.
+# Once `_MAX_BEFORE` lines of a file have been read for that, fewer are read each time.
+_BEFORE_KEYWORD, _FEWER_BEFORE, _MAX_BEFORE = 200, 10, 50_000
 _FRAME_WORDS = (b'File "', b"Traceback")
 # Any other shape is read this often. A warning that comes in every step says nothing new.
 _MAX_REPEATS = 20_000
@@ -59,37 +63,31 @@ class Scanner:
     def __init__(self, keywords: Iterable[str], ends: int, reads_all: bool = False) -> None:
         """The first and last `ends` lines of a file are always read."""
         words = {word.encode().translate(None, _DIGITS) for word in keywords} | {*_FRAME_WORDS}
-        self._keywords = [w for w in words if not any(o in w for o in words if o != w)]
+        self._keywords = BytesAhoCorasick(list(words), implementation=Implementation.DFA)
         self._ends, self._reads_all = ends, reads_all
-        self._known: set[bytes] = set()
-        self._known_bytes = 0
-        self._wanted: set[bytes] = set()
         self._repeats: Counter[bytes] = Counter()
-        self._read_until = 0.0
+        self._repeats_bytes = 0
+        self._read_until, self._read_before = 0.0, 0
         self._skipped: deque[tuple[int, bytes]] = deque(maxlen=ends)
 
-    def _learn(self, shapes: set[bytes]) -> None:
-        if self._known_bytes > _MAX_SHAPE_BYTES:
-            self._known, self._wanted, self._known_bytes = set(), set(), 0
-            self._repeats.clear()
-        new = shapes - self._known
-        text = b"\n".join(new)
-        self._known |= new
-        self._known_bytes += len(text) + 100 * len(new)
-        for keyword in self._keywords:
-            at = text.find(keyword)
-            while at >= 0:
-                end = text.find(b"\n", at) % (len(text) + 1)
-                self._wanted.add(text[text.rfind(b"\n", 0, at) + 1 : end])
-                at = text.find(keyword, end)
+    def _wanted(self, shapes: set[bytes]) -> set[bytes]:
+        if self._repeats_bytes > _MAX_SHAPE_BYTES:
+            self._repeats, self._repeats_bytes = Counter(), 0
+        text = b"\n".join([b"", *shapes, b""])
+        found = {
+            text[text.rfind(b"\n", 0, start) + 1 : text.find(b"\n", end)]
+            for _, start, end in self._keywords.find_matches_as_indexes(text)
+        }
+        self._repeats_bytes += sum(len(s) + 100 for s in found if s not in self._repeats)
+        return {shape for shape in found if self._repeats[shape] <= _MAX_REPEATS}
 
     def lines(self, file: io.BufferedReader, on_block: Callable[[], object]) -> Iterator[Line]:
         first, self._read_until = 1, math.inf if self._reads_all else self._ends
+        self._read_before = 0
         self._skipped.clear()
         for block in _blocks(file):
             shapes = block.translate(None, _DIGITS).split(b"\n")
-            self._learn(distinct := set(shapes))
-            if (wanted := distinct & self._wanted) or first <= self._read_until:
+            if (wanted := self._wanted(set(shapes))) or first <= self._read_until:
                 yield from self._select(block.split(b"\n"), shapes, wanted, first)
             else:
                 last = block.rsplit(b"\n", self._ends)[-self._ends :]
@@ -107,11 +105,12 @@ class Scanner:
             is_frame = any(word in shape for word in _FRAME_WORDS)
             self._repeats[shape] += not is_frame
             if self._repeats[shape] > _MAX_REPEATS:
-                self._wanted.discard(shape)
                 continue
             yield from self._ordinary(lines[done:index], first + done)
-            # What came just before shows whether the job was training, and who was speaking.
-            yield from self.last_skipped(_BEFORE_KEYWORD if self._repeats[shape] < 100 else 0)
+            most = _BEFORE_KEYWORD if self._read_before < _MAX_BEFORE else _FEWER_BEFORE
+            before = min(most * (self._repeats[shape] < 100), len(self._skipped))
+            self._read_before += before
+            yield from self.last_skipped(before)
             yield _line(first + index, lines[index], has_keyword=True)
             done = index + 1
             self._read_until = max(self._read_until, first + index + _AFTER_FRAME * is_frame)
