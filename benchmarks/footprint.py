@@ -13,7 +13,7 @@ from itertools import product
 
 import psutil
 
-from rankscope._base.settings import PROTOCOLS
+from rankscope._export.otlp.targets import PROTOCOLS
 from support import BIN, free_address, loopback, python, run
 from support.collector import Collector, Rotel
 from support.jobs import FAULTY, RANKSCOPE_RUN, fresh_job
