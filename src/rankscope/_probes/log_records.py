@@ -4,9 +4,11 @@ import functools
 import io
 import json
 import logging
+import math
 import os
 import sys
 import threading
+from json.encoder import encode_basestring_ascii as quote
 from typing import Literal
 
 from rankscope._base import names
@@ -36,48 +38,36 @@ def _plain(value: object) -> str:
 _encode = json.JSONEncoder(skipkeys=True, separators=(",", ":"), default=_plain).encode
 
 
-def _encodable(value: object) -> object:
+def _field(key: str, value: object) -> str:
+    """As a member of a JSON object, with its comma."""
+    if type(value) is str:
+        return f"{quote(key)}:{quote(value)},"
     try:
-        _encode(value)
+        is_number = type(value) is int or (type(value) is float and math.isfinite(value))
+        return f"{quote(key)}:{value if is_number else _encode(value)},"
     except (ValueError, RuntimeError):  # It contains itself, or another thread is changing it.
-        return _plain(value)
-    return value
+        return f"{quote(key)}:{quote(_plain(value))},"
 
 
-def _extra_fields(record: logging.LogRecord, text: str) -> dict[str, object]:
-    """What the job passed as `extra`, and the exception."""
-    added = list(vars(record).items())[_STANDARD_COUNT:]
-    fields = {k: v for k, v in added if type(k) is str and k not in _FORMATTERS_FIELDS}
+@functools.lru_cache(4096)
+def _origin(logger: str, file: str, line: int, function: str, level: int, stream: str) -> str:
+    """The end of a record's JSON, which is the same each time that one line of code logs."""
+    fields = {names.LOGGER: logger, names.CODE_FILE: file, names.CODE_LINE: line}
+    members = _encode(fields | {names.CODE_FUNCTION: function})[1:]
+    return f'{members},"level":{int(level or 0)},"stream":"{stream}"}}'
+
+
+def _fields(record: logging.LogRecord, text: str) -> str:
+    fields, own = "", record.__dict__
+    for key in [*own][_STANDARD_COUNT:]:
+        if key not in _FORMATTERS_FIELDS and type(key) is str:
+            fields += _field(key, own[key])
     if record.exc_info and isinstance(record.exc_info, tuple) and record.exc_info[0]:
-        fields[names.EXCEPTION_TYPE] = record.exc_info[0].__name__
+        fields += _field(names.EXCEPTION_TYPE, record.exc_info[0].__name__)
         if record.exc_text and record.exc_text in text:
-            fields[names.EXCEPTION_MESSAGE] = _message_of(record.exc_info[1])
-            fields[names.STACKTRACE] = record.exc_text
+            fields += _field(names.EXCEPTION_MESSAGE, _message_of(record.exc_info[1]))
+            fields += _field(names.STACKTRACE, record.exc_text)
     return fields
-
-
-def _as_json(record: logging.LogRecord, text: str, route: Route) -> str:
-    """A `messages.LogRecord`. `text` is the record as its handler has formatted it."""
-    if isinstance(message := vars(record).get("message"), str) and message in text:
-        fields = _extra_fields(record, text)
-    else:  # The formatter may be hiding a secret, so only what it printed is sent.
-        message, fields = text, {}
-    fields[names.LOGGER], fields[names.CODE_FILE] = record.name, record.pathname
-    fields[names.CODE_LINE], fields[names.CODE_FUNCTION] = record.lineno, record.funcName
-    entry = {
-        "time": int(record.created * 1e9),
-        "level": int(record.levelno or 0),
-        "message": message,
-        "fields": fields,
-        "span": _current_span(),
-        "stream": "" if route == "file" else route,
-    }
-    if route != "file":
-        entry["text"] = text
-    try:
-        return _encode(entry)
-    except (ValueError, RuntimeError):
-        return _encode(entry | {"fields": {k: _encodable(v) for k, v in fields.items()}})
 
 
 def _message_of(error: object) -> str:
@@ -87,16 +77,16 @@ def _message_of(error: object) -> str:
         return ""
 
 
-def _current_span() -> tuple[int, int, bool] | None:
-    """The supervisor gives a record that has no span the span of its worker."""
+def _current_span() -> str:
+    """As JSON. The supervisor gives a record that has no span the span of its worker."""
     if pipeline := runtime.started():
-        return pipeline.tracer.current() if pipeline.current_context() else None
+        return _encode(pipeline.tracer.current()) if pipeline.current_context() else "null"
     # Without that module there is no span, and importing it would slow every start.
     current = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
     span = current and current().get_span_context()
     if not (span and span.is_valid):
-        return None
-    return span.trace_id, span.span_id, span.trace_flags.sampled
+        return "null"
+    return _encode((span.trace_id, span.span_id, span.trace_flags.sampled))
 
 
 def _route(handler: logging.Handler) -> Route:
@@ -125,6 +115,8 @@ class LogSender:
     def __init__(self) -> None:
         self.channel: Channel | None = None
         self._latest = _Latest()
+        self._file: str | None = None
+        """The latest path that was found to be a plain file, which need not be checked again."""
         original, on_format = logging.Handler.format, self._on_format
 
         # Unlike the wrapper of `patching.observe`, this one has the method's own signature.
@@ -144,19 +136,37 @@ class LogSender:
         logging.Handler.format = format  # type: ignore[method-assign]
 
     def _on_format(self, handler: logging.Handler, record: logging.LogRecord, text: str) -> None:
+        """Send a `messages.LogRecord`. Its JSON is joined from cached pieces, because encoding
+        each record whole would double what logging costs the job.
+        """
         channel, latest = self.channel, self._latest
         if not (channel and type(text) is str and isinstance(record, logging.LogRecord)):
             return
-        route = _route(handler)
-        is_printed = route != "file"
-        # The supervisor cuts a very long line, and could then not match it with its record.
-        if route == "indirect" or (is_printed and len(text) > MAX_TEXT):
+        printed = stream = fields = ""
+        if type(handler) is not logging.FileHandler or handler.baseFilename is not self._file:
+            if (route := _route(handler)) == "file":
+                self._file = getattr(handler, "baseFilename", None)
+            elif route == "indirect" or len(text) > MAX_TEXT:
+                return  # The supervisor cuts a long line, and could not match it with its record.
+            else:
+                printed, stream = f'"text":{quote(text)},', route
+        created = record.created
+        if latest.seen == (identity := (id(record), created)):
+            if printed and latest.unsent != identity:
+                channel.records.write(f"{{{printed[:-1]}}}", _MAX_UNREAD)
             return
-        if latest.seen == (identity := (id(record), record.created)):
-            if is_printed and latest.unsent != identity:
-                channel.records.write(_encode({"text": text}), _MAX_UNREAD)
-            return
-        latest.seen, line = identity, _as_json(record, text, route)
-        if not channel.records.write(line, _MAX_UNREAD_PRINTED if is_printed else _MAX_UNREAD):
+        latest.seen, own = identity, record.__dict__
+        if not (isinstance(message := own.get("message"), str) and message in text):
+            message = text  # The formatter may be hiding a secret, so only its text is sent.
+        elif record.exc_info or len(own) > _STANDARD_COUNT + 1 + ("asctime" in own):
+            fields = _fields(record, text)
+        origin = _origin(
+            record.name, record.pathname, record.lineno, record.funcName, record.levelno, stream
+        )
+        line = (
+            f'{{{printed}"time":{int(created * 1e9)},"span":{_current_span()},'
+            f'"message":{quote(message)},"fields":{{{fields}{origin}'
+        )
+        if not channel.records.write(line, _MAX_UNREAD_PRINTED if printed else _MAX_UNREAD):
             latest.unsent = identity
-            count_dropped("logs", "queue_full", int(not is_printed))
+            count_dropped("logs", "queue_full", int(not printed))
