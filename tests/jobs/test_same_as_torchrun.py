@@ -375,7 +375,7 @@ def outcome_of(job, command, folder):
     run = Run(command, job, folder)
     try:
         if job.when_ready:
-            run.wait_for("ready")
+            run.wait_for("ready\n")  # `print` may write the newline apart.
             job.when_ready(run)
         outcome = run.finish()
     finally:
