@@ -6,7 +6,7 @@ import time
 from rankscope._base import names
 from rankscope._base.job.identity import Identity
 from rankscope._base.masking.masker import Masker
-from rankscope._base.records import ERROR, INFO, WARN, Attributes, Lines, Log
+from rankscope._base.records import ERROR, INFO, Attributes, Lines, Log
 from rankscope._base.values import Cleaner
 from rankscope._diagnosis import exits
 from rankscope._diagnosis.verdict import blame_of
@@ -23,7 +23,6 @@ from rankscope._model.evidence import UNNAMED
 from rankscope._model.nodes import Placement
 
 _BATCH_LINES = 2000
-_SEVERITIES = {"error": ERROR, "warning": WARN, "info": INFO}
 
 
 class JournalWriter:
@@ -71,6 +70,7 @@ class JournalWriter:
                 {names.HOST: h} if (h := speaker.node.host) else {}
             )
             times = [int(each.time or first_time) * 10**9 + each.citation.line for each, _ in own]
+            # The pass above skips the user's patterns once one of them has proved slow.
             bodies = [
                 self._cleaner.masker.mask_now(text) if self._cleaner.masker.patterns else text
                 for _, text in own
@@ -106,7 +106,7 @@ class JournalWriter:
             facts = events.of_finding(finding) | {names.FINDING_FINAL: True}
             facts |= {names.RANK: finding.ranks[0]} if finding.ranks else {}
             self._event(
-                names.FINDING, ended_at, finding.summary, facts, _SEVERITIES[finding.severity]
+                names.FINDING, ended_at, finding.summary, facts, events.SEVERITIES[finding.severity]
             )
         for rank in evidence.ranks:
             if rank.exit and rank.rank > UNNAMED:

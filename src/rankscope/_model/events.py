@@ -6,11 +6,14 @@ from contextlib import suppress
 import msgspec
 
 from rankscope._base import names
-from rankscope._base.records import Attributes
+from rankscope._base.records import ERROR, INFO, WARN, Attributes
 from rankscope._model import codec
 from rankscope._model.evidence import Exit
 from rankscope._model.finding import Details, Finding
 from rankscope._model.verdict import Culprit
+
+SEVERITIES = {"error": ERROR, "warning": WARN, "info": INFO}
+"""A finding's severity, as that of its log record."""
 
 _EXIT_KEYS = {
     "rank": names.RANK,

@@ -26,7 +26,6 @@ from rankscope._supervisor.reporting.timeline import Timeline, traces_node, trac
 from rankscope._supervisor.reporting.webhook import Webhook
 
 T = TypeVar("T", Rank, NodeStacks)
-_SEVERITIES = {"error": ERROR, "warning": WARN, "info": INFO}
 
 
 class AttemptReporter:
@@ -96,12 +95,12 @@ class AttemptReporter:
     def _record(self, finding: Finding, final: bool) -> None:
         facts = events.of_finding(finding) | {names.FINDING_FINAL: final}
         facts |= {names.RANK: finding.ranks[0]} if finding.ranks else {}
-        severity = _SEVERITIES[finding.severity]
+        severity = events.SEVERITIES[finding.severity]
         self._timeline.event(names.FINDING, finding.summary, facts, self.ref, severity)
 
     def finding_began(self, finding: Finding, final: bool) -> None:
         self._record(finding, final)
-        severity = _SEVERITIES[finding.severity]
+        severity = events.SEVERITIES[finding.severity]
         if own := _own_event(finding):
             self._alarm(own[0], finding.summary, own[1], severity)
         masker = self._timeline.cleaner.masker
