@@ -96,6 +96,10 @@ class Rank(Struct):
     def part(self, kind: type[P]) -> P | None:
         return self.parts.get(kind)
 
+    def step_number(self, step: int) -> int:
+        """The training's own number for a step that this process has counted from 0."""
+        return self.first_step + step
+
     @property
     def name(self) -> str:
         who = self.label or (f"rank {self.rank}" if self.rank > UNNAMED else "an unnamed rank")
@@ -174,6 +178,13 @@ class Evidence:
     def having(self, kind: type[P]) -> list[tuple[Rank, P]]:
         """The ranks that have this part, each with it."""
         return [(rank, part) for rank in self.by_rank.values() if (part := rank.part(kind))]
+
+    def by_role(self, kind: type[P]) -> list[list[tuple[Rank, P]]]:
+        """Like `having`, with one list for each role. Only ranks of one role are compared."""
+        roles: dict[str, list[tuple[Rank, P]]] = {}
+        for rank, part in self.having(kind):
+            roles.setdefault(rank.role, []).append((rank, part))
+        return list(roles.values())
 
     def ended(self, *endings: Ending) -> list[Rank]:
         return [rank for rank in self.by_rank.values() if rank.ending in endings]

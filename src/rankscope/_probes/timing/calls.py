@@ -75,6 +75,8 @@ def timed(original: Callable[..., Any], state: int) -> Callable[..., Any]:
             result = original(**kwargs) if first is _NOTHING else original(first, *args, **kwargs)
             if gives_batch and outer is not None:
                 current.calls += 1
+                if current.on_batch:
+                    current.on_batch.tell(first, result)
             return result
         except BaseException as error:  # From Python 3.11, this keeps us out of its traceback.
             patching.set_traceback(error, error.__traceback__ and error.__traceback__.tb_next)

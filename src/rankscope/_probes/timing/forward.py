@@ -34,6 +34,8 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
         if not prof.compiling():
             tracker.current.calls += 1
             outer = tracker.current.enter(FORWARD if is_grad_enabled() else NO_GRAD)
+            if outer is not None and tracker.current.before_forward:
+                tracker.current.before_forward.tell(self, args, kwargs)
         try:
             return own(self, *args, **kwargs) if own else super(cls, self).__call__(*args, **kwargs)
         except BaseException as error:
@@ -42,6 +44,8 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
         finally:
             if outer is not None:
                 tracker.current.switch(outer)
+                if tracker.current.after_forward:
+                    tracker.current.after_forward.tell(self)
 
     dynamo.never_compiled(__call__)
     return functools.update_wrapper(__call__, own) if own else __call__

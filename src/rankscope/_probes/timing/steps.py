@@ -1,6 +1,8 @@
 """Counting optimizer steps, through torch's global step hooks."""
 
 import functools
+import heapq
+import itertools
 import sys
 import weakref
 from collections import Counter
@@ -11,6 +13,7 @@ from time import time
 from types import CodeType, ModuleType
 from typing import Any
 
+from rankscope._base.errors import Guard
 from rankscope._base.interpreter import dynamo, patching, stacks
 from rankscope._instruments import accelerator, prof
 from rankscope._model.parts.progress import StepCount
@@ -63,6 +66,8 @@ class StepProbe(Probe):
         self._others: Counter[int] = Counter()
         self._is_updating = False
         self._updates, self._outer = 0, OTHER
+        self._scheduled: list[tuple[int, int, Callable[[], None]]] = []
+        self._order = itertools.count()
 
     def hook(self) -> None:
         tracker.current.count_compiled_step = self._count_compiled_step
@@ -72,6 +77,14 @@ class StepProbe(Probe):
 
     def progress(self) -> int:
         return self.count + tracker.current.stepped_in_graph
+
+    def call_at(self, count: int, callback: Callable[[], None]) -> None:
+        """Call back once, between two steps, as soon as `count` steps are done.
+
+        Any thread may ask. The callback runs on the training thread, with the compiler off, and
+        never during a graph's capture.
+        """
+        heapq.heappush(self._scheduled, (count, next(self._order), callback))
 
     def read(self, moment: Moment) -> StepCount:
         return StepCount(self.progress())
@@ -173,3 +186,13 @@ class StepProbe(Probe):
         self.survived = error_id(exc_info()[1])
         if current.on_training_thread():
             current.record(current.state & ~WAITING | flags | STEP)
+        if self._scheduled and self._scheduled[0][0] <= self.count:
+            self._run_scheduled()
+
+    def _run_scheduled(self) -> None:
+        due = []
+        while self._scheduled and self._scheduled[0][0] <= self.count:
+            due.append(heapq.heappop(self._scheduled)[2])
+        for callback in due:
+            with Guard("looking at the job between two steps"):
+                callback()

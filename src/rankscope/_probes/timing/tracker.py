@@ -15,6 +15,7 @@ from functools import partial
 from threading import get_ident
 from time import perf_counter, perf_counter_ns
 from types import CodeType
+from typing import Any
 
 from rankscope._base.interpreter import dynamo
 
@@ -36,6 +37,15 @@ SKIPPED = 256  # It is multiplied by the number of untimed steps that end with t
 _MAX_QUEUED = 2**20
 
 
+class Listeners(set[Callable[..., None]]):
+    """Callbacks on the training thread. A probe adds its own only for the calls that it samples."""
+
+    @dynamo.never_compiled
+    def tell(self, *arguments: Any) -> None:
+        for listener in tuple(self):
+            dynamo.eagerly(listener, *arguments)
+
+
 class PhaseTracker:
     def __init__(self) -> None:
         self.state = OTHER
@@ -44,6 +54,10 @@ class PhaseTracker:
         self.queue: deque[float] = deque(maxlen=_MAX_QUEUED)
         """Time, code, time, code. Long-lived tuples would trigger the garbage collector."""
         self.on_transition: Callable[[float, int], None] | None = None
+        self.on_batch = Listeners()
+        """They get a loader's iterator, or a queue, and the batch that it has given."""
+        self.before_forward, self.after_forward = Listeners(), Listeners()
+        """They get the outermost module, and before the pass its `args` and `kwargs` too."""
         self.loop: set[CodeType] = set()
         """The training loop: the functions that were on the stack at the first backward pass."""
         self.calls = 0
