@@ -1,6 +1,5 @@
 """Looking into a batch, whatever its structure."""
 
-import dataclasses
 import sys
 from collections import UserDict
 from collections.abc import Iterator
@@ -16,12 +15,11 @@ def _children(value: Any) -> Any:
         value = value.data
     if isinstance(value, dict):
         return dict.items(value)
-    for kind in (list, tuple):
-        if isinstance(value, kind):
-            return enumerate(kind.__iter__(value))  # type: ignore[attr-defined]
-    if dataclasses.is_dataclass(value) or not callable(value):
-        return getattr(value, "__dict__", {}).items()
-    return ()
+    if isinstance(value, list):
+        return enumerate(list.__iter__(value))
+    if isinstance(value, tuple):
+        return enumerate(tuple.__iter__(value))
+    return () if callable(value) else getattr(value, "__dict__", {}).items()
 
 
 def leaves(batch: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
