@@ -93,6 +93,12 @@ class Timing(Part):
     passes: int
     """Backward passes in a step."""
     slowdown: SlowerSteps | None
+    iterations: int = 0
+    """Those of a loop that does not train. They are timed as steps until an optimizer makes one."""
+    compile_s: float = 0.0
+    """In `torch.compile`. It is no part of `training_s`."""
+    startup_compile_s: float = 0.0
+    """The part of `compile_s` that came before the end of the first step."""
 
 
 class Tally(Struct):
