@@ -18,6 +18,8 @@ LOCAL_RANK = "job.local_rank"
 NODE_RANK = "job.node_rank"
 WORLD_SIZE = "job.world_size"
 ROLE = "job.role"
+TRIAL = "job.trial"
+SCHEDULER_ID = "job.scheduler_id"
 
 # Metrics of any process
 PROF_CALLS = "rankscope.prof.calls"
@@ -31,6 +33,7 @@ DISTRIBUTION_SUFFIX = ".distribution"
 
 # Metrics of a worker under the launcher
 STEPS = "rankscope.steps"
+STEP_CURRENT = "rankscope.step.current"
 STEP_DURATION = "rankscope.step.duration"
 PHASE_DURATION = "rankscope.step.phase.duration"
 PHASE_DEVICE_DURATION = "rankscope.step.phase.device_duration"
@@ -42,6 +45,14 @@ LOSS = "rankscope.loss"
 CPU_TIME = "process.cpu.time"
 MEMORY = "process.memory.usage"  # Also an attribute of WORKER_EXIT.
 
+# Metrics of a worker's device allocator
+DEVICE_ALLOCATED = "rankscope.device.memory.allocated"
+DEVICE_RESERVED = "rankscope.device.memory.reserved"
+DEVICE_PEAK = "rankscope.device.memory.peak"
+DEVICE_LIMIT = "rankscope.device.memory.limit"
+DEVICE_RETRIES = "rankscope.device.memory.retries"
+DEVICE_FAILURES = "rankscope.device.memory.failures"
+
 # What a framework's trainer logs and does
 TRAINER_PREFIX = "trainer."
 TRAINER_EVALUATE = "trainer.evaluate"
@@ -51,6 +62,7 @@ TRAINER_STEP = "trainer.global_step"
 # Metrics of the launcher
 JOB_STATE = "rankscope.job.state"
 JOB_ATTEMPT = "rankscope.job.attempt"
+JOB_TRIAL = "rankscope.job.trial"
 JOB_HUNG = "rankscope.job.hung"
 JOB_GOODPUT = "rankscope.job.goodput"
 JOB_TIME = "rankscope.job.time"
@@ -93,6 +105,10 @@ ATTEMPT_START = "rankscope.attempt.start"
 ATTEMPT_END = "rankscope.attempt.end"
 WORKER_EXCEPTION = "rankscope.worker.exception"
 WORKER_VERSIONS = "rankscope.worker.versions"
+WORKER_STEPS = "rankscope.worker.steps"
+CHECKPOINT = "rankscope.worker.checkpoint"
+WORKER_PROFILE = "rankscope.worker.profile"
+WORKER_CENSUS = "rankscope.worker.census"
 WORKER_EXIT = "rankscope.worker.exit"
 FINDING = "rankscope.finding"
 FINDING_END = "rankscope.finding.end"
@@ -147,6 +163,9 @@ SIGNATURES = "job.signatures"
 COMMAND = "job.command"
 RANKS = "job.node_ranks"
 NODES = "job.nodes"
+GPUS = "job.gpus"
+NUMBERING_JSON = "steps.json"
+SETTING_PREFIX = "setting."
 EXIT_CODE = "process.exit.code"
 EXIT_SIGNAL = "process.exit.signal"
 EXIT_TIME = "worker.exit_time"
@@ -179,6 +198,7 @@ VERBATIM = frozenset(
         *(STATUS, STOP_REASON, EXIT_SIGNAL, ENDING, VERDICT, CULPRIT_HOST, CULPRIT_CAUSE),
         *(FINDING_PREFIX + name for name in ("kind", "severity", "category", "detector", "key")),
         *(PROCESS_FAMILY, FINDING_EVIDENCE_TYPE, f"{FINDING_PREFIX}includes"),
+        *(SCHEDULER_ID, NUMBERING_JSON),
         EVIDENCE_JSON,  # It is masked before it becomes JSON.
     ]
 )
@@ -187,7 +207,8 @@ OWN_FIELDS = frozenset(
     [
         *("kind", "severity", "category", "cause", "host", "hosts", "condition", "ending"),
         *("how", "type", "error_type", "waits_in", "weight", "throttled", "task"),
-        *("op", "backend", "dtypes", "oldest", "last", "counts"),
+        *("op", "backend", "dtypes", "oldest", "last", "counts", "source", "phase", "state"),
+        *("sums", "coverage", "unsynced_by", "sampler"),
     ]
 )
 # Our own keys and values. A secret that happens to equal one must not make the data unreadable.
@@ -198,5 +219,6 @@ OWN_WORDS = frozenset(
     + [FINDING_PREFIX + name for name in ("summary", "advice", "ranks", "hosts", "certain", "at")]
     + [FINDING_PREFIX + name for name in ("began_at", "noticed_at", "ended_at", "step", "cost_s")]
     + [FINDING_PREFIX + name for name in ("last_step", "is_stall", "was_replaced")]
+    + [FINDING_PREFIX + name for name in ("trial", "role")]
     + [*VERBATIM]
 )

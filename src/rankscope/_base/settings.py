@@ -14,7 +14,11 @@ _SAMPLERS = [
     for prefix in ("", "parentbased_")
     for name in ("always_on", "always_off", "traceidratio")
 ]
-_PROBES = ("steps", "phases", "loss", "gpu", "collectives", "p2p", "stack", "usage")
+_PROBES = (
+    *("steps", "phases", "loss", "gpu", "collectives", "p2p", "stack", "usage", "checkpoints"),
+    *("replicas", "data", "settings", "gradients", "spikes"),
+    *("device_memory", "census", "input_shapes", "profile", "values"),
+)
 _OPTIONAL_PARTS = ("frameworks", "logging", *_PROBES)
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
@@ -97,6 +101,10 @@ def hang_timeout() -> float:
 
 def fails_on_hang() -> bool:
     return env_choice("RANKSCOPE_ON_HANG", ("report", "fail"), "report") == "fail"
+
+
+def traces_nan() -> bool:
+    return _switch(None, "RANKSCOPE_TRACE_NAN", "off")
 
 
 def is_enabled(part: str) -> bool:

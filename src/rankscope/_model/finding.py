@@ -17,7 +17,7 @@ Identity = tuple[str, str]
 
 _PUBLIC_FIELDS = (
     "kind attempt at severity category ranks hosts certain summary advice evidence "
-    "began_at noticed_at ended_at step last_step cost_s"
+    "began_at noticed_at ended_at step last_step cost_s trial role"
 )
 
 
@@ -143,6 +143,9 @@ class Finding(Struct):
     attempt: int = 0
     noticed_at: float = 0.0
     hosts: list[str] = []
+    role: str = ""
+    trial: int | None = None
+    """Set if its process has trained several models."""
     has_passed: bool = False
     """Its detector no longer reports it. One that has ended, like a NaN, may still be reported."""
     citations: list[Citation] = []
