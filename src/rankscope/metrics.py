@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, SupportsFloat
+from typing import Any, Literal, SupportsFloat, SupportsIndex
 
 from rankscope._base.names import DEFAULT_GROUP
 from rankscope._instruments import handlers as _handlers
@@ -74,12 +74,13 @@ class MetricStream:
         kind: _Kind | None = None,
         unit: str = "",
         attributes: Mapping[str, object] | None = None,
+        step: SupportsIndex | None = None,
     ) -> None:
         """Like `put_metric`, with this stream's group and handler."""
         if kind is not None and kind not in KINDS:
             raise ValueError(f"unknown metric kind {kind!r}; choose from {', '.join(KINDS)}")
         if self.handler is _DEFAULT_HANDLER:
-            record_value(metric_name, metric_value, self.group_name, kind, unit, attributes)
+            record_value(metric_name, metric_value, self.group_name, kind, unit, attributes, step)
         else:
             _handlers.emit(self.handler, self.group_name, metric_name, metric_value)
 
@@ -110,20 +111,26 @@ def put_metric(
     kind: _Kind | None = None,
     unit: str = "",
     attributes: Mapping[str, object] | None = None,
+    step: SupportsIndex | None = None,
 ) -> None:
     """Record a number, or a tensor of one element. A CUDA tensor is read later, with no wait.
 
     Without `kind`, a name that ends in `.success`, `.failure`, `.count` or `_total` is a counter,
     one that ends in `.ms` is a histogram, and any other is a gauge with a histogram beside it.
 
+    The journal keeps each value of a gauge with its `step`. Under a launcher, that defaults to the
+    current one.
+
     Raises:
         ValueError: if `kind` is not one of the three.
     """
     plain = kind is None and attributes is None
-    if plain and took_shortcut(metric_group, metric_name, metric_value):
+    if plain and took_shortcut(metric_group, metric_name, metric_value, step):
         return
     stream = getStream(metric_group)
-    stream.add_value(metric_name, metric_value, kind=kind, unit=unit, attributes=attributes)
+    stream.add_value(
+        metric_name, metric_value, kind=kind, unit=unit, attributes=attributes, step=step
+    )
 
 
 def get_elapsed_time_ms(start_time_in_seconds: float) -> int:

@@ -7,7 +7,7 @@ from argparse import Namespace
 from google.protobuf.json_format import MessageToDict
 
 from rankscope._cli import choice
-from rankscope._export.journal import reader
+from rankscope._export.journal import layout, reader
 from rankscope._export.journal.layout import Category
 
 _ID_FIELDS = ("traceId", "spanId", "parentSpanId")
@@ -27,7 +27,7 @@ def _hex_ids(node: object) -> object:
 
 def main(arguments: Namespace) -> int:
     journals, is_empty = choice.journals(arguments.directories), True
-    for found in journals.values():
+    for found in map(layout.without_values, journals.values()):
         for writer, category in sorted(found, key=lambda it: (it[0], list(Category).index(it[1]))):
             if category is Category.INTERIM:
                 frames = (frame for _, frame in reader.final_interim(found, writer))

@@ -31,6 +31,9 @@ class Destination:
 
     def send_metrics(self, snapshot: Snapshot, interim: bool, pace: Callable[[], None]) -> None: ...
 
+    def send_values(self, snapshot: Snapshot) -> None:
+        """Receive gauges' single values, packed as in `_model.values`."""
+
     def tick(self) -> None:
         """Do periodic work. The pipeline's thread calls this about once a second."""
 

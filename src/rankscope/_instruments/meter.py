@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import math
+import operator
 import re
 import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
+from time import time
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from rankscope._base import names
 from rankscope._base.errors import contain, count_dropped, reraise_signal, warn_once
 from rankscope._base.records import Attributes, Kind
 from rankscope._base.state import process
-from rankscope._base.values import Cleaner, as_number
+from rankscope._base.values import INT64, Cleaner, as_number
 from rankscope._instruments import accelerator
 from rankscope._instruments.nonfinite import Nonfinite
 from rankscope._instruments.readback import local_value, readback
 from rankscope._telemetry import runtime
+from rankscope._telemetry.value_log import step_clock
 
 if TYPE_CHECKING:
     from rankscope._telemetry.pipeline import Pipeline
@@ -42,8 +45,9 @@ _RESERVED = (
 )
 
 # The cache that makes `put_metric` cheaper than torch's null one, for calls with no attributes.
-# It maps a group, and then a name or a (name, kind), to the pending list and the least valid value.
-_shortcuts: dict[Any, dict[Any, tuple[list[float], float]]] = {}
+# It maps a group, and then a name or a (name, kind), to the pending list, the least valid value,
+# and the rows of the gauge's `ValueLog`.
+_shortcuts: dict[Any, dict[Any, tuple[list[float], float, list[Any] | None]]] = {}
 _tensor_type: type | None = None
 
 
@@ -66,7 +70,11 @@ class _MetricCall(NamedTuple):
     kind: Kind | None
     unit: str
     labels: Attributes
+    own_step: int
+    """The process's own step, for the listener."""
     step: int
+    """As in `Columns.steps`."""
+    time: float
 
 
 def legal_name(name: str) -> str:
@@ -117,13 +125,14 @@ class Meter:
         kind: Kind | None,
         unit: str,
         attributes: Mapping[str, Any] | None,
+        given_step: Any,
     ) -> None:
         name = self._cleaner.label(given_name, 1024)
         labels = self._labels(group, attributes)
         key = (name, kind, frozenset(labels.items()))
-        call = _MetricCall(
-            key, name, kind, unit, labels, listener.current_step() if listener else 0
-        )
+        step = step_clock.stamp(None if given_step is None else _valid_step(given_step, name))
+        own_step = listener.current_step() if listener else 0
+        call = _MetricCall(key, name, kind, unit, labels, own_step, step, time())
         feed, is_float = None, type(value) is float
         if not is_float and _is_on_device(value):
             if len(self._from_device) < MAX_NAMES:
@@ -140,7 +149,8 @@ class Meter:
             shortcut = (given_name, kind) if kind else given_name
             if feed and key in self._feeds:
                 least = 0 if (kind or infer_kind(name)) == "counter" else -LARGEST
-                _shortcuts.setdefault(group, {})[shortcut] = (feed.pending, least)
+                rows = feed.log.rows if feed.log else None
+                _shortcuts.setdefault(group, {})[shortcut] = (feed.pending, least, rows)
             else:  # The next value must not skip these checks, or overtake this one.
                 _shortcuts.get(group, {}).pop(shortcut, None)
 
@@ -151,7 +161,7 @@ class Meter:
             contain("recording a metric", error)
 
     def _add(self, call: _MetricCall, number: float | str) -> Feed | None:
-        key, name, kind, unit, labels, step = call
+        key, name, kind, unit, labels, step, logged_step, at = call
         used_as = kind or infer_kind(name) or "gauge"
         if isinstance(number, str) or (used_as == "counter" and -LARGEST <= number < 0):
             wanted = "it takes one number" if type(number) is str else "a counter cannot go down"
@@ -162,16 +172,21 @@ class Meter:
         if not (is_finite or isinstance(number, float)):  # The integer is too large for a float.
             number = math.inf if number > 0 else -math.inf
         is_notable = not is_finite or key in self.nonfinite.latest
+        shown_step = logged_step if logged_step >= 0 else step if listener else None
         stale_changed = is_notable and self.nonfinite.note(
-            key, name, number, labels, used_as == "gauge", step if listener else None
+            key, name, number, labels, used_as == "gauge", shown_step
         )
         if is_finite:
             is_new = feed is None
             feed = feed or self._new_feed(key, name, kind, unit, labels)
             is_notable |= is_new and key in self._feeds
             feed.pending.append(number)
+        elif used_as == "gauge" and self._registry.values:
+            feed = feed or self._new_feed(key, name, kind, unit, labels)
+        if feed:
+            feed.log_value(number, logged_step, at)
         # Values get their time when folded, and no finite value's time may lie in a run of NaNs.
-        if feed and (stale_changed or len(feed.pending) >= FOLD_AT):
+        if feed and (stale_changed or feed.waiting >= FOLD_AT):
             self._registry.fold(feed)
         if is_notable and listener:
             listener.note_metric(key, name, number, step)
@@ -233,6 +248,22 @@ class Meter:
         return self._instrument(renamed, kind, unit)
 
 
+def _valid_step(step: Any, name: str) -> int | None:
+    try:
+        if type(step) is not bool and getattr(
+            step, "is_cpu", True
+        ):  # A device would be waited for.
+            is_whole = isinstance(step, float) and step.is_integer()
+            if 0 <= (number := int(step) if is_whole else operator.index(step)) < INT64:
+                return number
+    except TypeError as error:
+        reraise_signal(error)
+    given = f"step={step:g}" if type(step) is float else f"the {type(step).__name__} given as step"
+    problem = f"ignoring {given} for metric {name!r}: a step is a whole number from 0, on the host"
+    warn_once(problem, key=("step", name))
+    return None
+
+
 def _is_on_device(value: Any) -> bool:
     if not accelerator.holds(value):
         return False
@@ -249,7 +280,7 @@ def _number(value: Any) -> float | str:
     return f"a {type(value).__name__}" if number is None else number
 
 
-def took_shortcut(group: Any, key: Any, value: Any) -> bool:
+def took_shortcut(group: Any, key: Any, value: Any, step: Any) -> bool:
     """Record a finite value of a metric that is in the cache. False if `Meter` has to record it."""
     kind = type(value)
     if kind is not float:
@@ -263,11 +294,15 @@ def took_shortcut(group: Any, key: Any, value: Any) -> bool:
         if kind is not float and kind is not int:
             return False
     try:
-        pending, least = _shortcuts[group][key]
+        pending, least, rows = _shortcuts[group][key]
     except (KeyError, TypeError):
+        return False
+    if step is not None and not (type(step) is int and 0 <= step < INT64):
         return False
     if least <= value < LARGEST and len(pending) < FOLD_AT:
         pending.append(value)
+        if rows is not None:
+            rows.extend((value, time(), step_clock.stamp(step)))
         return True
     return False
 
@@ -279,12 +314,13 @@ def record_value(
     kind: Kind | None = None,
     unit: str = "",
     attributes: Mapping[str, Any] | None = None,
+    step: Any = None,
 ) -> None:
-    if attributes is None and took_shortcut(group, (name, kind) if kind else name, value):
+    if attributes is None and took_shortcut(group, (name, kind) if kind else name, value, step):
         return
     try:
         if pipeline := runtime.current():
-            pipeline.attachment(Meter.of).record(name, value, group, kind, unit, attributes)
+            pipeline.attachment(Meter.of).record(name, value, group, kind, unit, attributes, step)
     except Exception as error:
         contain("recording a metric", error)
         count_dropped("metrics", "invalid_value")

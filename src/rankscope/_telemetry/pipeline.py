@@ -180,6 +180,10 @@ class Pipeline:
             with Guard("reading a metric"):
                 prepare(self._pace)
         self.registry.fold_all(self._pace)
+        for values in self.registry.values.snapshots() if self.registry.values else ():
+            for target in self._router.defaults:
+                target.send_values(values)
+            self._pace()
         self._count_drops()
         receivers = [
             target for target in self._router.defaults if exporting or target.wants_interim_metrics

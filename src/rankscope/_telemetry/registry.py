@@ -11,10 +11,11 @@ from collections.abc import Callable, Sequence
 from rankscope._base import names
 from rankscope._base.histogram import DEFAULT_BOUNDS, SECONDS_BOUNDS, Histogram, add_up
 from rankscope._base.records import Attributes, Distribution, Exemplar, Kind, Point, Snapshot
-from rankscope._base.settings import Settings
+from rankscope._base.settings import Settings, is_enabled
 from rankscope._base.values import INT64
 from rankscope._telemetry.extremes import Extremes, Outline, ValueBatch
 from rankscope._telemetry.sorting import ascending
+from rankscope._telemetry.value_log import ValueLog, ValueQueue
 
 _MAX_EXEMPLARS = 4
 # A period of a gauge's extremes is at least this long. With many busy gauges the periods grow, so
@@ -108,6 +109,17 @@ class Feed:
         self.series = series
         self.tally = tally
         self.folded_ns = time.time_ns()
+        self.log: ValueLog | None = None
+        """Set for a gauge, if there is a journal."""
+
+    def log_value(self, value: float, step: int, at: float | None = None) -> None:
+        """Keep a value for the journal, finite or not. `step` is as in `Columns.steps`."""
+        if self.log:
+            self.log.rows.extend((value, at or time.time(), step))
+
+    @property
+    def waiting(self) -> int:
+        return max(len(self.pending), len(self.log.rows) // 3 if self.log else 0)
 
 
 class Registry:
@@ -120,6 +132,7 @@ class Registry:
         self._all_folded_ns = 0
         self._lock = threading.Lock()
         self.changed = False
+        self.values = ValueQueue() if settings.directory and is_enabled("values") else None
         self.observers: list[Callable[[Point, Sequence[float]], None]] = []
         self._stamp_ns, self._stamped_at = time.time_ns(), time.monotonic_ns()
 
@@ -135,6 +148,8 @@ class Registry:
         """Make a feed into `series`. If given, the counter `tally` counts the feed's values."""
         feed = Feed(series, tally)
         for each in series:
+            if each.kind == "gauge" and self.values:
+                feed.log = ValueLog(each.name, each.attributes, self.values)
             if each.kind == "gauge" and each.extremes is None:
                 each.extremes = Extremes(feed.folded_ns)
                 is_vital = "loss" in each.name.lower() or each.name == names.STALE
@@ -164,7 +179,7 @@ class Registry:
 
     def fold_all(self, pace: Callable[[], None]) -> None:
         began_ns = time.time_ns()
-        feeds = [feed for feed in list(self._feeds) if feed.pending]
+        feeds = [feed for feed in list(self._feeds) if feed.pending or (feed.log and feed.log.rows)]
         busy = sum(len(f.pending) > 2 for f in feeds for series in f.series if series.extremes)
         self._shortest_period_ns = max(busy * 10**9 // _PERIODS_PER_S, _SHORTEST_PERIOD_NS)
         for feed in feeds:
@@ -217,6 +232,8 @@ class Registry:
         return self._stamp_ns
 
     def _fold(self, feed: Feed) -> None:
+        if feed.log:
+            feed.log.pack()
         values = feed.pending[:]
         if not values:
             return

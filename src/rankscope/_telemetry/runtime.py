@@ -19,7 +19,7 @@ from rankscope._base.settings import Options, Settings, resolve, sdk_disabled
 from rankscope._base.state import process
 from rankscope._base.system.forks import ForkLock
 from rankscope._export.destinations import KNOWN
-from rankscope._telemetry import exits
+from rankscope._telemetry import exits, hint
 from rankscope._telemetry.state import running
 
 if TYPE_CHECKING:
@@ -105,6 +105,8 @@ def _start() -> None:
         try:
             settings = resolve(_options, KNOWN)
             _install(settings, _build(settings) if settings.active else None)
+            if not settings.active:
+                hint.give(_options)
         finally:
             _starting_thread = None
 

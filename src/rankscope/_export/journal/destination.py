@@ -76,6 +76,8 @@ class Journal(Destination):
         writer = self._writer = Writer(directory, settings.directory_max_bytes)
         self._settings, self._identity = settings, identity
         self._encoder = Encoder(identity)
+        # Values are written every second, and the resource would be most of each frame.
+        self._values_encoder = Encoder(Identity({}))
         self._direct: Otlp | None = None
         self._failing = self._has_gaps = self._released = False
         self._unwritten: deque[_Unwritten] = deque()
@@ -139,11 +141,15 @@ class Journal(Destination):
     def send_metrics(self, snapshot: Snapshot, interim: bool, pace: Callable[[], None]) -> None:
         self._write(Category.INTERIM if interim else Category.METRICS, [snapshot], pace)
 
+    def send_values(self, snapshot: Snapshot) -> None:
+        self._write(Category.VALUES, [snapshot])
+
     def _write(
         self, category: Category, batch: Sequence[Any], pace: Callable[[], None] = no_pause
     ) -> None:
+        encoder = self._values_encoder if category is Category.VALUES else self._encoder
         try:
-            requests = self._encoder.encode(category.signal, batch, pace)
+            requests = encoder.encode(category.signal, batch, pace)
         except Exception as error:
             contain("encoding for the journal", error)
             count_dropped(category.signal, "journal_failed", sum(map(count_items, batch)))
@@ -196,6 +202,8 @@ class Journal(Destination):
                 count_dropped(frame.category.signal, "journal_failed", frame.items)
 
     def _export_directly(self, frame: _Unwritten) -> bool:
+        if frame.category is Category.VALUES:
+            return False
         if self._direct is None and "otlp" in self._settings.destinations:
             with Guard("exporting directly"), forks.importing:
                 from rankscope._export.otlp.destination import Otlp

@@ -39,6 +39,8 @@ class Category(Enum):
     METRICS = ("metrics", "metrics", 0)
     INTERIM = ("interim", "metrics", 0)
     """Snapshots between two exports. Only the last one is sent, and only if its writer died."""
+    VALUES = ("values", "metrics", 1)
+    """Each value of a gauge, with its step. Never sent: the collector gets the gauge itself."""
 
     def __init__(self, label: str, signal: Signal, priority: int) -> None:
         self.label, self.signal, self.priority = label, signal, priority
@@ -103,6 +105,11 @@ def streams(
     if skipped:
         skipped &= present
     return by_stream(segments)
+
+
+def without_values(found: Streams) -> Streams:
+    """Return the streams that are meant for a collector."""
+    return {stream: each for stream, each in found.items() if stream[1] is not Category.VALUES}
 
 
 def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:

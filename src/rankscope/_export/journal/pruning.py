@@ -17,7 +17,7 @@ def was_shipped(segments: Iterable[Segment]) -> bool:
 
 def unsent_bytes(found: layout.Streams) -> int:
     total = 0
-    for (writer, category), segments in found.items():
+    for (writer, category), segments in layout.without_values(found).items():
         if category is Category.INTERIM:  # Only the last snapshot is ever sent.
             final = reader.final_interim(found, writer)
             spans = [(segment, frame.start, frame.end) for segment, frame in final]

@@ -69,10 +69,16 @@ def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
     # even the last plain lines can explain a failure.
     category_bytes = dict.fromkeys(Category, 0)
     protected: set[Segment] = set()
+    # Single values outlast what has been sent, so they get half of the cap, and go first beyond it.
+    surplus: set[Segment] = set()
     for segment in sorted(sizes, key=lambda segment: -sizes[segment][1]):
         category_bytes[segment.category] += sizes[segment][0]
         if category_bytes[segment.category] <= max_bytes // 16:
             protected.add(segment)
+        elif (
+            segment.category is Category.VALUES and category_bytes[Category.VALUES] > max_bytes / 2
+        ):
+            surplus.add(segment)
 
     def eviction_order(segment: Segment) -> tuple[float, float, int]:
         size, written_at = sizes[segment]
@@ -82,7 +88,8 @@ def enforce_cap(directory: str, max_bytes: int) -> Container[Segment]:
             priority <= Category.EVENTS.priority
             and layout.read_cursor(segment).acknowledged >= size
         )
-        return priority + 10 * (segment in protected) - 5 * is_sent, written_at, segment.number
+        priority += 10 * (segment in protected) - 10 * (segment in surplus) - 5 * is_sent
+        return priority, written_at, segment.number
 
     for segment in sorted(sizes, key=eviction_order):
         if excess <= 0:
@@ -105,7 +112,7 @@ def _evict(segment: Segment) -> bool:
         sent = layout.read_cursor(segment).acknowledged
         with contextlib.suppress(FileNotFoundError), open(segment.path, "rb") as file:
             # Whichever process deletes the file counts its loss.
-            if remove(segment) and segment.category is not Category.INTERIM:
+            if remove(segment) and segment.category not in (Category.INTERIM, Category.VALUES):
                 unsent = sum(frame.items for frame in frames.scan(file.fileno(), sent))
                 count_dropped(segment.category.signal, "journal_full", unsent)
     return True

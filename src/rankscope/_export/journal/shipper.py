@@ -89,9 +89,9 @@ class Shipper:
         return behind
 
     def _list(self) -> dict[layout.Stream, list[Segment]]:
-        if self._streams:
-            return self._streams()
-        return layout.streams(self.directory, skipped=self._finished_writers)
+        skipped = self._finished_writers
+        found = self._streams() if self._streams else layout.streams(self.directory, None, skipped)
+        return layout.without_values(found)
 
     def pause(self, behind: set[Signal]) -> float:
         """Return the seconds until it is worth calling `ship` again."""

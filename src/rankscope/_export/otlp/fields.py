@@ -28,6 +28,8 @@ def set_value(target: Any, value: Any) -> None:
         target.double_value = value
     elif kind is bool:
         target.bool_value = value
+    elif kind is bytes:
+        target.bytes_value = value
     elif kind is list:
         target.array_value.SetInParent()
         for item in value:
