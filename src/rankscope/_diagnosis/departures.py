@@ -79,7 +79,7 @@ def blame(
     first = leavers[0]
     act = exits.describe(first.exit) if first.exit else "exited"
     steps, theirs = first.steps, waiters[0].steps
-    after = f" after {steps:,} steps" if steps and theirs else ""
+    after = f" after {first.step_number(steps):,} steps" if steps and theirs else ""
     return Finding(
         "exit",
         "error",

@@ -46,5 +46,6 @@ def _step(finding: Finding, evidence: Evidence) -> int | None:
     blamed = evidence.pick(finding.ranks[:1])
     least = max((rank.steps for rank in blamed), default=0)
     told = [*filter(_has_final_count, blamed)] or filter(_has_final_count, evidence.ranks)
-    counts = (rank.steps for rank in told)
-    return min((count for count in counts if count >= least), default=0) or None
+    reached = (rank for rank in told if rank.steps >= least)
+    first = min(reached, key=lambda rank: rank.steps, default=None)
+    return first.step_number(first.steps) if first and first.steps else None

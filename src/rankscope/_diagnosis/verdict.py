@@ -9,7 +9,7 @@ from rankscope._diagnosis.detectors import gpu_error, nonfinite
 from rankscope._diagnosis.detectors.peer_lost import SHARED_STORE_HINT, has_restart_bug
 from rankscope._diagnosis.onset import dated_cause
 from rankscope._model.codec import replace
-from rankscope._model.evidence import UNNAMED, Evidence, Exit
+from rankscope._model.evidence import UNNAMED, Evidence, Exit, Rank
 from rankscope._model.finding import Finding
 from rankscope._model.verdict import Blame, Culprit, Verdict
 
@@ -38,10 +38,29 @@ def _run(detector: detectors.Detector, evidence: Evidence) -> list[Finding]:
     name = _name(detector)
     with Guard(f"the {name} detector"):
         return [
-            each if each.detector else _completed(each, name, evidence)
+            _placed(each if each.detector else _completed(each, name, evidence), evidence)
             for each in detector(evidence)
         ]
     return evidence.open(name)
+
+
+def _placed(finding: Finding, evidence: Evidence) -> Finding:
+    """Give a finding its role and trial, and say what its step counts from, where that matters."""
+    if not (rank := _spoken_for(finding, evidence)):
+        return finding
+    same = (each for each in evidence.open(finding.detector) if each.key == finding.key)
+    known, trial = next(same, None), finding.trial
+    if trial is None and rank.trial:  # One that was open before the second trial is of the first.
+        trial = (known.trial or 0) if known and not is_cause(finding) else rank.trial
+    roles = {each.role for each in evidence.pick(finding.ranks) or evidence.ranks}
+    role = finding.role or (roles.pop() if len(roles) == 1 else "")
+    return replace(finding, trial=trial if rank.trial else None, role=role)
+
+
+def _spoken_for(finding: Finding, evidence: Evidence) -> Rank | None:
+    """The blamed rank, or else the one that has trained most."""
+    ranks = evidence.pick(finding.ranks[:1]) or evidence.ranks
+    return max(ranks, key=lambda rank: rank.steps, default=None)
 
 
 def _completed(finding: Finding, detector: str, evidence: Evidence) -> Finding:

@@ -7,12 +7,12 @@ from typing import Literal, TypeVar, cast
 
 import msgspec
 
-from rankscope._model.codec import Struct
+from rankscope._model.codec import Struct, replace
 from rankscope._model.finding import Finding
 from rankscope._model.parts import P, Parts
 from rankscope._model.parts.collectives import Collectives
 from rankscope._model.parts.errors import Error, Errors
-from rankscope._model.parts.progress import StepCount
+from rankscope._model.parts.progress import Numbering, StepCount
 from rankscope._model.parts.stack import Stack
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ StopReason = Literal["time_limit", "preemption", "requeue", "cancelled"]
 
 UNNAMED = -1
 """A process whose rank a log does not give has this number, or a lower one."""
-_NO_STACK, _NO_COLLECTIVES = Stack(), Collectives()
+_NO_STACK, _NO_COLLECTIVES, _FROM_ZERO = Stack(), Collectives(), Numbering()
 
 
 class Exit(Struct):
@@ -71,11 +71,8 @@ class Rank(Struct):
     label: str = ""
     """What a log calls it, if it gives no rank."""
 
-    # Its place in a job that has several kinds of rank, several models, or has been resumed.
     role: str = ""
-    trial: int = 0
-    first_step: int = 0
-    """The training's own number for the first step of this process."""
+    """Empty unless the job has named it."""
 
     # What its supervisor has seen from outside.
     moves: int = 0
@@ -96,13 +93,30 @@ class Rank(Struct):
     def part(self, kind: type[P]) -> P | None:
         return self.parts.get(kind)
 
-    def step_number(self, step: int) -> int:
+    @property
+    def numbering(self) -> Numbering:
+        return part.numbering if (part := self.part(StepCount)) else _FROM_ZERO
+
+    def step_number(self, count: int) -> int:
         """The training's own number for a step that this process has counted from 0."""
-        return self.first_step + step
+        return self.numbering.number(count)
+
+    def trial_of(self, count: int) -> int:
+        return self.numbering.trial_of(count)
+
+    @property
+    def trial(self) -> int:
+        return self.numbering.ranges[-1].trial
+
+    @property
+    def trial_start(self) -> int:
+        """The count of its present trial's first step."""
+        return self.numbering.start_of_trial(self.steps)
 
     @property
     def name(self) -> str:
         who = self.label or (f"rank {self.rank}" if self.rank > UNNAMED else "an unnamed rank")
+        who += f" ({self.role})" if self.role else ""
         return f"{who} on host {self.host}" if self.host else who
 
     @property
@@ -126,6 +140,13 @@ class Rank(Struct):
     @property
     def errors(self) -> list[Error]:
         return part.errors if (part := self.part(Errors)) else []
+
+
+def _numbered_like(rank: Rank, peers: Numbering | None) -> Rank:
+    if not (peers and (part := rank.part(StepCount))):
+        return rank
+    shared = replace(part, numbering=part.numbering.informed_by(peers))
+    return rank if shared == part else replace(rank, parts=rank.parts.updated(shared))
 
 
 class LostNode(Struct):
@@ -165,11 +186,26 @@ class Evidence:
     """What the detectors found the last time, and has not passed."""
     stop: Stop | None = None
     """From a log. A supervisor gives each rank's `cancelled_by` instead."""
+    is_requeued: bool = False
+    """An earlier launch of the job has run, though `attempt` may count from 0 again."""
     _derived: dict[object, object] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        """Often one rank loads the checkpoint or logs with `step=`. Its peers take its numbers."""
+        best: dict[str, Numbering] = {}
+        for rank in self.ranks:
+            if rank.numbering.strength > best.get(rank.role, _FROM_ZERO).strength:
+                best[rank.role] = rank.numbering
+        if best:
+            self.ranks = [_numbered_like(rank, best.get(rank.role)) for rank in self.ranks]
 
     @cached_property
     def by_rank(self) -> dict[int, Rank]:
         return {rank.rank: rank for rank in sorted(self.ranks, key=lambda rank: rank.rank)}
+
+    @property
+    def is_restart(self) -> bool:
+        return self.is_requeued or self.attempt > 0
 
     @property
     def unheard(self) -> int:
@@ -180,10 +216,14 @@ class Evidence:
         return [(rank, part) for rank in self.by_rank.values() if (part := rank.part(kind))]
 
     def by_role(self, kind: type[P]) -> list[list[tuple[Rank, P]]]:
-        """Like `having`, with one list for each role. Only ranks of one role are compared."""
-        roles: dict[str, list[tuple[Rank, P]]] = {}
+        """Like `having`, with one list for each set of ranks that may be compared.
+
+        They have one role and are in one trial. Even if the job names no roles, ranks that step an
+        optimizer are apart from those that do not.
+        """
+        roles: dict[tuple[str, int, bool], list[tuple[Rank, P]]] = {}
         for rank, part in self.having(kind):
-            roles.setdefault(rank.role, []).append((rank, part))
+            roles.setdefault((rank.role, rank.trial, bool(rank.steps)), []).append((rank, part))
         return list(roles.values())
 
     def ended(self, *endings: Ending) -> list[Rank]:

@@ -62,6 +62,11 @@ def assignment() -> Assignment | None:
         return None
 
 
+def is_restart() -> bool:
+    """Return whether an earlier attempt of this job is known to have run."""
+    return bool(place_in_job().get(names.ATTEMPT) or launch.requeues())
+
+
 def outer_span() -> SpanRef | None:
     """Return the span that `TRACEPARENT` names."""
     header = os.environ.get("TRACEPARENT", "").strip()
@@ -103,8 +108,8 @@ def place_in_job() -> Attributes:
     restarts = "TORCHELASTIC_RESTART_COUNT" if "RANK" in os.environ else "SLURM_RESTART_COUNT"
     place: Attributes = dict(zip(_PLACE_KEYS, numbers, strict=True))
     place[names.ATTEMPT] = launch.number(restarts)
-    for key, variable in ((names.RUN_ID, "TORCHELASTIC_RUN_ID"), (names.ROLE, "ROLE_NAME")):
-        place[key] = os.environ.get(variable)
+    place[names.RUN_ID] = os.environ.get("TORCHELASTIC_RUN_ID")
+    place[names.ROLE] = launch.role() or os.environ.get("ROLE_NAME")
     if assigned:
         place |= {
             names.JOB_ID: assigned.job_id,

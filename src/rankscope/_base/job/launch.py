@@ -80,6 +80,16 @@ def is_loopback(host: str) -> bool:
     return host in ("localhost", "::1") or host.startswith("127.")
 
 
+def role(from_torchrun: str | None = None) -> str:
+    """Return this process's role, or "" if the job has named none."""
+    named = from_torchrun or os.environ.get("ROLE_NAME", "")
+    return named if named not in ("", "default") else os.environ.get("RANKSCOPE_ROLE", "").strip()
+
+
+def requeues() -> int:
+    return number("SLURM_RESTART_COUNT") or 0
+
+
 def master() -> str:
     host = os.environ.get("MASTER_ADDR")
     return f"{host}:{os.environ.get('MASTER_PORT', '')}" if host else ""

@@ -9,6 +9,7 @@ from rankscope._base import names
 from rankscope._base.errors import Guard
 from rankscope._base.interpreter import patching
 from rankscope._probes.frameworks.recording import record_span, record_values
+from rankscope._probes.training import numbers
 
 _GUARD = Guard("recording what the Trainer logs")
 
@@ -24,6 +25,11 @@ class RankscopeCallback:
 
     def _note_event(self, *args: Any, **kwargs: Any) -> None:
         self._last_event_ns = time.time_ns()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **rest: Any) -> None:
+        with _GUARD:
+            numbers.note_trainer_start(state.global_step)
+        self._note_event()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **rest: Any) -> None:
         with _GUARD:

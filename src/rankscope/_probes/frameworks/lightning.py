@@ -9,6 +9,7 @@ from rankscope._base import names
 from rankscope._base.errors import Guard
 from rankscope._base.interpreter import patching
 from rankscope._probes.frameworks.recording import record_span, record_values
+from rankscope._probes.training import numbers
 
 _GUARD = Guard("recording what the Trainer logs")
 
@@ -25,6 +26,11 @@ class _Hooks:
         rates = [group["lr"] for each in trainer.optimizers for group in each.param_groups][:1]
         own = dict(zip(["learning_rate"], rates, strict=False), global_step=trainer.global_step)
         record_values(own | trainer.callback_metrics)
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        with _GUARD:  # `global_step` counts each optimizer's update. Loggers get this one.
+            loop = trainer.fit_loop.epoch_loop
+            numbers.note_trainer_start(getattr(loop, "_batches_that_stepped", trainer.global_step))
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         with _GUARD:  # Values are read only at the steps at which Lightning logs them itself.

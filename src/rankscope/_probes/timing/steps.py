@@ -16,11 +16,17 @@ from typing import Any
 from rankscope._base.errors import Guard
 from rankscope._base.interpreter import dynamo, patching, stacks
 from rankscope._instruments import accelerator, prof
-from rankscope._model.parts.progress import StepCount
+from rankscope._model.parts.progress import Numbering, StepCount
 from rankscope._probes.cuda_graphs import CudaGraphProbe
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import tracker
 from rankscope._probes.timing.tracker import BACKWARD, OPTIMIZER, OTHER, STEP, UPDATED, WAITING
+from rankscope._probes.training import numbers
+from rankscope._probes.training.checkpoints import CheckpointProbe
+from rankscope._probes.training.restored import RestoredStates
+from rankscope._probes.training.trials import Trials, version_of
+from rankscope._telemetry import runtime
+from rankscope._telemetry.value_log import step_clock
 
 _FEATURE = "step times"
 # The reference parameter is replaced once another has been updated this often without it.
@@ -60,6 +66,11 @@ class StepProbe(Probe):
         """The `error_id` of the exception that was being handled during the latest step, if any."""
         self.on_reference: list[Callable[[Any], None]] = []
         """Each is called with the parameter that becomes the reference."""
+        self.on_trial: list[Callable[[int], None]] = []
+        """Each is called with the count of a trial's first step, before that step's update."""
+        self._numbers, self._trials = numbers.StepNumbers(), Trials()
+        self._restored = RestoredStates(self.progress, self.call_at, self._numbers.resume)
+        self.checkpoints = CheckpointProbe(self._numbers, self.progress, self.call_at)
         self._graphs = graphs
         self._reference: Callable[[], object] = lambda: None
         self._reference_id = 0
@@ -74,6 +85,19 @@ class StepProbe(Probe):
         self._graphs.on_replayed_step = lambda: dynamo.eagerly(self._end_step, 0)
         patching.when_imported("torch.optim.optimizer", self._hook_optimizers)
         patching.when_imported("torch.amp.grad_scaler", self._hook_scaler)
+        patching.when_imported("torch.nn.parallel.distributed", self._hook_ddp)
+        patching.when_imported("deepspeed.runtime.engine", self._hook_deepspeed)
+        numbers.on_trainer_start.append(self._on_trainer_start)
+        step_clock.on_given = self._on_given_step
+        self._restored.hook()
+
+    @property
+    def numbering(self) -> Numbering:
+        return self._numbers.numbering
+
+    @property
+    def trial(self) -> int:
+        return self._numbers.latest.trial
 
     def progress(self) -> int:
         return self.count + tracker.current.stepped_in_graph
@@ -87,12 +111,70 @@ class StepProbe(Probe):
         heapq.heappush(self._scheduled, (count, next(self._order), callback))
 
     def read(self, moment: Moment) -> StepCount:
-        return StepCount(self.progress())
+        if pipeline := runtime.started():
+            self._numbers.export(pipeline, self.progress())
+        return StepCount(self.progress(), self.numbering)
 
     def _hook_optimizers(self, module: ModuleType) -> None:
         if register := patching.find(module, "register_optimizer_step_post_hook", _FEATURE):
             register(self._after_hook)
             module.register_optimizer_step_pre_hook(self._before_update)
+            patching.observe(module.Optimizer, "__init__", after=self._on_new_optimizer)
+
+    def _on_new_optimizer(self, result: None, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self._trials.note_made(optimizer, self.progress())
+
+    def _hook_ddp(self, module: ModuleType) -> None:
+        """Wrapping a model again, as after unfreezing a part, rewrites its weights unchanged."""
+
+        def on_wrapped(*args: Any, **kwargs: Any) -> None:
+            self._trials.last_update = None
+
+        patching.observe(module.DistributedDataParallel, "__init__", after=on_wrapped)
+
+    def _hook_deepspeed(self, module: ModuleType) -> None:
+        def on_loaded(result: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
+            if result and result[0] and engine.global_steps:
+                self._on_trainer_start(engine.global_steps)
+
+        patching.observe(module.DeepSpeedEngine, "load_checkpoint", after=on_loaded)
+
+    def _on_trainer_start(self, step: int) -> None:
+        count = self.progress()
+        if not step and count > self._trials.model.first_count:
+            self._trials.begin(count)
+            self._numbers.begin_trial(count, time())
+            self._tell_of_trial()
+        self._numbers.resume(count, step, "trainer")
+
+    def _on_given_step(self, step: int) -> None:
+        if (count := step_clock.count) is not None:
+            self._numbers.note_given(count, step)
+
+    def _meet(self, optimizer: Any) -> None:
+        """The optimizer that is about to update is new to this trial, or has loaded a state."""
+        trials, count = self._trials, self.count
+        is_restored = optimizer in self._restored.waiting
+        is_new = id(optimizer) not in trials.model.optimizers
+        if is_new and (change := trials.meet(optimizer, count, is_restored, not self._reference())):
+            if change.left_at is None:
+                self._numbers.begin_trial(count, trials.made_at(optimizer, count) or time())
+            else:
+                self._numbers.return_to_trial(count, change.left_at, change.was_brief)
+            self._tell_of_trial()
+        if is_restored:
+            # In mid-trial, a state may just have been moved to another device and back.
+            is_early = count - trials.model.first_count <= 1  # DCP takes a step to make a state.
+            is_main = self._reference() in (None, optimizer) or (is_new and not is_early)
+            is_resume = is_early or trials.were_weights_replaced(optimizer)
+            self._restored.take(optimizer, is_main and is_resume)
+
+    def _tell_of_trial(self) -> None:
+        self._reference = lambda: None
+        self._others.clear()
+        for tell in self.on_trial:
+            with Guard("starting a new trial"):
+                tell(self.progress())
 
     def _hook_scaler(self, module: ModuleType) -> None:
         """Count a step that the scaler skips after an overflow, as it took its time too."""
@@ -116,16 +198,18 @@ class StepProbe(Probe):
         module.GradScaler._maybe_opt_step = functools.update_wrapper(wrapper, maybe_step)
 
     def _count_skipped(self, optimizer: Any) -> None:
-        self._before_update()
+        self._before_update(optimizer)
         self._after_update(optimizer)
 
     @dynamo.never_compiled
-    def _before_update(self, *_: Any) -> None:
+    def _before_update(self, optimizer: Any, *_: Any) -> None:
         if prof.compiling():
             return
         current, self._is_updating = tracker.current, True
         if current.stepped_in_graph:
             dynamo.eagerly(self._count_compiled_step, OPTIMIZER)
+        if id(optimizer) not in self._trials.model.optimizers or self._restored.has_waiting:
+            dynamo.eagerly(self._meet, optimizer)
         if current.state != OPTIMIZER and current.on_training_thread():
             self._outer = current.switch(OPTIMIZER)
 
@@ -141,6 +225,8 @@ class StepProbe(Probe):
         was_updating, self._is_updating = self._is_updating, False
         current = tracker.current
         self._updates += 1
+        if self._trials.unrecorded:
+            self._trials.record_versions()
         if is_timed := current.on_training_thread():
             current.state = self._outer if current.state == OPTIMIZER else current.state
         is_step = was_updating and self._ends_step(optimizer)
@@ -163,6 +249,7 @@ class StepProbe(Probe):
             self.count += self._others[key] - 1
             self._set_reference(optimizer, parameter)
         self._others.clear()
+        self._trials.last_update = key, version_of(parameter)
         return True
 
     def _set_reference(self, optimizer: Any, parameter: Any) -> None:
@@ -181,6 +268,7 @@ class StepProbe(Probe):
 
     def _end_step(self, flags: int) -> None:
         current = tracker.current
+        step_clock.count = self.count
         self.count += 1
         self.first_at = self.first_at or time()
         self.survived = error_id(exc_info()[1])

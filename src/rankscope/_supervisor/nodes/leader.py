@@ -6,6 +6,7 @@ Node 0 is the leader. A node that is cut off from it leads itself, with what it 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from rankscope._base.job import launch
 from rankscope._diagnosis import goodput
 from rankscope._diagnosis.paces import usual_own_s
 from rankscope._diagnosis.verdict import decide, diagnose, is_cause
@@ -79,6 +80,7 @@ class Leader:
             frozenset(reason for reason in reasons if reason and reason != "failed"),
             lost,
             list(self._open.values()),
+            is_requeued=bool(launch.requeues()),
         )
 
     def assess(self, hears_others: bool) -> JobStatus:

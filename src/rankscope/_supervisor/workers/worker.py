@@ -19,7 +19,7 @@ from rankscope._model.messages import DumpRequest, RankStack, Status
 from rankscope._model.parts.collectives import Transfers
 from rankscope._model.parts.errors import Errors
 from rankscope._model.parts.loss import Loss
-from rankscope._model.parts.progress import LongTask
+from rankscope._model.parts.progress import LongTask, Role
 from rankscope._model.parts.stack import Stack
 from rankscope._model.parts.timing import Timing
 from rankscope._supervisor.workers import py_spy
@@ -159,6 +159,8 @@ class WatchedWorker:
         self._reported = Rank(
             self.rank, self.host, has_begun=new.has_begun, parts=new.parts, failed_probes=failed
         )
+        if named := new.parts.get(Role):
+            self._reported.role = named.role
         if not old or old.moves != new.moves:
             self._trained_at = now
         self._stack_requested, self._fetched.stack = False, None
@@ -300,9 +302,8 @@ class WatchedWorker:
                 return None
             condition = condition if condition == "unresponsive" else "unanswered"
         idle_s = self.idle_s(now) if self._reported.has_begun else 0
-        return RankStack(
-            self.rank, self._inbox.pid, condition, frames or [], self._reported.steps, idle_s
-        )
+        step = self._reported.step_number(self._reported.steps)
+        return RankStack(self.rank, self._inbox.pid, condition, frames or [], step, idle_s)
 
     def kill(self) -> None:
         if self.processes and self.running and not self.killed_by_us:

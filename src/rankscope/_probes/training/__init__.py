@@ -1,0 +1,1 @@
+"""Where a worker stands in the whole training: its role, trial, step number and checkpoints."""
