@@ -41,6 +41,14 @@ WAITING_DURATION = "rankscope.step.waiting.duration"
 WAITING_DEVICE_DURATION = "rankscope.step.waiting.device_duration"
 TRAINING_TIME = "rankscope.training.time"
 CHECKPOINT_TIME = "rankscope.checkpoint.time"
+CHECKPOINTS = "rankscope.checkpoints"
+COMPILE_TIME = "rankscope.compile.time"
+RECOMPILATIONS = "rankscope.recompilations"
+LOADER_START_TIME = "rankscope.loader.start.time"
+SAMPLES = "rankscope.samples"
+TOKENS = "rankscope.tokens"
+DATA_PARALLEL_SIZE = "rankscope.data_parallel.size"
+HOTSPOT_SHARE = "rankscope.hotspot.share"
 LOSS = "rankscope.loss"
 CPU_TIME = "process.cpu.time"
 MEMORY = "process.memory.usage"  # Also an attribute of WORKER_EXIT.
@@ -90,7 +98,10 @@ HARDWARE_TYPE = "hw.type"
 
 # Values of PHASE and of TIME_CATEGORY
 PHASES = ("data", "forward", "backward", "optimizer", "other")
-TIME_CATEGORIES = ("training", "startup", "checkpoint", "hung", "restart", "other")
+TIME_CATEGORIES = (
+    *("training", "repeated", "startup", "compile", "checkpoint"),
+    *("hung", "restart", "queued", "other"),
+)
 
 # Values of JOB_STATE, ordered so that the maximum over a job's nodes is the job's state.
 JOB_STATES = {"succeeded": 0, "running": 1, "rendezvous": 2, "cancelled": 3, "failed": 4}
@@ -106,7 +117,7 @@ ATTEMPT_END = "rankscope.attempt.end"
 WORKER_EXCEPTION = "rankscope.worker.exception"
 WORKER_VERSIONS = "rankscope.worker.versions"
 WORKER_STEPS = "rankscope.worker.steps"
-CHECKPOINT = "rankscope.worker.checkpoint"
+WORKER_STACKS = "rankscope.worker.stacks"
 WORKER_PROFILE = "rankscope.worker.profile"
 WORKER_CENSUS = "rankscope.worker.census"
 WORKER_EXIT = "rankscope.worker.exit"
@@ -163,7 +174,11 @@ SIGNATURES = "job.signatures"
 COMMAND = "job.command"
 RANKS = "job.node_ranks"
 NODES = "job.nodes"
-GPUS = "job.gpus"
+JOB_NAME = "job.name"
+REQUEUES = "job.requeues"
+LAUNCHED_AT = "job.launched_at"
+STACKS = "profile.stacks"
+STACK_SAMPLES = "profile.samples"
 NUMBERING_JSON = "steps.json"
 SETTING_PREFIX = "setting."
 EXIT_CODE = "process.exit.code"
@@ -198,7 +213,7 @@ VERBATIM = frozenset(
         *(STATUS, STOP_REASON, EXIT_SIGNAL, ENDING, VERDICT, CULPRIT_HOST, CULPRIT_CAUSE),
         *(FINDING_PREFIX + name for name in ("kind", "severity", "category", "detector", "key")),
         *(PROCESS_FAMILY, FINDING_EVIDENCE_TYPE, f"{FINDING_PREFIX}includes"),
-        *(SCHEDULER_ID, NUMBERING_JSON),
+        *(SCHEDULER_ID, JOB_NAME, NUMBERING_JSON),
         EVIDENCE_JSON,  # It is masked before it becomes JSON.
     ]
 )
@@ -207,7 +222,7 @@ OWN_FIELDS = frozenset(
     [
         *("kind", "severity", "category", "cause", "host", "hosts", "condition", "ending"),
         *("how", "type", "error_type", "waits_in", "weight", "throttled", "task"),
-        *("op", "backend", "dtypes", "oldest", "last", "counts", "source", "phase", "state"),
+        *("op", "backend", "dtypes", "oldest", "last", "counts", "source", "phase", "state", "activity"),
         *("sums", "coverage", "unsynced_by", "sampler"),
     ]
 )
@@ -219,6 +234,6 @@ OWN_WORDS = frozenset(
     + [FINDING_PREFIX + name for name in ("summary", "advice", "ranks", "hosts", "certain", "at")]
     + [FINDING_PREFIX + name for name in ("began_at", "noticed_at", "ended_at", "step", "cost_s")]
     + [FINDING_PREFIX + name for name in ("last_step", "is_stall", "was_replaced")]
-    + [FINDING_PREFIX + name for name in ("trial", "role")]
+    + [FINDING_PREFIX + name for name in ("trial", "role", "note")]
     + [*VERBATIM]
 )

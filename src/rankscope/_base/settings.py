@@ -17,6 +17,7 @@ _SAMPLERS = [
 _PROBES = (
     *("steps", "phases", "loss", "gpu", "collectives", "p2p", "stack", "usage", "checkpoints"),
     *("replicas", "data", "settings", "gradients", "spikes"),
+    *("hotspots", "throughput", "compile", "loaders", "cpus", "iterations"),
     *("device_memory", "census", "input_shapes", "profile", "values"),
 )
 _OPTIONAL_PARTS = ("frameworks", "logging", *_PROBES)

@@ -145,12 +145,14 @@ class Finding(Struct):
     hosts: list[str] = []
     role: str = ""
     trial: int | None = None
-    """Set if its process has trained several models."""
+    """Which of its process's models it is about, from 0. None if there has been only one."""
     has_passed: bool = False
     """Its detector no longer reports it. One that has ended, like a NaN, may still be reported."""
     citations: list[Citation] = []
     was_replaced: bool = False
     """It passed because a better account took its place, and not because the job recovered."""
+    note: str = ""
+    """The end of `summary` that gives the role and the trial. `verdict.py` keeps it up to date."""
 
     @property
     def identity(self) -> Identity:

@@ -21,6 +21,7 @@ from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import runtime
 from rankscope._telemetry.pipeline import Pipeline
 from rankscope._telemetry.registry import Feed
+from rankscope._telemetry.value_log import step_clock
 
 _SCALERS = {
     "torch.amp.grad_scaler": "GradScaler",
@@ -103,6 +104,7 @@ class LossProbe(Probe):
 
     def on_backward(self, tensors: Sequence[Any], step: int) -> None:
         """Runs on the training thread, before a backward pass from these roots."""
+        step_clock.count = step  # A metric that is put from now on belongs to this step.
         if step != self._step:
             if self._passes != self._passes_before and self._passes_before:
                 self._episodes.uneven_steps.append(self._step)
@@ -130,6 +132,8 @@ class LossProbe(Probe):
         if type(value) is not float:
             return
         is_finite, pipeline, stale_changed = isfinite(value), runtime.started(), False
+        if pipeline:
+            pipeline.attachment(_feed).log_value(value, ~step)
         if not is_finite or self._episodes.loss:
             self._episodes.note_loss(value, step)
             if pipeline:

@@ -36,6 +36,7 @@ from rankscope._probes.timing import tracker
 from rankscope._probes.timing.backward import BackwardHooks, OnBackward
 from rankscope._probes.timing.probe import PhaseProbe
 from rankscope._probes.timing.steps import StepProbe
+from rankscope._probes.training.role import RoleProbe
 from rankscope._probes.usage import UsageProbe
 from rankscope._probes.versions import VersionProbe
 from rankscope._telemetry import runtime
@@ -86,11 +87,14 @@ class Worker:
             steps, calls.seconds, lambda: recorder.on_device, is_enabled(PhaseProbe.name)
         )
         probes = [graphs, calls, ImportProbe(), WorkProbe(), self._errors, self._phases]
-        probes += [VersionProbe(steps.progress), MembershipProbe()]
+        probes += [VersionProbe(steps.progress), MembershipProbe(), RoleProbe()]
         on_backward: OnBackward = self._phases.on_backward
         if is_enabled(StepProbe.name):
             steps.hook()
             probes.append(steps)
+            if is_enabled(steps.checkpoints.name):
+                steps.checkpoints.hook()
+                probes.append(steps.checkpoints)
         if is_enabled(CollectivesProbe.name):
             recorder.turn_on()
             probes.append(recorder)
