@@ -2,6 +2,7 @@
 
 import argparse
 import gzip
+import importlib.util
 import json
 import random
 import sys
@@ -36,9 +37,13 @@ def trial(case: corpus.Case, seed: int, as_tasks: bool, backend: str) -> Result:
         evidence = {} if as_tasks else corpus.last_evidence(job)
         evidence |= {"case": case.name, "faulty": faulty}
     grade = "wrong" if case.is_healthy and status else corpus.grade(case, faulty, alarms)
-    said = alarms[0]["summary"] if alarms else f"no alarm, and exit status {status}"
+    said = (
+        " | ".join(each["summary"] for each in alarms[:3])
+        if alarms
+        else f"no alarm, and exit status {status}"
+    )
     doubt = "" if same else " (the live verdict differs)"
-    print(f"{grade}{doubt}: {case.name}, rank {faulty} of {case.ranks}: {said[:300]}", flush=True)
+    print(f"{grade}{doubt}: {case.name}, rank {faulty} of {case.ranks}: {said[:500]}", flush=True)
     return Result(case, grade, same, evidence)
 
 
@@ -58,6 +63,9 @@ def main() -> int:
         case for pattern in options.patterns for case in corpus.cases(pattern, options.backend)
     ]
     cases = [case for case in cases if not (options.tasks and case.needs_torchrun)]
+    for case in [each for each in cases if each.needs and not importlib.util.find_spec(each.needs)]:
+        print(f"left out, as {case.needs} is not installed: {case.name}")
+        cases.remove(case)
     with ThreadPoolExecutor(options.at_once) as pool:
         how = options.seed, options.tasks, options.backend
         results = list(pool.map(lambda case: trial(case, *how), cases))

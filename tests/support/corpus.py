@@ -38,6 +38,10 @@ class Case(NamedTuple):
     needs_torchrun: bool = False
     backends: tuple = ("gloo", "nccl")
     hang_timeout: float = HANG_TIMEOUT_S
+    kind: str = ""
+    """For a job that ends well and trains wrongly, the kind of finding that is expected."""
+    needs: str = ""
+    """A package that the development environment lacks."""
 
     @property
     def name(self):
@@ -45,7 +49,7 @@ class Case(NamedTuple):
 
     @property
     def is_healthy(self):
-        return self.path.parent.name == "healthy"
+        return self.path.parent.name in ("healthy", "trains_well")
 
     def culprit(self, faulty):
         return faulty if self.blame == "faulty" else self.blame
@@ -104,6 +108,7 @@ def grade(case, faulty, findings):
     """`right`; `vague` if no rank, or too little, is named; `wrong`; or `wrong and certain`."""
     if case.is_healthy:
         return "wrong" if findings else "right"
+    findings = sorted(findings, key=lambda each: each["kind"] != case.kind)
     if not findings:
         return "vague"
     first, culprit = findings[0], case.culprit(faulty)
@@ -111,6 +116,7 @@ def grade(case, faulty, findings):
     if named is not None and named != culprit:
         return "wrong and certain" if first["certain"] else "wrong"
     explained = all(re.search(pattern, first["summary"], re.IGNORECASE) for pattern in case.says)
+    explained &= case.kind in ("", first["kind"])
     return "right" if named == culprit and explained else "vague"
 
 

@@ -22,6 +22,8 @@ from rankscope.testing import capture
 from support.fake_cuda import FakeCuda
 from support.simulated import ended, evidence, sent
 
+FORWARD = "; it began in the forward pass"
+
 
 class Trainer:
     def __init__(self):
@@ -86,7 +88,7 @@ def diverges(at, value=nan, steps=20):
 def test_the_rank_whose_loss_was_first_is_named():
     [finding] = nonfinite.detect(evidence(ranks_of(diverges(8), diverges(7, inf), diverges(8))))
     assert finding.summary == (
-        "the loss became inf at step 7 on rank 1 on host a, and later on ranks 0, 2"
+        "the loss became inf at step 7 on rank 1 on host a, and later on ranks 0, 2" + FORWARD
     )
     assert (finding.ranks, finding.certain, finding.details.step) == ([1], True, 7)
 
@@ -128,7 +130,7 @@ def test_a_batch_with_no_labels_is_told_of_and_hides_no_later_divergence():
         trainer.train(3).train(1, empty).train(7).train(9, nan)
 
     assert always_said(script, diverges(10)) == [
-        ("the loss became nan at step 10 on rank 1 on host a, and later on rank 0", [1]),
+        ("the loss became nan at step 10 on rank 1 on host a, and later on rank 0" + FORWARD, [1]),
         ("the loss became nan at step 3 on rank 0 on host a; it was finite again at step 4", [0]),
     ]
 
@@ -191,7 +193,7 @@ def test_a_scaler_that_skips_for_ever_is_an_alarm():
         return run
 
     assert always_said(script(1.0), script(nan)) == [
-        ("the loss became nan at step 4 on rank 1 on host a", [1])
+        ("the loss became nan at step 4 on rank 1 on host a" + FORWARD, [1])
     ]
 
 

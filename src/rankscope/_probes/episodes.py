@@ -2,17 +2,18 @@
 
 import math
 import time
+from bisect import bisect_right
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from rankscope._model.parts.loss import Episode, Weight, metric_bit
+from rankscope._model.parts.loss import Episode, NanSource, Weight, metric_bit
 
 # This many bad values in a row are no skipped step. A scaler may overflow 16 times as it starts.
 _LOSS_STREAK, _METRIC_STREAK = 8, 32
 # If a bad step was skipped and run again, that shows within this many steps.
 _HINDSIGHT = 2
-_MAX_KEPT = 64
+_MAX_KEPT, _MAX_TRIALS = 64, 8
 
 
 @dataclass(eq=False)
@@ -29,6 +30,9 @@ class _Tracked:
     began_at: float = field(default_factory=time.time)
     ended_at: float | None = None
     monotonic_start: float = field(default_factory=time.monotonic)
+    source: NanSource | None = None
+    gradient: "_Tracked | None" = None
+    """The bad gradients of the step before, which spoilt the weights."""
 
 
 class Episodes:
@@ -39,17 +43,45 @@ class Episodes:
         self.uneven_steps: deque[int] = deque(maxlen=_MAX_KEPT)
         """Those with more or fewer backward passes than the step before: one may be a skip."""
         self.loss: _Tracked | None = None
+        self.gradient: _Tracked | None = None
         self.metrics = 0
+        self._trial_starts = [0]
         self._open: dict[object, _Tracked] = {}
         self._finite: set[object] = set()
         self._closed: deque[_Tracked] = deque()
-        self._first_passed: dict[bool, _Tracked] = {}
+        self._first_passed: dict[tuple[bool, int], _Tracked] = {}
 
-    def note_loss(self, value: float, step: int) -> None:
+    def begin_trial(self, first_step: int) -> None:
+        """What was not finite when the last trial ended stays with that trial."""
+        self._trial_starts = [*self._trial_starts[1 - _MAX_TRIALS :], first_step]
+        self._first_passed = {
+            key: each for key, each in self._first_passed.items() if key[1] in self._trial_starts
+        }
+        if (episode := self.loss) and episode.step < first_step:
+            self.loss, episode.applied = None, not self.has_scaler
+            self._close(episode, first_step)
+
+    def _trial_start(self, episode: _Tracked) -> int:
+        starts = self._trial_starts
+        return starts[max(bisect_right(starts, episode.step) - 1, 0)]
+
+    def note_gradient(self, value: float, step: int, source: NanSource | None) -> None:
+        """Called for each gradient that is not finite, and for every one during an episode."""
+        episode = self.gradient
+        if not math.isfinite(value):
+            episode = self.gradient = episode or _Tracked(None, value, step, True, step)
+            episode.last_step, episode.source = step, episode.source or source
+        elif episode and step > episode.last_step:
+            self.gradient = None
+
+    def note_loss(self, value: float, step: int, source: NanSource | None = None) -> None:
         """Called for each loss that is not finite, and for every loss during an episode."""
         episode, is_finite = self.loss, math.isfinite(value)
         if episode is None:
-            episode = self.loss = _Tracked(None, value, step, True, step)
+            episode = self.loss = _Tracked(None, value, step, True, step, source=source)
+            gradient = self.gradient  # A scaler keeps a bad one from the weights.
+            if gradient and gradient.step < step <= gradient.last_step + 1 and not self.has_scaler:
+                episode.gradient = replace(gradient, step=step - 1)
         episode.applied |= episode.streak > 0 and step > episode.last_step and not self.has_scaler
         if not is_finite:
             episode.streak, episode.last_step = episode.streak + 1, step
@@ -89,7 +121,9 @@ class Episodes:
 
         for episode in list(self._closed):
             if (weight := weigh(episode)) == "serious":
-                self._first_passed.setdefault(episode.metric is None, episode)
+                self._first_passed.setdefault(
+                    (episode.metric is None, self._trial_start(episode)), episode
+                )
             if weight != "unsettled":
                 with suppress(ValueError):  # At exit, two threads may get here.
                     self._closed.remove(episode)
@@ -98,22 +132,24 @@ class Episodes:
         ]
         current = [self.loss, *list(self._closed), *list(self._open.values())]
         weighed += [(each, weigh(each)) for each in current if each]
-        chosen: dict[tuple[bool, bool], Episode] = {}
+        chosen: dict[tuple[bool, bool, int], Episode] = {}
         for each, weight in sorted(weighed, key=lambda pair: (pair[1] == "routine", pair[0].step)):
             is_last_word = each.finite_at is None and each.was_finite
             if weight != "routine" or is_last_word:
-                shown = Episode(
-                    metric=each.metric,
-                    value=str(each.value),
-                    step=each.step if steps_done else None,
-                    age_s=round(time.monotonic() - each.monotonic_start, 1),
-                    began_at=each.began_at,
-                    finite_at=each.finite_at,
-                    ended_at=each.ended_at,
-                    weight=weight,
-                )
-                chosen.setdefault((each.metric is None, each.finite_at is None), shown)
-        return list(chosen.values())
+                key = each.metric is None, each.finite_at is None, self._trial_start(each)
+                chosen.setdefault(key, _described(each, weight, bool(steps_done)))
+        return [*chosen.values(), *self._gradient_alone()]
+
+    def _gradient_alone(self) -> list[Episode]:
+        """The job skips these steps, or has just stopped at one, and so its loss is finite."""
+        if (episode := self.gradient) is None or self.loss:
+            return []
+        is_long = episode.last_step - episode.step >= _METRIC_STREAK
+        if self.has_scaler and not is_long:
+            return []
+        found = _described(episode, "serious" if is_long else "routine", has_steps=True)
+        found.in_gradient, found.reached_loss = True, False
+        return [found]
 
     def _weigh_open_loss(self, episode: _Tracked, steps_done: int) -> Weight:
         if episode.streak >= _LOSS_STREAK or (episode.applied and episode.last_step > episode.step):
@@ -134,3 +170,19 @@ class Episodes:
         # A series that starts as NaN may be a placeholder, unless the scaler skips every step.
         is_stuck = self.has_scaler and steps_done <= episode.step + 1
         return "serious" if episode.was_finite or is_stuck else "unsettled"
+
+
+def _described(episode: _Tracked, weight: Weight, has_steps: bool) -> Episode:
+    origin = episode.gradient or episode
+    return Episode(
+        metric=episode.metric,
+        value=str(origin.value),
+        step=origin.step if has_steps else None,
+        age_s=round(time.monotonic() - episode.monotonic_start, 1),
+        began_at=origin.began_at,
+        finite_at=episode.finite_at,
+        ended_at=episode.ended_at,
+        weight=weight,
+        in_gradient=origin is not episode,
+        source=origin.source,
+    )

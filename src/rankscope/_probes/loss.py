@@ -16,6 +16,8 @@ from rankscope._instruments import accelerator, meter, prof
 from rankscope._instruments.meter import Meter
 from rankscope._instruments.readback import local_value, readback
 from rankscope._model.parts.loss import Loss
+from rankscope._probes.correctness.checksums import is_traced
+from rankscope._probes.correctness.trace_nan import NanTracer
 from rankscope._probes.episodes import Episodes
 from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import runtime
@@ -32,11 +34,6 @@ _LAST_WAIT_S = 0.5
 
 def _feed(pipeline: Pipeline) -> Feed:
     return pipeline.registry.feed(pipeline.registry.series(names.LOSS, "gauge", "", {}))
-
-
-def _is_traced() -> bool:
-    """Whether a dispatch mode is active, such as fake tensors. It would see us read the loss."""
-    return bool(getattr(sys.modules["torch"]._C, "_len_torch_dispatch_stack", int)())
 
 
 def _readable(root: Any) -> Any:
@@ -60,6 +57,9 @@ class LossProbe(Probe):
         """`on_device` is called with each loss that is not on the CPU."""
         self._steps_done, self._on_device = steps_done, on_device
         self._episodes = Episodes()
+        self.on_loss: list[Callable[[int, float], None]] = []
+        """Each is called with the step and the value of every loss, once it has been read."""
+        self.tracer: NanTracer | None = None
         self._step, self._passes, self._passes_before = -1, 0, 0
         self._step_read: int | None = None
         self._unscaled: deque[tuple[weakref.ref[Any], Any]] = deque(maxlen=4)
@@ -111,7 +111,7 @@ class LossProbe(Probe):
             self._step, self._passes_before, self._passes = step, self._passes, 0
         self._passes += 1
         readback.collect()
-        if len(tensors) != 1 or _is_traced() or (root := _readable(tensors[0])) is None:
+        if len(tensors) != 1 or is_traced() or (root := _readable(tensors[0])) is None:
             return
         is_cpu = root.is_cpu
         if not is_cpu:
@@ -134,8 +134,10 @@ class LossProbe(Probe):
         is_finite, pipeline, stale_changed = isfinite(value), runtime.started(), False
         if pipeline:
             pipeline.attachment(_feed).log_value(value, ~step)
+        for tell in self.on_loss:
+            tell(step, value)
         if not is_finite or self._episodes.loss:
-            self._episodes.note_loss(value, step)
+            self._episodes.note_loss(value, step, self.tracer.forward if self.tracer else None)
             if pipeline:
                 nonfinite = pipeline.attachment(Meter.of).nonfinite
                 stale_changed = nonfinite.note(names.LOSS, names.LOSS, value, {}, True, step)
@@ -144,6 +146,13 @@ class LossProbe(Probe):
         if stale_changed and pipeline:  # No finite value's time may lie in a run of NaNs.
             pipeline.registry.fold(pipeline.attachment(_feed))
         self._step_read = step
+
+    def on_gradient(self, step: int, value: float) -> None:
+        if not isfinite(value) or self._episodes.gradient:
+            self._episodes.note_gradient(value, step, self.tracer.backward if self.tracer else None)
+
+    def on_trial(self, first_step: int) -> None:
+        self._episodes.begin_trial(first_step)
 
     # These two make the probe the `ValueListener` of `put_metric`.
 

@@ -22,6 +22,7 @@ from rankscope._probes import frameworks
 from rankscope._probes.activity import ImportProbe, ProfCallProbe, WorkProbe
 from rankscope._probes.channel import Channel, RankTaken, send_secrets
 from rankscope._probes.collectives import CollectivesProbe
+from rankscope._probes.correctness.probes import Correctness
 from rankscope._probes.cuda_graphs import CudaGraphProbe
 from rankscope._probes.errors import ErrorsProbe
 from rankscope._probes.gpu import GpuProbe
@@ -38,7 +39,6 @@ from rankscope._probes.timing.probe import PhaseProbe
 from rankscope._probes.timing.steps import StepProbe
 from rankscope._probes.training.role import RoleProbe
 from rankscope._probes.usage import UsageProbe
-from rankscope._probes.versions import VersionProbe
 from rankscope._telemetry import runtime
 
 
@@ -87,7 +87,7 @@ class Worker:
             steps, calls.seconds, lambda: recorder.on_device, is_enabled(PhaseProbe.name)
         )
         probes = [graphs, calls, ImportProbe(), WorkProbe(), self._errors, self._phases]
-        probes += [VersionProbe(steps.progress), MembershipProbe(), RoleProbe()]
+        probes += [MembershipProbe(), RoleProbe()]
         on_backward: OnBackward = self._phases.on_backward
         if is_enabled(StepProbe.name):
             steps.hook()
@@ -98,16 +98,21 @@ class Worker:
         if is_enabled(CollectivesProbe.name):
             recorder.turn_on()
             probes.append(recorder)
+        loss = None
         if is_enabled(LossProbe.name):
             probes.append(loss := LossProbe(steps.progress, self._phases.note_tensors))
             on_backward = loss.on_backward
+        correctness = Correctness(steps, loss, on_backward)
+        probes += correctness.probes
         has_transfers: Callable[[], int] = int
         if is_enabled(TransfersProbe.name):
             probes.append(transfers := TransfersProbe(steps.progress))
             probes.append(TransferTensorsProbe(transfers, self._send_now))
             self._phases.upstream, has_transfers = lambda: transfers.upstream, transfers.progress
-        if is_enabled(LossProbe.name) or is_enabled(PhaseProbe.name):
-            BackwardHooks(steps, on_backward, is_enabled(PhaseProbe.name), has_transfers)
+        if loss or correctness.probes or is_enabled(PhaseProbe.name):
+            BackwardHooks(
+                steps, correctness.on_backward, is_enabled(PhaseProbe.name), has_transfers
+            )
         optional = (StackProbe, UsageProbe, GpuProbe)
         return probes + [kind() for kind in optional if is_enabled(kind.name)]
 

@@ -4,6 +4,7 @@ Around a graph break, it compiles each Python function that is called. Our hooks
 traced once, and never run.
 """
 
+import sys
 from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
@@ -41,6 +42,11 @@ def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
         return None
     finally:
         set_compiler(compiler)
+
+
+def is_autograd_compiled() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "compiled_autograd_enabled", False)
 
 
 def _on_import(eval_frame: ModuleType) -> None:

@@ -11,6 +11,16 @@ Weight = Literal["serious", "unsettled", "routine"]
 """An overflow that a scaler skips is routine. It is too early to judge an unsettled one."""
 
 
+class NanSource(Struct):
+    """Where a value first was not finite. Known only with RANKSCOPE_TRACE_NAN."""
+
+    module: str
+    """Empty if it was outside every module."""
+    operation: str = ""
+    """In a backward pass, autograd's name for it."""
+    input_was_bad: bool = False
+
+
 class Episode(Struct):
     """Values of the loss, or of one metric, that were not finite, one after another."""
 
@@ -27,6 +37,10 @@ class Episode(Struct):
     ended_at: float | None = None
     is_ranks_own: bool = True
     """False for a value from a log, which may be any rank's, or the mean of all."""
+    in_gradient: bool = False
+    """At `step` the loss was finite, and the rank's own gradient was not."""
+    reached_loss: bool = True
+    source: NanSource | None = None
 
 
 class Loss(Part):
@@ -37,7 +51,8 @@ class Loss(Part):
     metrics: int
     """The `metric_bit` of every metric that the rank has recorded, combined."""
     episodes: list[Episode]
-    """For the loss and for the metrics: the first that is over, and the first that is not."""
+    """For the loss and for the metrics: the first that is over in each of the latest trials, and
+    the first that is not."""
 
 
 def metric_bit(name: str) -> int:
@@ -50,6 +65,10 @@ class NonFinite(Details):
     value: str
     metric: str | None
     finite_at: int | None
+    phase: Literal["forward", "backward"] | None = None
+    module: str | None = None
+    operation: str | None = None
+    input_was_bad: bool | None = None
 
     def subject(self) -> Subject:
         return Subject("loss", metric=self.metric)
