@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rankscope._base.text import printable
 from rankscope._cli import CommandError
@@ -39,7 +40,9 @@ def _is_job_id(given: Sequence[str]) -> bool:
 class Choice:
     """The run that a command's arguments name."""
 
-    def __init__(self, given: Sequence[str], job_id: str | None = None) -> None:
+    def __init__(
+        self, given: Sequence[str], job_id: str | None = None, role: str | None = None
+    ) -> None:
         unknown = f"no job {job_id!r} here"
         if _is_job_id(given):
             job_id, given = given[0], ()
@@ -48,9 +51,14 @@ class Choice:
         self._runs = RunFinder(roots)
         found = self._runs.find()
         named = [run.job_id for run in found if run.job_id and not run.is_stub]
-        if job_id and not any(run.job_id == job_id for run in found):
+        # A scheduler's id may stand for several runs. One that has it as its own comes first.
+        asked = [run for run in found if run.job_id == job_id] or [
+            run for run in found if job_id in run.ids
+        ]
+        if job_id and not asked:
             raise CommandError(f"{unknown}; there is {', '.join(named[-20:]) or 'none'}")
-        self.run = next(run for run in found if run.job_id == job_id) if job_id else newest(found)
+        self._role = role
+        self.run = self._with_role_first(asked[-1] if job_id else newest(found))
         if not (self.run.started_at or self.run.is_alive()):
             raise CommandError(f"no readable record in {', '.join(roots)}")
         others = ", ".join([other for other in named if other != self.run.job_id][-_OTHERS_NAMED:])
@@ -59,8 +67,18 @@ class Choice:
 
     def again(self) -> Run:
         """Return the same run as it is now, with the nodes and files that it has gained."""
-        self.run = self._runs.update(self.run)
+        self.run = self._with_role_first(self._runs.update(self.run))
         return self.run
+
+    def _with_role_first(self, run: Run) -> Run:
+        if self._role is None:
+            return run
+        first, *others = sorted(run.worlds, key=lambda world: world.origin.role != self._role)
+        if first.origin.role != self._role:
+            roles = ", ".join(sorted({world.origin.role for world in run.worlds} - {""}))
+            known = f"there is {roles}" if run.beside else "all of its ranks are in one world"
+            raise CommandError(f"job {run.name} has no world of the role {self._role!r}; {known}")
+        return replace(first, beside=others)
 
 
 def journals(given: Sequence[str]) -> dict[str, Streams]:

@@ -48,6 +48,7 @@ def main(command: list[str]) -> int:
     except OSError as error:
         say(f"cannot observe this command ({describe(error)}); it runs all the same")
         return _run_unobserved(command)
+    os.environ[launch.OUTER_JOB_VARIABLE] = planned.job_id
     variables = plan.variables(planned, listener, collector_id) | boot_variables(os.environ)
     variables |= {
         plan.COMMAND_VARIABLE: str(os.getpid()),

@@ -65,9 +65,12 @@ class _Printer:
 
 
 def main(arguments: Namespace) -> int:
-    chosen = choice.Choice(arguments.directories, arguments.job)
+    chosen = choice.Choice(arguments.directories, arguments.job, vars(arguments).get("role"))
     wanted = LogFilter(arguments.rank, arguments.attempt, arguments.level, arguments.grep)
     log, printer, run = MergedLog(wanted), _Printer(arguments.merge), chosen.run
+    if run.beside and vars(arguments).get("role") is None:
+        roles = ", ".join(sorted({world.origin.role for world in run.beside} - {""}))
+        choice.note(f"rankscope logs: --role shows the job's other worlds: {roles}")
     while arguments.follow and run.is_alive():
         began = time.time()
         printer.show(log.read(run))

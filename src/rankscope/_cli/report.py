@@ -4,20 +4,23 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rankscope._base.text import printable
 from rankscope._cli import CommandError
 from rankscope._cli.choice import Choice
 from rankscope._report.reading.processes import Process
-from rankscope._report.report import Report, build_report
+from rankscope._report.report import Report, whole_report
+
+_MAX_WORLDS = 4
 
 
 def main(arguments: Namespace) -> int:
-    run = Choice(arguments.directories, arguments.job).run
+    run = Choice(arguments.directories, arguments.job, vars(arguments).get("role")).run
     if not (processes := run.processes()):
         raise CommandError(f"no readable record in {', '.join(run.directories)}")
-    report = build_report(run.job_id, processes, every_rank=arguments.json)
+    report = whole_report(run, processes, every_rank=arguments.json)
     try:
         _show(report, arguments.json)
     finally:  # The page is slower, so it comes second. It is written even if stdout was closed.
@@ -40,3 +43,6 @@ def _show(report: Report, as_json: bool) -> None:
         from rankscope._report import terminal
 
         terminal.show(report)
+        for world in report.worlds[:_MAX_WORLDS]:
+            print(flush=True)
+            terminal.show(replace(world, roles=[]))

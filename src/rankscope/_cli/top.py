@@ -69,7 +69,10 @@ def _watch(chosen: Choice, job: LiveJob, console: Console) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    chosen, console = Choice(arguments.directories, arguments.job), screen.console()
+    chosen, console = (
+        Choice(arguments.directories, arguments.job, vars(arguments).get("role")),
+        screen.console(),
+    )
     job = LiveJob(chosen.run)
     job.update(chosen.run)
     height = _ONCE_LINES

@@ -54,7 +54,16 @@ def _placed(finding: Finding, evidence: Evidence) -> Finding:
         trial = (known.trial or 0) if known and not is_cause(finding) else rank.trial
     roles = {each.role for each in evidence.pick(finding.ranks) or evidence.ranks}
     role = finding.role or (roles.pop() if len(roles) == 1 else "")
-    return replace(finding, trial=trial if rank.trial else None, role=role)
+    notes = [f"role {role}"] if role and len(finding.ranks) != 1 else []  # One rank's name has it.
+    if trial is not None and rank.trial:
+        notes.append(f"trial {trial}")
+    is_unknown = not (trial or any(each.source for each in rank.numbering.ranges))
+    if evidence.is_restart and is_unknown and finding.step is not None and not is_cause(finding):
+        notes.append("steps count from this attempt")
+    summary = finding.summary.removesuffix(finding.note)
+    note = f" ({'; '.join(notes)})" if notes else ""
+    trial = trial if rank.trial else None
+    return replace(finding, summary=summary + note, note=note, trial=trial, role=role)
 
 
 def _spoken_for(finding: Finding, evidence: Evidence) -> Rank | None:

@@ -2,7 +2,14 @@
 
 from rankscope._base.errors import Guard
 from rankscope._base.job import identity
+from rankscope._base.job.launch import Place
 from rankscope._probes import worker
+
+
+def _start_own_watch(place: Place, master: str) -> None:
+    from rankscope._launchers.command.watch import WorkerWatch
+
+    WorkerWatch(place, master)
 
 
 def start() -> None:
@@ -11,6 +18,6 @@ def start() -> None:
         if assigned and assigned.local_rank is None:
             from rankscope._launchers.command.client import SupervisorClient
 
-            SupervisorClient(assigned).boot()
+            SupervisorClient(assigned, _start_own_watch).boot()
         else:
             worker.start()

@@ -79,6 +79,7 @@ class Register(ProcessMessage):
     streams: list[Inode] = []
     """Its standard output and error, if it wants pipes of its own in their place."""
     status_file: ExitStatusFile | None = None
+    role: str = ""
 
 
 class GroupFormed(ProcessMessage):
@@ -106,7 +107,13 @@ class AgentStarted(ProcessMessage):
     streams: list[Inode]
 
 
-Request = Register | GroupFormed | LeaderLookedUp | ProcessExited | AgentStarted
+class WorldLeft(ProcessMessage):
+    """The process belongs to another world, and will start a supervisor of its own."""
+
+    streams: list[Inode]
+
+
+Request = Register | GroupFormed | LeaderLookedUp | ProcessExited | AgentStarted | WorldLeft
 
 
 # From the supervisor to a process
@@ -145,3 +152,5 @@ class SupervisorReply(Struct):
     """The standard streams to replace, one for each file descriptor that is sent along."""
     job_id: str | None = None
     """The id that a torchrun agent should give its job."""
+    is_other_world: bool = False
+    """The process was not registered, since another has its rank in a world of its own."""

@@ -8,6 +8,7 @@ from rankscope._model import codec
 from rankscope._model.codec import Struct
 from rankscope._model.evidence import Rank
 from rankscope._model.finding import Severity
+from rankscope._model.parts.progress import Numbering
 from rankscope._model.verdict import Verdict
 
 T = TypeVar("T", "NodeStatus", "JobStatus")
@@ -38,6 +39,12 @@ class Training(Struct):
     began_at: float | None = None
     training_s: float = 0.0
     checkpoint_s: float = 0.0
+    compile_s: float = 0.0
+    startup_compile_s: float = 0.0
+    """The part of `compile_s` that came before `began_at`."""
+    steps: int = 0
+    checkpoints: int = 0
+    numbering: Numbering = Numbering()
 
 
 class Stall(NamedTuple):

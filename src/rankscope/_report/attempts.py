@@ -13,9 +13,11 @@ from rankscope._model import codec, events
 from rankscope._model.evidence import Evidence, Exit, LostNode, Rank
 from rankscope._model.finding import Finding, Waits
 from rankscope._model.parts.collectives import Collective
+from rankscope._model.parts.gpu import Gpu
 from rankscope._model.parts.stack import Stack
 from rankscope._model.verdict import Culprit, Verdict
 from rankscope._report import older
+from rankscope._report.reading.launches import Origin
 from rankscope._report.reading.processes import Process, Record
 
 # A node that still wrote this long after the attempt failed was killed by the scheduler, not lost.
@@ -57,6 +59,13 @@ class AttemptSummary:
     """It is left out of the JSON, which has its fields above."""
     training_at: float | None = None
     """When its first step began."""
+    first_step: int | None = None
+    last_step: int | None = None
+    """The training's own numbers, of the first and the last step that it finished."""
+    steps_from: str = ""
+    """What told those numbers. `attempt` if nothing did, so that they count from this attempt."""
+    checkpoints: int = 0
+    gpus: int = 0
     is_from_logs: bool = False
     """`explain` wrote it. Its times are then only the latest that a line stated."""
 
@@ -97,7 +106,8 @@ class NodeRecords:
 
     def __init__(self, process: Process) -> None:
         self.alive, self.incomplete = process.alive, process.incomplete
-        self.host = process.resource.host
+        self.host, self.job_id = process.resource.host, process.resource.job_id
+        self.origin = Origin.of(process.resource.attributes)
         self.records = older.lift(process.lifecycle())
         self.by_attempt: dict[int | None, list[Record]] = {}
         for record in self.records:
@@ -237,6 +247,7 @@ def summarize(
         stop_reasons=reasons,
         lost=lost,
         open_findings=open_findings,
+        is_requeued=any(node.origin.requeues for node in starts),
     )
     verdict = decide(evidence)
     if explained := [end for end in ends.values() if end.attributes.get(names.IS_FROM_LOGS)]:
@@ -284,6 +295,7 @@ def summarize(
         len(starts),
         sorted(workers, key=lambda worker: worker.rank),
         verdict,
+        gpus=len({gpu.uuid for _, gpu in evidence.having(Gpu)}),
         is_from_logs=bool(explained),
     )
     return summary, sorted([*standing, *passed], key=precedence)

@@ -14,13 +14,17 @@ from rankscope._diagnosis.verdict import TOLD_TO_STOP
 from rankscope._model import codec, events
 from rankscope._model.codec import replace
 from rankscope._model.finding import Finding, StackRow, Waits
+from rankscope._model.parts.progress import Numbering
 from rankscope._model.parts.timing import Straggling
-from rankscope._report import unwatched
+from rankscope._report import account, unwatched
 from rankscope._report.attempts import AttemptSummary, NodeRecords, summarize
+from rankscope._report.costs import CheckpointAdvice, Cost, checkpoint_advice, costs
+from rankscope._report.reading import numbering
 from rankscope._report.reading.measurements import FunctionTiming, LastValue, Measurements, sample
 from rankscope._report.reading.processes import Process, without_gc
 from rankscope._report.reading.runs import Run
 from rankscope._report.reading.steps import MeanStep
+from rankscope._report.roles import RankLoad, RoleTime, role_times
 from rankscope._supervisor import own_signatures
 
 _MAX_HEADLINES = 12
@@ -82,6 +86,16 @@ class Report:
     stragglers: list[Straggler] = field(default_factory=list)
     phases: list[MeanStep] = field(default_factory=list)
     time: goodput.WallTime | None = None
+    costs: list[Cost] = field(default_factory=list)
+    checkpoint_advice: CheckpointAdvice | None = None
+    launches: list[account.LaunchSummary] = field(default_factory=list)
+    trials: list[account.TrialSummary] = field(default_factory=list)
+    roles: list[RoleTime] = field(default_factory=list)
+    """Empty unless the job has several."""
+    role: str = ""
+    """That of this world, if the job has several."""
+    worlds: list["Report"] = field(default_factory=list)
+    """The job's other worlds. `findings` in the JSON has theirs too."""
     functions: list[FunctionTiming] = field(default_factory=list)
     metrics: list[LastValue] = field(default_factory=list)
     dropped: dict[str, int] = field(default_factory=dict)
@@ -90,14 +104,19 @@ class Report:
     sampled_ranks: list[int] | None = None
     """In a large job, the only ranks whose functions, GPUs and own metrics were read."""
 
+    loads: list[RankLoad] = field(default_factory=list)
+    """It is left out of the JSON, which has `roles`."""
+
     def to_plain(self) -> codec.Plain:
         attempts = [
             {name: value for name, value in vars(each).items() if name != "verdict"}
             for each in self.attempts
         ]
-        findings = [finding.public_fields() for finding in self.findings]
+        findings = [f.public_fields() for each in (self, *self.worlds) for f in each.findings]
         own = {"headlines": [each.text for each in self.headlines], "attempts": attempts}
-        return codec.to_plain(vars(self) | own | {"findings": findings})
+        worlds = [each.to_plain() for each in self.worlds]
+        public = {name: value for name, value in vars(self).items() if name != "loads"}
+        return codec.to_plain(public | own | {"findings": findings, "worlds": worlds})
 
 
 def _hangs(findings: Sequence[Finding]) -> list[Hang]:
@@ -219,6 +238,30 @@ def _measure(report: Report, processes: Sequence[Process]) -> Measurements:
     return measured
 
 
+def _account(
+    report: Report,
+    findings: Sequence[Finding],
+    measured: Measurements,
+    processes: Sequence[Process],
+) -> None:
+    """Work out where the job's time went, and how far each attempt got."""
+    began, ended = report.started_at, report.started_at + report.duration_s
+    numberings, times = numbering.of_attempts(processes), []
+    for each in report.attempts:
+        training = measured.steps.training(each.attempt, numberings.get(each.attempt, Numbering()))
+        stalls = goodput.stalls_in(f for f in findings if f.attempt == each.attempt)
+        has_succeeded = each.status == "succeeded"
+        times.append(goodput.AttemptTime(each.ended_at or ended, training, stalls, has_succeeded))
+        account.note_steps(each, training)
+        report.trials += account.trials(each, training)
+    queues = [(each.started_at - each.queued_s, each.started_at) for each in report.launches]
+    report.time = goodput.split(began, ended, times, queues)
+    report.costs = costs(report.attempts, [*goodput.split_attempts(began, times, queues)], findings)
+    report.checkpoint_advice = checkpoint_advice(report.attempts, times)
+    report.loads = measured.steps.loads(processes)
+    report.roles = role_times([report.loads])
+
+
 @without_gc()
 def build_report(
     job_id: str | None, processes: Sequence[Process], every_rank: bool = False
@@ -258,21 +301,13 @@ def build_report(
     report.stragglers = _stragglers(findings)
     report.status = _status(nodes, report.attempts)
     report.headlines = _headlines(report, nodes)
-    report.restart_loss_s = _restart_loss(report.attempts, measured.first_step)
+    report.launches = account.launches(nodes)
+    queued_s = sum(each.queued_s for each in report.launches)
+    report.restart_loss_s = max(_restart_loss(report.attempts, measured.first_step) - queued_s, 0)
     report.started_at = records[0].time
     ended = now if report.status == "running" else max(node.last_heard for node in nodes)
     report.duration_s = max(ended - report.started_at, 0.0)
-    times = [
-        goodput.AttemptTime(
-            summary.ended_at or ended,
-            measured.steps.training(summary.attempt),
-            goodput.stalls_in(found),
-        )
-        for summary, found in summaries
-    ]
-    for summary, spent in zip(report.attempts, times, strict=True):
-        summary.training_at = spent.training.began_at
-    report.time = goodput.split(report.started_at, ended, times)
+    _account(report, findings, measured, processes)
     if start := next((record for record in records if record.name == names.JOB_START), None):
         report.command, report.trace_id = start.attributes[names.COMMAND], start.trace_id
     return report
@@ -281,4 +316,27 @@ def build_report(
 def outline(run: Run) -> Report | None:
     """Build a quick report from the supervisors' records alone: the verdict and the findings."""
     processes = run.processes(workers=not run.is_watched)
-    return build_report(run.job_id, processes) if processes else None
+    return whole_report(run, processes, is_outline=True) if processes else None
+
+
+def whole_report(
+    run: Run, processes: Sequence[Process], every_rank: bool = False, is_outline: bool = False
+) -> Report:
+    """The report on the first world, whose processes these are, with the news of the others."""
+    report = build_report(run.job_id, processes, every_rank)
+    for world in run.beside:
+        if own := world.processes(workers=not is_outline):
+            other = build_report(run.job_id, own, every_rank)
+            other.role, report.role = world.origin.role, run.origin.role
+            report.worlds.append(other)
+    ended_at = report.started_at + report.duration_s
+    for other in report.worlds:
+        # A server is often just killed once the training is done.
+        if other.status == "failed" and other.started_at + other.duration_s < ended_at:
+            report.status = "running" if report.status == "running" else "failed"
+        label = f"{other.role or 'another world'}, "
+        told = other.headlines if other.status != "cancelled" else ()
+        report.headlines += [Headline(label + each.text) for each in told]
+    if report.worlds:
+        report.roles = role_times([each.loads for each in (report, *report.worlds)])
+    return report

@@ -1,19 +1,23 @@
 """One launch on one node, from its start to its last line."""
 
 import math
+import os
 import shlex
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from rankscope._base import names, settings
 from rankscope._base.console import say
 from rankscope._base.errors import Guard, warn_once
-from rankscope._base.records import ERROR, INFO, WARN, SpanRef
+from rankscope._base.job import launch
+from rankscope._base.records import ERROR, INFO, WARN, Attributes, SpanRef
 from rankscope._base.state import process
 from rankscope._base.system.threads import Deadline
 from rankscope._diagnosis import signatures
 from rankscope._diagnosis.detectors import stopped
+from rankscope._export.journal import directories
 from rankscope._model.evidence import Stop
 from rankscope._model.finding import Finding
 from rankscope._model.job_key import JobKey
@@ -34,6 +38,17 @@ from rankscope._telemetry.pipeline import Pipeline
 # How long the job's end waits for the other nodes' last statuses, and for the webhook.
 _LAST_SETTLE_S, _LAST_POST_S = 2.0, 1.0
 _SUMMARY_LINES = 5
+
+
+def _launched_at() -> float:
+    """When the allocation began, if Slurm says so, and otherwise when this process did."""
+    now = time.time()
+    try:  # Importing torch takes seconds, which were not spent in the queue.
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        began = now - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+    except (OSError, ValueError):
+        began = now
+    return min(launch.number("SLURM_JOB_START_TIME") or now, began, now)
 
 
 class Job:
@@ -101,7 +116,8 @@ class Job:
         timeline.begin(key)
         facts = {names.COMMAND: self._command}
         body = f"job {key.job_id} starts: {self._command}"
-        own = {names.SIGNATURES: self._signatures} if self._signatures else {}
+        own: Attributes = {names.SIGNATURES: self._signatures} if self._signatures else {}
+        own[names.LAUNCHED_AT] = _launched_at()
         event = timeline.event(names.JOB_START, body, facts | own, self.ref, INFO, self._started_ns)
         if is_first:
             outer = SpanRef(key.trace_id, key.outer_span_id)
@@ -221,6 +237,10 @@ class Job:
         if self._setup_failure:
             lines, advice = [*lines, self._setup_failure.summary], self._setup_failure.advice
         lines += [advice] if advice else []
-        if self._report_on:
+        whole = launch.given_job_id() or (launch.scheduler_id() if launch.requeues() else "")
+        if self._report_on and whole:
+            root = shlex.quote(str(directories.root_of(self._node.journal)))
+            lines.append(f"for the whole job: rankscope report {root} --job {shlex.quote(whole)}")
+        elif self._report_on:
             lines.append(f"for more: rankscope report {shlex.quote(self._report_on)}")
         return lines

@@ -124,6 +124,17 @@ def place_in_job() -> Attributes:
     return {key: value for key, value in place.items() if value is not None}
 
 
+def _whole_job() -> Attributes:
+    """What readers need of a supervisor, to join its launch with the job's others."""
+    found = {
+        names.JOB_NAME: launch.given_job_id(),
+        names.SCHEDULER_ID: launch.scheduler_id(),
+        names.REQUEUES: launch.requeues(),
+        names.ROLE: launch.role(),
+    }
+    return {names.PROCESS_KIND: "agent"} | {key: value for key, value in found.items() if value}
+
+
 class Identity:
     """The process's resource.
 
@@ -149,7 +160,7 @@ def detect_resource(service_name: str | None) -> Attributes:
         "telemetry.sdk.language": "python",
         "telemetry.sdk.version": sdk_version,
     }
-    resource |= {names.PROCESS_KIND: "agent"} if process_kind() == "agent" else place_in_job()
+    resource |= _whole_job() if process_kind() == "agent" else place_in_job()
     if os.environ.get("OTEL_RESOURCE_ATTRIBUTES") or os.environ.get("OTEL_SERVICE_NAME"):
         from opentelemetry.sdk.resources import OTELResourceDetector  # It is slow to import.
 

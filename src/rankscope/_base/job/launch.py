@@ -19,6 +19,11 @@ _SLURM = ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTASKS")
 # Slurm numbers its batch, extern and interactive steps from the top of 32 bits.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
+# Set by whatever starts several worlds where there is no Slurm: `rankscope exec`, or Ray.
+OUTER_JOB_VARIABLE = "_RANKSCOPE_OUTER_JOB"
+# Set in a world that is only a part of what the launcher has started, and so cannot use its id.
+OWN_WORLD_VARIABLE = "_RANKSCOPE_OWN_WORLD"
+
 
 class Place(NamedTuple):
     """A process's position in the job. None means unknown."""
@@ -86,6 +91,16 @@ def role(from_torchrun: str | None = None) -> str:
     return named if named not in ("", "default") else os.environ.get("RANKSCOPE_ROLE", "").strip()
 
 
+def given_job_id() -> str:
+    """Return the id by which the user joins several launches into one job, if any."""
+    return os.environ.get("RANKSCOPE_JOB_ID", "").strip()
+
+
+def scheduler_id() -> str:
+    """Return the id of what this launch is a part of. It stays the same through requeues."""
+    return os.environ.get("SLURM_JOB_ID") or os.environ.get(OUTER_JOB_VARIABLE, "")
+
+
 def requeues() -> int:
     return number("SLURM_RESTART_COUNT") or 0
 
@@ -102,6 +117,8 @@ def new_job_id() -> str:
 def launchers_job_id() -> str | None:
     """Return the launcher's id for the job, which all ranks share and a later run does not."""
     environ = os.environ
+    if OWN_WORLD_VARIABLE in environ:
+        return None
     if environ.get("TORCHELASTIC_RUN_ID", "none") != "none":
         return environ["TORCHELASTIC_RUN_ID"]
     # The first of these variables is a secret key, so only a hash is used.

@@ -12,7 +12,7 @@ from rankscope._diagnosis.absence import (
 )
 from rankscope._diagnosis.wait_graph import WaitGraph
 from rankscope._model.codec import replace
-from rankscope._model.evidence import Evidence
+from rankscope._model.evidence import Evidence, Rank
 from rankscope._model.finding import Finding, Waits
 
 
@@ -26,9 +26,16 @@ def detect(evidence: Evidence) -> list[Finding]:
     absence = find_absence(evidence, timeout)
     if absence is None or (known is None and awaits_answers(evidence, absence, timeout)):
         return []
+    if not absence.waiters and all(map(_may_await_work, evidence.ranks)):
+        return []
     if known and set(stalls.numbers(absence.suspects)) >= set(known.ranks) and known.ranks:
         return [known]
     return [_finding(evidence, absence)]
+
+
+def _may_await_work(rank: Rank) -> bool:
+    """A server or a rollout worker is idle while its trainers train. If it hangs, they do too."""
+    return bool(rank.role) and not rank.steps and rank.condition == "running"
 
 
 def _at_the_end(evidence: Evidence, known: Finding | None) -> list[Finding]:

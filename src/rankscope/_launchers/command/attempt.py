@@ -73,6 +73,10 @@ class CommandAttempt:
             self._table.inbox(process.key).tell(self.assignment_for(process.key))
         attempt.watch({each.key: self._table.handles[each.key] for each in new.values()})
 
+    def remove_rank(self, key: int) -> None:
+        self._ranks = {rank: each for rank, each in self._ranks.items() if each.key != key}
+        self.attempt.remove_worker(key)
+
     def _is_stand_in(self, rank: int) -> bool:
         """A process that has neither joined a group nor trained gives its rank up to another."""
         holder = self._ranks[rank]

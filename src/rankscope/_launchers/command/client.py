@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +17,12 @@ from rankscope._base.system.helpers import is_listening
 from rankscope._base.system.threads import start_thread
 from rankscope._launchers import remove_boot_variables
 from rankscope._launchers.command import exit_status, hooks
-from rankscope._launchers.command.plan import ANCESTOR_VARIABLE, COMMAND_VARIABLE, ROOT_VARIABLE
+from rankscope._launchers.command.plan import (
+    ANCESTOR_VARIABLE,
+    COMMAND_VARIABLE,
+    OUTER_ROLE_VARIABLE,
+    ROOT_VARIABLE,
+)
 from rankscope._model import codec, command
 from rankscope._model.command import LeaderAddress, Order, Request, Stage, SupervisorReply
 from rankscope._model.command_parent import Ancestor
@@ -53,7 +59,14 @@ def _refresh_resource() -> None:
 class SupervisorClient:
     """A fork inherits this object, but is unknown to the supervisor until it registers itself."""
 
-    def __init__(self, assigned: Assignment, is_watch: bool = False) -> None:
+    def __init__(
+        self,
+        assigned: Assignment,
+        start_own_watch: Callable[[Place, str], object],
+        is_watch: bool = False,
+    ) -> None:
+        """`start_own_watch` is given the place and the master of a rank of another world."""
+        self._start_own_watch = start_own_watch
         self._address = assigned.address
         self._watched_pid = os.getpid() if is_watch else 0
         self._registered_pid = 0
@@ -116,6 +129,9 @@ class SupervisorClient:
         """This does nothing after a group is joined, so a rank's own children are never ranks."""
         if self._has_joined or not (self._address and (assigned := identity.assignment())):
             return
+        if stage is Stage.TRAINING and self._stands_alone():
+            self._watch_itself(Place(0, 0, 0, 1), "")
+            return
         pid, is_new = os.getpid(), not self._is_registered
         self._registered_pid, self._place, self._has_joined = pid, place, stage is Stage.JOINED
         if self._has_joined:
@@ -124,6 +140,7 @@ class SupervisorClient:
             os.environ[ANCESTOR_VARIABLE] = codec.to_json(Ancestor(pid, launch.place()))
         _set_assignment(assigned._replace(place=place))
         request = command.Register(pid, stage, place, spawned, master or launch.master())
+        request.role = launch.role()
         # The command already has its own pipes, and its parent reports its exit code.
         is_command = self._is_watch or os.environ.get(COMMAND_VARIABLE) == str(os.getppid())
         if is_new and not is_command:
@@ -133,13 +150,32 @@ class SupervisorClient:
         if is_new:
             worker.attach(self._address, pid, self._carry_out)
         # The command starts before the supervisor does, and must not wait for it.
-        self._ask(request, 0 if is_command and stage < Stage.TRAINING else _REPLY_S)
-        if stage >= Stage.TRAINING:
+        reply = self._ask(request, 0 if is_command and stage < Stage.TRAINING else _REPLY_S)
+        if reply.is_other_world:
+            self._watch_itself(place, request.master)
+        elif stage >= Stage.TRAINING:
             identity.become("worker")
             if not runtime.settled():
                 runtime.start_for_job()
             else:
                 _refresh_resource()
+
+    def _stands_alone(self) -> bool:
+        """Whether the command has given this process a role of its own, and no rank."""
+        is_unnumbered = self._place.local_rank is None and "RANK" not in os.environ
+        has_own_role = launch.role() not in ("", os.environ.get(OUTER_ROLE_VARIABLE))
+        is_task = (launch.place().world_size or 1) > 1
+        return has_own_role and is_unnumbered and not (is_task or self._is_watch)
+
+    def _watch_itself(self, place: Place, master: str) -> None:
+        """A world with no role is called by its script, or else by its port."""
+        assigned, script = identity.assignment(), identity.script_name(sys.argv[0])
+        if not launch.role():
+            is_same = assigned and script == assigned.service_name
+            port = os.path.basename(master.rpartition(":")[2])
+            os.environ["RANKSCOPE_ROLE"] = f"world-{port}" if is_same else script
+        self._hand_over(command.WorldLeft(os.getpid(), [inode(1), inode(2)]))
+        self._start_own_watch(place, master)
 
     def _ask(self, request: Request, timeout: float = _REPLY_S) -> SupervisorReply:
         reply, descriptors = send_request(self._address, request, timeout)
@@ -193,25 +229,30 @@ class SupervisorClient:
 
     def become_agent(self) -> None:
         """Hand supervision to the torchrun agent in this process, which knows its workers best."""
-        if self._has_joined or not (self._address and (assigned := identity.assignment())):
+        if self._has_joined or not (self._address and identity.assignment()):
             return
-        root = os.environ.get(ROOT_VARIABLE)
+        reply = self._hand_over(command.AgentStarted(os.getpid(), [inode(1), inode(2)]))
+        process.proposed_job_id = reply.job_id
+        from rankscope._launchers.torchrun.launcher import observe_all_agents
+
+        observe_all_agents()
+
+    def _hand_over(self, request: Request) -> SupervisorReply:
+        """Leave this supervisor for another, whose journal will lie beside its own."""
+        root, assigned = os.environ.get(ROOT_VARIABLE), identity.assignment()
         if worker.current:
             worker.current.detach()
         with Guard("flushing"):
             runtime.shutdown()
-        reply = self._ask(command.AgentStarted(os.getpid(), [inode(1), inode(2)]))
+        reply = self._ask(request)
         self.leave()
-        process.proposed_job_id = reply.job_id
-        if root and os.environ.get("RANKSCOPE_DIR") in (None, assigned.directory):
+        if root and assigned and os.environ.get("RANKSCOPE_DIR") in (None, assigned.directory):
             os.environ["RANKSCOPE_DIR"] = root
-        from rankscope._launchers.torchrun.launcher import observe_all_agents
-
-        observe_all_agents()
+        return reply
 
     def leave(self) -> None:
         """Stop reporting to the supervisor, from this process and from those that it starts."""
         self._address = ""
         remove_boot_variables()
-        for name in (ASSIGNMENT_VARIABLE, ANCESTOR_VARIABLE, ROOT_VARIABLE):
+        for name in (ASSIGNMENT_VARIABLE, ANCESTOR_VARIABLE, OUTER_ROLE_VARIABLE, ROOT_VARIABLE):
             os.environ.pop(name, None)

@@ -7,12 +7,14 @@ import math
 import signal
 from collections.abc import Sequence
 
+from rankscope._base import names
 from rankscope._base.errors import warn
 from rankscope._launchers.command import job_end
 from rankscope._launchers.command.attempt import CommandAttempt, CommandState
 from rankscope._launchers.command.peers import Peers
 from rankscope._launchers.command.process_table import ProcessTable
 from rankscope._launchers.command.ranks import RankMap, TrackedProcess, assign_ranks, place_node
+from rankscope._launchers.command.worlds import OtherWorlds
 from rankscope._model.command import GroupFormed, JobAssigned, Order, Register, Stage
 from rankscope._model.command_parent import Plan, Task
 from rankscope._model.job_key import JobKey
@@ -43,8 +45,8 @@ class CommandController:
         self._running: CommandAttempt | None = None
         self._last: CommandAttempt | None = None
         """The latest attempt that has ended."""
-        self._attempts = 0
-        self._owes_verdict = self._had_agent = False
+        self._attempts, self._others = 0, OtherWorlds(plan.task)
+        self._owes_verdict = self._has_handed_over = False
 
     @property
     def is_done(self) -> bool:
@@ -56,8 +58,14 @@ class CommandController:
 
     # Events
 
-    def register(self, request: Register, pid: int, now: float) -> None:
+    def register(self, request: Register, pid: int, now: float) -> bool:
+        """Returns False, and registers nothing, if the process belongs to another world."""
+        if not self._plan.is_watch and self._others.holds(
+            request, self.table.all(), self._rank_keys
+        ):
+            return False
         self.table.register(request, pid, self._rank_keys, now)
+        return True
 
     def note_group_formed(self, request: GroupFormed, now: float) -> Order | None:
         if process := self.table.tracked.get(request.key):
@@ -79,10 +87,17 @@ class CommandController:
         """Return the id for a torchrun agent's job, if the output so far belongs to that job."""
         if key in self.table.tracked:
             self.table.forget(key)
-        is_first = not (self._had_agent or self._attempts or self.peers.rendezvous)
+        is_first = not (self._has_handed_over or self._attempts or self.peers.rendezvous)
         job_id, self.peers.own_key = self.peers.own_key.job_id, JobKey.new()
-        self._had_agent = True
+        self._has_handed_over = True
         return job_id if is_first else None
+
+    def hand_over_to_own_watch(self, key: int) -> None:
+        if self._running and key in self._running.rank_keys:
+            self._running.remove_rank(key)
+        if key in self.table.tracked:
+            self.table.forget(key)
+        self._has_handed_over = True
 
     def assignment_for(self, key: int) -> Order | None:
         running = self._running
@@ -111,7 +126,7 @@ class CommandController:
             self._owes_verdict = not job_end.print_verdict_early(self._job, self._last, now)
 
     def finish(self, now: float) -> None:
-        if self._had_agent and self._last is None:
+        if self._has_handed_over and self._last is None:
             self._job.abandon()
             return
         rendezvous, task = self.peers.rendezvous, self._plan.task
@@ -134,10 +149,12 @@ class CommandController:
     # The start of an attempt
 
     def _starts_attempt(self, process: TrackedProcess) -> bool:
-        if process.is_left_over or (self._had_agent and process.stage is Stage.STARTED):
+        if process.is_left_over or (self._has_handed_over and process.stage is Stage.STARTED):
             return False
         if process.has_joined or self.table.has_stepped(process):
             return True
+        if self._plan.is_watch and process.role and process.place.rank is not None:
+            return not self._attempts  # A server may never step, nor join a group.
         if self._attempts:  # The weaker signs below may come from the remains of a failed attempt.
             return False
         has_failed = process.has_failed and process.stage > Stage.STARTED
@@ -185,6 +202,10 @@ class CommandController:
 
     def _begin(self, key: JobKey, place: Placement, rank_map: RankMap) -> None:
         leads, rendezvous = place.node_rank == 0, self.peers.rendezvous
+        roles = {each.role for each in rank_map.ranks.values()}
+        if len(roles) == 1 and (role := roles.pop()):
+            exporter = self._job.exporter
+            exporter.identity.update({names.ROLE: exporter.masker.mask_now(role)})
         self._job.start(key, leads)
         exchange = rendezvous.exchange(place.attempt) if rendezvous else NoExchange()
         ranks = sorted(rank_map.ranks)

@@ -31,6 +31,7 @@ def observe_torch() -> None:
         patching.when_imported("torch.distributed.distributed_c10d", _observe_groups)
         patching.when_imported("torch.multiprocessing.spawn", _observe_spawn)
         patching.when_imported("torch.optim.optimizer", _observe_optimizers)
+        patching.when_imported("torch.nn.modules.module", _observe_models)
         agents = "torch.distributed.elastic.agent.server.local_elastic_agent"
         patching.when_imported(agents, _observe_agents)
 
@@ -82,6 +83,18 @@ def _observe_spawn(spawn: ModuleType) -> None:
 
 def _observe_optimizers(module: ModuleType) -> None:
     patching.observe(module.Optimizer, "__init__", lambda *_, **__: _client.on_optimizer())
+
+
+def _observe_models(module: ModuleType) -> None:
+    """A rollout worker or a server makes no optimizer. Only a process with a role is hooked."""
+    original = module.Module.__init__
+
+    def on_first_model(*args: Any, **kwargs: Any) -> None:
+        module.Module.__init__ = original  # The compiler could not trace through our wrapper.
+        _client.on_optimizer()
+
+    if launch.role():
+        patching.observe(module.Module, "__init__", on_first_model)
 
 
 def _observe_agents(module: ModuleType) -> None:

@@ -30,6 +30,7 @@ from rankscope._model.command import (
     Register,
     Stage,
     SupervisorReply,
+    WorldLeft,
 )
 from rankscope._model.command_parent import ParentEvent, Plan, SupervisorArguments
 from rankscope._supervisor.job import Job
@@ -165,14 +166,14 @@ class CommandSupervisor:
     def _handle_request(
         self, controller: CommandController, incoming: IncomingRequest
     ) -> Callable[[], None]:
-        request, order, job_id = incoming.request, None, None
+        request, order, job_id, is_ours = incoming.request, None, None, True
         descriptors: dict[int, int] = {}
         pipes: list[Pipe] = []
         match request:
             case Register():
-                controller.register(request, incoming.pid, time.monotonic())
+                is_ours = controller.register(request, incoming.pid, time.monotonic())
                 source = self._server.inbox(request.key).output
-                for number, inode in enumerate(request.streams, start=1):
+                for number, inode in enumerate(request.streams if is_ours else (), start=1):
                     if pipe := self._streams.add_beside(inode, source):
                         descriptors[number] = pipe.writer
                         pipes.append(pipe)
@@ -182,9 +183,12 @@ class CommandSupervisor:
                 order = controller.note_group_formed(request, time.monotonic())
             case LeaderLookedUp():
                 controller.peers.note_leader(request.address)
-            case AgentStarted():
-                job_id = controller.hand_over_to_agent(request.key)
-                # The agent gets the real console back, so that no line is exported twice.
+            case AgentStarted() | WorldLeft():
+                if isinstance(request, AgentStarted):
+                    job_id = controller.hand_over_to_agent(request.key)
+                else:
+                    controller.hand_over_to_own_watch(request.key)
+                # The process gets the real console back, so that no line is exported twice.
                 for number, inode in enumerate(request.streams, start=1):
                     if console := self._streams.console_behind(inode):
                         descriptors[number] = console
@@ -193,7 +197,7 @@ class CommandSupervisor:
         def send_reply() -> None:
             with incoming.line as line:
                 orders = [each for each in (controller.assignment_for(request.key), order) if each]
-                reply = SupervisorReply(orders, list(descriptors), job_id)
+                reply = SupervisorReply(orders, list(descriptors), job_id, not is_ours)
                 send_message(line, reply, list(descriptors.values()))
             for each in pipes:
                 each.close_writer()

@@ -19,6 +19,8 @@ COMMAND_VARIABLE = "_RANKSCOPE_COMMAND"
 ANCESTOR_VARIABLE = "_RANKSCOPE_ANCESTOR"
 # The folder that holds the job's journals, for a torchrun agent under the command.
 ROOT_VARIABLE = "_RANKSCOPE_ROOT"
+# The role that `rankscope exec` itself was given.
+OUTER_ROLE_VARIABLE = "_RANKSCOPE_OUTER_ROLE"
 
 _SUPERVISOR = os.path.join(os.path.dirname(__file__), "main.py")
 
@@ -56,6 +58,7 @@ def variables(plan: Plan, listener: socket.socket, collector_id: str) -> dict[st
     return {
         ASSIGNMENT_VARIABLE: json.dumps(assignment),
         ANCESTOR_VARIABLE: json.dumps(Ancestor(0, plan.place)),
+        OUTER_ROLE_VARIABLE: launch.role(),
         "RANKSCOPE_DIR": plan.journal,
         # Its real value comes later. It is added here, since adding a variable is not thread-safe.
         "TRACEPARENT": os.environ.get("TRACEPARENT", ""),

@@ -57,6 +57,7 @@ class ProcessTable:
         process.is_left_over = False
         process.spawned = request.spawned or process.spawned
         process.master = request.master or process.master
+        process.role = request.role
         if key not in rank_keys:  # Label its output with the likeliest rank in the meantime.
             rank = place.local_rank if place.rank is None and process.spawned else place.rank
             known = {names.RANK: rank, names.LOCAL_RANK: place.local_rank}

@@ -22,6 +22,7 @@ class TrackedProcess:
     spawned: int | None = None
     """How many processes the `mp.spawn` call that started this one has started."""
     master: str = ""
+    role: str = ""
     registered_at: float = 0.0
     formed_at: float | None = None
     """When its process group was formed."""

@@ -6,6 +6,7 @@ import select
 import socket
 import sys
 import threading
+import zlib
 from contextlib import AbstractContextManager, nullcontext, suppress
 from types import TracebackType
 from typing import Any
@@ -32,17 +33,51 @@ from rankscope._telemetry import runtime
 _START_S, _LAST_WAIT_S = 10.0, 6.0
 
 
-def watch() -> AbstractContextManager[None]:
+def watch(
+    *, role: str | None = None, rank: int | None = None, world_size: int | None = None
+) -> AbstractContextManager[None]:
     """Observe this process as `rankscope exec` would. If it already is, this does nothing.
 
     Call it from the thread that trains. The watch ends with that thread or the process, or,
     if the result is used in a `with` statement, with that block.
+
+    `role` says what the process does in a job that has several kinds. Workers of one role that
+    form no process group, such as Ray's actors, give `rank` and `world_size` to be compared.
     """
+    if (rank, world_size) != (None, None) and not (role and rank in range(world_size or 0)):
+        raise ValueError(
+            f"watch() needs a role, and a rank from 0 to below world_size, but got role={role!r}, "
+            f"rank={rank!r} and world_size={world_size!r}"
+        )
     with Guard("watching this worker"):
         assigned = identity.assignment()
         if not (settings.sdk_disabled() or (assigned and is_listening(assigned.address))):
-            return _WorkerWatch()
+            return _watch_as(role, Place(rank, 0, None, world_size) if world_size else None)
+        if role:
+            os.environ["RANKSCOPE_ROLE"] = role
     return nullcontext()
+
+
+def _watch_as(role: str | None, place: Place | None) -> "WorkerWatch":
+    if role:
+        os.environ["RANKSCOPE_ROLE"] = role
+    if not launch.scheduler_id() and (job := _ray_job()):
+        os.environ[launch.OUTER_JOB_VARIABLE] = job
+    if place:  # They meet in the journal's folder, under a name that stands in for an address.
+        return WorkerWatch(place, f"{launch.given_job_id() or launch.scheduler_id()}:{role}")
+    if launch.role() and _place() == Place():
+        return WorkerWatch(Place(0, 0, 0, 1))
+    return WorkerWatch()
+
+
+def _ray_job() -> str | None:
+    """Ray numbers its jobs from 1 in each cluster, so the cluster is a part of the id."""
+    ray = sys.modules.get("ray")
+    if not (ray and ray.is_initialized()):
+        return None
+    context = ray.get_runtime_context()
+    cluster = f"{context.gcs_address} {getattr(context, 'get_session_name', str)()}"
+    return f"ray-{zlib.crc32(cluster.encode()):08x}-{context.get_job_id()}"
 
 
 def _default_group() -> Any:
@@ -63,12 +98,15 @@ def _wait_for_message(link: socket.socket, timeout: float) -> bool:
     return bool(poller.poll(timeout * 1000) and link.recv(16))
 
 
-class _WorkerWatch(AbstractContextManager[None]):
-    def __init__(self) -> None:
-        place, thread = _place(), threading.current_thread()
+class WorkerWatch(AbstractContextManager[None]):
+    def __init__(self, own_place: Place | None = None, own_master: str = "") -> None:
+        """The arguments are for a rank of a world that the launcher does not know of."""
+        if own_place:
+            os.environ[launch.OWN_WORLD_VARIABLE] = "1"
+        place, thread = own_place or _place(), threading.current_thread()
         planned = plan.make(sys.orig_argv, identity.script_name(sys.argv[0]), place)
         host, port = store_address()
-        master = f"{host}:{port}" if host else planned.master
+        master = own_master or (f"{host}:{port}" if host else planned.master)
         planned = planned._replace(pid=os.getpid(), is_watch=True, master=master)
         planned = planned._replace(is_one_rank=launch.spawn_index() is not None)
         self._pid, self._ending = os.getpid(), threading.Lock()
@@ -88,13 +126,13 @@ class _WorkerWatch(AbstractContextManager[None]):
         assigned = identity.assignment()
         assert assigned
         process.on_exit.append(self._on_exit)  # Hooks run in reverse, so the worker's is first.
-        client = self._client = SupervisorClient(assigned, is_watch=True)
+        client = self._client = SupervisorClient(assigned, WorkerWatch, is_watch=True)
         worker.prepare(self._address)
         client.register(Stage.NUMBERED, place)
         identity.become("worker")
         runtime.apply(runtime.options())
         observe_torch()
-        if (group := _default_group()) is not None:
+        if not own_place and (group := _default_group()) is not None:
             client.on_joined(group)
         if process.training_thread:
             start_thread("watch", lambda: self._end_with(thread))

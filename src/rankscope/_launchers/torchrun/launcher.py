@@ -11,7 +11,7 @@ from torch.distributed.elastic.multiprocessing import LogsSpecs
 from rankscope._base import names
 from rankscope._base.errors import Guard
 from rankscope._base.interpreter import patching
-from rankscope._base.job import identity
+from rankscope._base.job import identity, launch
 from rankscope._base.masking import secrets
 from rankscope._base.settings import sdk_disabled
 from rankscope._export.journal.layout import new_run_directory, unique_label
@@ -87,7 +87,8 @@ def _attach(agent: Any, specs: Any, undo: ExitStack) -> ObservedAgent | None:
     if pipeline is None:
         return None
     undo.callback(pipeline.send_now)  # Python 3.12 cannot start the shipper's thread at exit.
-    known = {names.RUN_ID: spec.rdzv_handler.get_run_id(), names.ROLE: spec.role}
+    role = launch.role(spec.role) or spec.role
+    known = {names.RUN_ID: spec.rdzv_handler.get_run_id(), names.ROLE: role}
     if not (options.service_name or identity.service_named_in_environment()):
         known[names.SERVICE_NAME] = _service_name(spec)
     pipeline.describe_process(known)

@@ -17,9 +17,8 @@ from rankscope._model import codec
 from rankscope._model.parts.progress import Checkpoint, Checkpoints
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.training.numbers import StepNumbers
+from rankscope._telemetry import runtime
 
-INDEX = ".checkpoints"
-"""The folder, under a journal's root, that tells a later attempt the step of each saved file."""
 _MAX_KEPT, _MAX_FILES, _MAX_INDEXED, _MAX_SEARCHED = 8, 8, 128, 1_000
 
 
@@ -58,7 +57,7 @@ class _Index:
         if not ((assigned := identity.assignment()) and assigned.directory):
             return None
         name = hashlib.blake2b(os.fsencode(assigned.service_name), digest_size=8).hexdigest()
-        return Path(assigned.directory).parent / INDEX / name
+        return directories.root_of(assigned.directory) / directories.CHECKPOINT_INDEX / name
 
     def read(self) -> dict[str, int]:
         with suppress(OSError, ValueError, codec.Invalid):
@@ -216,6 +215,8 @@ class CheckpointProbe(Probe):
         )
         if is_new:
             self._call_at(self._count() + 1, self._look_again)
+            if pipeline := runtime.started():
+                pipeline.registry.record(names.CHECKPOINTS, "counter", 1, {}, "{checkpoint}")
         self._add_to_index(stamp, count)
 
     def _add_to_index(self, stamp: str, count: int) -> None:

@@ -11,7 +11,7 @@ from rankscope._model.codec import replace
 from rankscope._model.parts.progress import STRENGTHS, Numbering, Source, StepRange
 from rankscope._telemetry.pipeline import Pipeline
 
-_MAX_RANGES = 32
+_MAX_RANGES, _MAX_OFFSETS = 32, 8
 
 on_trainer_start: list[Callable[[int], None]] = []
 """When a framework's trainer starts, each is called with the number of its next step."""
@@ -27,8 +27,13 @@ class StepNumbers:
 
     def __init__(self) -> None:
         self.numbering = self._exported = Numbering()
-        self._given: tuple[int, int] | None = None
-        """The count and the number of the latest value that was put with `step=`."""
+        self._given_at, self._offsets = -1, set[int]()
+        """The latest count at which `step=` was given, and each such number less that count."""
+        self._steady: dict[int, int] = {}
+        """For each offset given at the count before, the count since which it has held."""
+        self._overruled = StepRange()
+        """The range that `step=` has replaced."""
+        self._without_given: StepRange | None = None
 
     @property
     def latest(self) -> StepRange:
@@ -36,7 +41,6 @@ class StepNumbers:
 
     def _set(self, new: StepRange) -> None:
         self.numbering = Numbering(self.numbering.continued(new).ranges[-_MAX_RANGES:])
-        self._given = None
 
     def resume(self, count: int, step: int, source: Source) -> None:
         """The job has restored a state, after which the step with this count has this number."""
@@ -63,17 +67,36 @@ class StepNumbers:
 
     def note_given(self, count: int, step: int) -> None:
         """Believe `step=` once it has advanced as the steps did. It may count epochs or tokens."""
-        latest, before = self.latest, self._given
-        if latest.source == "given" or count < latest.first_count:
+        if count != self._given_at:
+            before, self._given_at = self._given_at, count
+            self._steady = {each: self._steady.get(each, before) for each in self._offsets}
+            self._offsets = set()
+            # A count of epochs also advances by one, from an epoch's last step to the next.
+            start = self.latest.first_count
+            held = ((offset, max(since, start)) for offset, since in self._steady.items())
+            if steady := {offset: since for offset, since in held if before - since >= 2}:
+                self._judge_given(set(steady), steady[max(steady)], count - before)
+        if len(self._offsets) < _MAX_OFFSETS:
+            self._offsets.add(step - count)
+
+    def _judge_given(self, offsets: set[int], since: int, interval: int) -> None:
+        latest, offset = self.latest, max(offsets)
+        own = latest.first_step - latest.first_count
+        if latest is self._without_given:
             return
-        self._given = count, step
-        if not before or before[0] == count or step - before[1] != count - before[0]:
-            return
-        first = step - count + latest.first_count
-        # A number that starts again with each epoch must not overrule what a restored state said.
-        is_sure = latest.source != "checkpoint" or identity.is_restart()
-        if first >= (latest.first_step if is_sure else 0):
-            self._set(replace(latest, first_step=first, source="given"))
+        if latest.source != "given":
+            # A number that starts again with each epoch must not overrule a restored state.
+            is_sure = latest.source != "checkpoint" or identity.is_restart()
+            if latest.first_count + offset >= (latest.first_step if is_sure else 0):
+                self._overruled = latest
+                self._set(replace(latest, first_step=latest.first_count + offset, source="given"))
+        elif own not in offsets and since + offset > interval:
+            self._set(StepRange(since, since + offset, latest.trial, "given", time.time()))
+        elif own not in offsets and self._overruled.first_count == latest.first_count:
+            self._without_given = (
+                self._overruled
+            )  # It has started again: it counts within an epoch.
+            self._set(self._overruled)
 
     def export(self, pipeline: Pipeline, count: int) -> None:
         """Record the present step, and as an event the ranges that have changed."""

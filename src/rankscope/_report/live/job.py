@@ -3,15 +3,19 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import TypeVar
 
 from rankscope._base import names
+from rankscope._diagnosis.goodput import WallTime
 from rankscope._export.journal import layout, reader
 from rankscope._export.journal.layout import Category
 from rankscope._report.reading.moments import RecentMoments
 from rankscope._report.reading.processes import attempt_starts, resource_of
 from rankscope._report.reading.runs import Run, RunFolder
-from rankscope._report.report import Report, outline
+from rankscope._report.report import Report, build_report, outline
 
 T = TypeVar("T")
 
@@ -27,6 +31,7 @@ class LiveNode:
     def __init__(self, folder: RunFolder, writer: str) -> None:
         self.folder, self.gauges = folder, RecentMoments(writer)
         self.host, self.attempt, self.alive = "", -1, False
+        """Its launch's own number for the attempt."""
         self.ranks: list[int] = []
         self._writer, self._events = writer, reader.StreamReader()
 
@@ -39,6 +44,10 @@ class LiveNode:
             for start in attempt_starts(frames):
                 self.attempt, self.host, self.ranks = start.attempt, start.host, start.ranks
         return has_news or was_alive != self.alive
+
+    @property
+    def attempt_in_job(self) -> int:
+        return self.attempt + self.folder.first_attempt
 
     def gauge(self, name: str, subject: str | int | None = None) -> float | None:
         return self.gauges.now.value(name, subject)
@@ -74,7 +83,8 @@ class LiveJob:
         self._searched: set[str] = set()
         self._node_turns: deque[LiveNode] = deque()
         self._rank_turns: deque[int] = deque()
-        self._verdict_due = 0.0
+        self._verdict_due = self._account_due = 0.0
+        self._whole_time: WallTime | None = None
 
     @property
     def is_running(self) -> bool:
@@ -87,6 +97,26 @@ class LiveJob:
     @property
     def ranks(self) -> list[int]:
         return sorted(self.nodes or (r for attempt, r in self._workers if attempt == self.attempt))
+
+    @property
+    def wall_time(self) -> WallTime | None:
+        """The leader's gauges cover only its own launch, so a requeued job's is worked out here."""
+        if len(self.run.launch_ids) > 1:
+            if time.monotonic() >= self._account_due:
+                began, launches = (
+                    time.process_time(),
+                    groupby(self.run.folders, attrgetter("first_attempt")),
+                )
+                some = [folder for _, folders in launches for folder in islice(folders, 2)]
+                self._whole_time = build_report(
+                    None, replace(self.run, folders=some).processes()
+                ).time
+                self._account_due = time.monotonic() + (time.process_time() - began) / _VERDICT_LOAD
+            return self._whole_time
+        if not (leader := self.nodes.get(0)):
+            return None
+        spent = {name: leader.gauge(names.JOB_TIME, name) or 0.0 for name in names.TIME_CATEGORIES}
+        return WallTime(sum(spent.values()), leader.gauge(names.JOB_GOODPUT), spent)
 
     def worker(self, rank: int) -> LiveWorker | None:
         return self._workers.get((self.attempt, rank))
@@ -107,9 +137,11 @@ class LiveJob:
             began = time.process_time()
             self.report = outline(run)
             self._verdict_due = time.monotonic() + (time.process_time() - began) / _VERDICT_LOAD
-        attempts = [node.attempt for node in nodes] or [attempt for attempt, _ in self._workers]
+        attempts = [node.attempt_in_job for node in nodes] or [
+            attempt for attempt, _ in self._workers
+        ]
         self.attempt = max(attempts, default=0)
-        current = [node for node in nodes if node.attempt == self.attempt]
+        current = [node for node in nodes if node.attempt_in_job == self.attempt]
         self.nodes = {rank: node for node in current for rank in node.ranks}
         in_turn = _round_robin(self._node_turns, current, _NODES_AT_ONCE)
         for node in {*with_news, *in_turn, *filter(None, [self.nodes.get(0)])}:
@@ -138,7 +170,7 @@ class LiveJob:
             has_ended = not layout.writer_alive(folder.path, writer)
             resource = resource_of(folder.streams, writer)
             if resource.is_readable and resource.kind in ("worker", None):
-                place = (resource.attempt, resource.rank or 0)
+                place = (resource.attempt + folder.first_attempt, resource.rank or 0)
                 held, found = (
                     self._workers.get(place),
                     LiveWorker(folder.path, writer, resource.host),

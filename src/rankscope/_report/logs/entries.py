@@ -76,10 +76,13 @@ def _number(value: object) -> int | None:
 class LogDecoder:
     """Decodes the frames of one stream of one writer, in the order written."""
 
-    def __init__(self, category: Category, wanted: LogFilter) -> None:
-        self._category, self._wanted = category, wanted
+    def __init__(self, category: Category, wanted: LogFilter, first_attempt: int = 0) -> None:
+        self._category, self._wanted, self._first_attempt = category, wanted, first_attempt
         self._needle = wanted.needle if category is Category.LINES else b""
         self._last_finding = ""
+
+    def _in_job(self, attempt: int | None) -> int | None:
+        return None if attempt is None else attempt + self._first_attempt
 
     def may_match(self, frame: Frame) -> bool:
         return self._needle in frame.payload
@@ -94,7 +97,7 @@ class LogDecoder:
         if not messages:
             return
         facts, wanted = resource | plain_attributes(messages[0].attributes), self._wanted
-        attempt, rank = facts.get(names.ATTEMPT), facts.get(names.RANK)
+        attempt, rank = self._in_job(facts.get(names.ATTEMPT)), facts.get(names.RANK)
         if not wanted.admits(attempt, rank):
             return
         host, level = facts.get(names.HOST, ""), wanted.level or 0
@@ -124,7 +127,7 @@ class LogDecoder:
             attempt, rank = (
                 _number(facts.get(key, resource.get(key))) for key in (names.ATTEMPT, names.RANK)
             )
-            if not wanted.admits(attempt, rank):
+            if not wanted.admits(attempt := self._in_job(attempt), rank):
                 continue
             text = _text(name, body, facts)
             if not wanted.pattern or wanted.pattern.search(text):

@@ -33,14 +33,14 @@ class MergedLog:
         """Yield the new entries, except the last few seconds' priority, which `release` yields."""
         wants_lines = (self._wanted.level or 0) < ERROR
         found = {
-            (writer, category): segments
+            (writer, category): (segments, folder.first_attempt)
             for folder in run.folders
             for (writer, category), segments in folder.streams.items()
             if category.signal == "logs"
             and (wants_lines or category.priority >= Category.ERRORS.priority)
         }
         share = min(_READ_AHEAD_BYTES // max(len(found), 1), _MAX_READ_BYTES)
-        streams = [self._frames(stream, segments, share) for stream, segments in found.items()]
+        streams = [self._frames(stream, *place, share) for stream, place in found.items()]
         for time_ns, frame, decoder in heapq.merge(*streams, key=itemgetter(0)):
             yield from self.release(time_ns / 1e9 - WRITTEN_WITHIN_S)
             for entry in decoder.entries(frame):
@@ -48,10 +48,17 @@ class MergedLog:
                 self._characters += len(entry.text)
 
     def _frames(
-        self, stream: tuple[str, Category], segments: Sequence[Segment], share: int
+        self,
+        stream: tuple[str, Category],
+        segments: Sequence[Segment],
+        first_attempt: int,
+        share: int,
     ) -> Iterator[tuple[int, Frame, LogDecoder]]:
         if stream not in self._streams:
-            self._streams[stream] = (StreamReader(), LogDecoder(stream[1], self._wanted))
+            self._streams[stream] = (
+                StreamReader(),
+                LogDecoder(stream[1], self._wanted, first_attempt),
+            )
         reader, decoder = self._streams[stream]
         while frames := reader.read(segments, share):
             frames = list(filter(decoder.may_match, frames))

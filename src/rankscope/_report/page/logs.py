@@ -100,7 +100,10 @@ class LogExcerpts:
         self, process: Process, category: Category, until: float, most_bytes: float, most: Quota
     ) -> Iterator[LogRow]:
         taken: dict[tuple[int | None, int | None], int] = defaultdict(int)
-        wanting, decoder = set(process.ranks), LogDecoder(category, LogFilter())
+        wanting, decoder = (
+            set(process.ranks),
+            LogDecoder(category, LogFilter(), process.first_attempt),
+        )
         for frame in process.frames_before(category, until):
             rows: list[LogRow] = []
             for row in _rows(process, category, frame, decoder):
@@ -128,7 +131,7 @@ class LogExcerpts:
     def add_lifecycle(self, process: Process) -> None:
         """Add all lifecycle events, reading forwards so that the decoder can drop repeats."""
         category = Category.LIFECYCLE
-        decoder = LogDecoder(category, LogFilter())
+        decoder = LogDecoder(category, LogFilter(), process.first_attempt)
         for frame in process.frames(category):
             if frame.items == 1 and _EVIDENCE in frame.payload[:2000]:
                 continue  # Evidence is large and is not shown, so it is not decoded.

@@ -150,8 +150,9 @@ def attempt_starts(lifecycle: Iterable[Frame]) -> Iterator[AttemptStart]:
 class Process:
     """It reads only its last frames until more is asked for, as a job may have ten thousand."""
 
-    def __init__(self, directory: str, name: str, streams: Streams) -> None:
-        self.name, self.streams = name, streams
+    def __init__(self, directory: str, name: str, streams: Streams, first_attempt: int = 0) -> None:
+        """Each launch counts its attempts from 0. `first_attempt` is what the job adds to that."""
+        self.name, self.streams, self.first_attempt = name, streams, first_attempt
         self.alive = layout.writer_alive(directory, name)
         self.incomplete = layout.is_incomplete(directory, name)
         last = dict(_last_frames(streams, name, _WRITTEN_LAST))
@@ -159,7 +160,8 @@ class Process:
         times = {category: frame.time_ns for category, frame in last.items()}
         self.last_write_ns = max(times.values(), default=0)
         resource = _first_resource(sorted(last.items(), key=lambda each: -each[1].time_ns))
-        self.resource = resource if resource.is_readable else resource_of(streams, name)
+        resource = resource if resource.is_readable else resource_of(streams, name)
+        self.resource = resource._replace(attempt=resource.attempt + first_attempt)
         self.rank, self.is_agent = self.resource.rank, self.resource.is_agent
         has_newer_interim = times.get(Category.INTERIM, 0) > times.get(Category.METRICS, 0)
         self._snapshot_category = Category.INTERIM if has_newer_interim else Category.METRICS
@@ -225,4 +227,8 @@ class Process:
 
     def lifecycle(self) -> list[Record]:
         category, identity = Category.LIFECYCLE, self.resource.attributes
-        return [r for frame in self.frames(category) for r in records(category, frame, identity)]
+        found = [r for frame in self.frames(category) for r in records(category, frame, identity)]
+        for facts in (each.attributes for each in found if self.first_attempt):
+            if names.ATTEMPT in facts:
+                facts[names.ATTEMPT] += self.first_attempt
+        return found

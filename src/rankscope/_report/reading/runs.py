@@ -4,23 +4,29 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import NamedTuple
 
+from rankscope._base import names
 from rankscope._base.errors import warn_once
-from rankscope._export.journal import layout
+from rankscope._export.journal import layout, reader
 from rankscope._export.journal.frames import NewerFormat
 from rankscope._export.journal.layout import Category, Segment, Streams
-from rankscope._report.reading import reruns
+from rankscope._report.reading import launches, reruns
 from rankscope._report.reading.directories import JournalFinder, NoJournal
+from rankscope._report.reading.launches import Launch, Origin, World
 from rankscope._report.reading.processes import (
     Process,
+    attempt_starts,
     first_write,
     last_write,
     resource_of,
     without_gc,
 )
 from rankscope._report.reading.reruns import Lifetime, RankHolder
+
+_NODES_SEARCHED = 4
 
 
 class RunFolder(NamedTuple):
@@ -32,6 +38,8 @@ class RunFolder(NamedTuple):
     """The supervisors. There are none if the library was used without a launcher of ours."""
     holders: Mapping[str, RankHolder] = {}
     """By writer, where there is no supervisor."""
+    first_attempt: int = 0
+    """How many attempts the job had made before the launch that wrote here."""
 
     @property
     def writers(self) -> list[str]:
@@ -57,6 +65,25 @@ class Run:
     folders: list[RunFolder] = field(default_factory=list)
     is_stub: bool = False
     """It has only the few lines that `rankscope exec` writes before a torchrun agent takes over."""
+    origin: Origin = field(default_factory=Origin)
+    launch_ids: Sequence[str] = ()
+    """If it has been joined from several launches, the job id that each of them recorded."""
+    beside: Sequence["Run"] = ()
+    """The job's other worlds. Each has a role, and ranks and attempts of its own."""
+
+    @property
+    def worlds(self) -> list["Run"]:
+        return [replace(self, beside=()), *self.beside]
+
+    @property
+    def all_folders(self) -> list[RunFolder]:
+        return [folder for world in (self, *self.beside) for folder in world.folders]
+
+    @property
+    def ids(self) -> set[str]:
+        """Every id by which a user may ask for it."""
+        own = {self.job_id or "", self.origin.name, self.origin.scheduler_id, *self.launch_ids}
+        return own.union(*(world.ids for world in self.beside)) - {""}
 
     @property
     def name(self) -> str:
@@ -64,14 +91,22 @@ class Run:
 
     @property
     def directories(self) -> list[str]:
-        return list(dict.fromkeys(folder.path for folder in self.folders))
+        return list(dict.fromkeys(folder.path for folder in self.all_folders))
+
+    @property
+    def latest_start(self) -> float:
+        """A job that has just been requeued is newer than one that began while it waited."""
+        if len(self.launch_ids) < 2:
+            return self.started_at
+        last = self.folders[-1]
+        return max([self.started_at, *(first_write(last.streams, w) for w in last.agents)])
 
     @property
     def is_watched(self) -> bool:
         return any(folder.agents for folder in self.folders)
 
     def segments(self) -> Iterator[Segment]:
-        return (s for folder in self.folders for found in folder.streams.values() for s in found)
+        return (s for each in self.all_folders for found in each.streams.values() for s in found)
 
     def last_record_at(self) -> float:
         return max((last_write(f.streams, w) for f in self.folders for w in f.writers), default=0.0)
@@ -87,7 +122,7 @@ class Run:
     def is_alive(self) -> bool:
         return any(
             layout.writer_alive(folder.path, writer)
-            for folder in self.folders
+            for folder in self.all_folders
             for writer in (*folder.agents, *folder.writers)
         )
 
@@ -95,7 +130,7 @@ class Run:
     def processes(self, workers: bool = True) -> list[Process]:
         """Return all readable processes, or without `workers` only the supervisors."""
         found = {
-            writer: Process(folder.path, writer, folder.streams)
+            writer: Process(folder.path, writer, folder.streams, folder.first_attempt)
             for folder in self.folders
             for writer in (folder.writers if workers else folder.agents)
         }
@@ -109,7 +144,8 @@ def _runs_in(path: str, streams: Streams) -> list[Run]:
     if len(job_ids := {known[agent].job_id for agent in agents}) == 1:
         # A supervisor has a directory to itself, so its workers need not be read.
         started_at = min(first_write(streams, agent) for agent in agents)
-        return [Run(job_ids.pop(), started_at, [RunFolder(path, streams, agents)])]
+        folder, origin = RunFolder(path, streams, agents), Origin.of(known[agents[0]].attributes)
+        return [Run(job_ids.pop(), started_at, [folder], origin=origin)]
     writers = {writer for writer, _ in streams}
     resources = {writer: known.get(writer) or resource_of(streams, writer) for writer in writers}
     named = {resource.job_id for resource in resources.values()} - {None}
@@ -128,7 +164,8 @@ def _runs_in(path: str, streams: Streams) -> list[Run]:
         is_stub = not folder.agents and all(
             resources[writer].is_agent and not layout.writer_alive(path, writer) for writer in own
         )
-        found.append(Run(job_id, started_at, [folder], is_stub))
+        origin = Origin.of(resources[folder.agents[0]].attributes if folder.agents else {})
+        found.append(Run(job_id, started_at, [folder], is_stub, origin))
     return found
 
 
@@ -140,7 +177,45 @@ def _join_nodes(parts: Iterable[Run]) -> list[Run]:
         run.folders += part.folders
         run.started_at = min(run.started_at, part.started_at)
         run.is_stub &= part.is_stub
+        run.origin = max(
+            run.origin, part.origin
+        )  # Nodes may differ in role, and start in any order.
     return list(runs.values())
+
+
+def _launch(run: Run) -> Launch:
+    agents = run.processes(workers=False)
+    starts = (attempt_starts(agent.frames(Category.LIFECYCLE)) for agent in agents)
+    attempts = max((start.attempt + 1 for each in starts for start in each), default=0)
+    commands = (r.attributes.get(names.COMMAND) for agent in agents[:1] for r in agent.lifecycle())
+    # A worker records its versions at its optimizer's first step.
+    frames = (
+        frame
+        for folder in run.folders[:_NODES_SEARCHED]
+        for (writer, category), segments in folder.streams.items()
+        if category is Category.LIFECYCLE and writer not in folder.agents
+        for frame in reader.read_frames(segments[0])
+    )
+    return Launch(
+        run.name,
+        run.origin,
+        run.started_at,
+        math.inf if any(agent.alive for agent in agents) else run.last_record_at(),
+        next(filter(None, commands), ""),
+        attempts,
+        any(names.WORKER_VERSIONS.encode() in frame.payload for frame in frames),
+    )
+
+
+def _world(launched: World, runs: Mapping[str, Run]) -> Run:
+    ids = [launch.job_id for launch in launched]
+    firsts = accumulate((launch.attempts for launch in launched), initial=0)
+    folders = [
+        folder._replace(first_attempt=first)
+        for job_id, first in zip(ids, firsts, strict=False)
+        for folder in runs[job_id].folders
+    ]
+    return replace(runs[ids[0]], folders=folders, launch_ids=ids)
 
 
 class RunFinder:
@@ -150,6 +225,7 @@ class RunFinder:
         self._journals = JournalFinder(roots)
         self._parts: dict[str, tuple[Streams, list[Run]]] = {}
         self._lifetimes: dict[str, Lifetime] = {}
+        self._launches: dict[tuple[str, int], Launch] = {}
 
     def find(self) -> list[Run]:
         """Return the runs, oldest first. A node with no job id yet is a run of its own."""
@@ -167,8 +243,35 @@ class RunFinder:
         if refused:
             warn_once(f"leaving out a run: {refused}", key="newer format")
         jobs = _join_nodes(part for _, parts in self._parts.values() for part in parts)
-        runs = (run for job in jobs for run in self._split_reruns(job))
-        return sorted(runs, key=lambda run: run.started_at)
+        by_job: dict[str, list[Run]] = {}
+        for run in (run for job in jobs for run in self._split_reruns(job)):
+            by_job.setdefault(run.origin.job if run.job_id else "", []).append(run)
+        runs = by_job.pop("", []) + [run for each in by_job.values() for run in self._joined(each)]
+        return sorted(runs, key=lambda run: run.latest_start)
+
+    def _joined(self, runs: Sequence[Run]) -> list[Run]:
+        """Join the launches of one scheduler's job, or of one id that the user gave."""
+        origin = runs[0].origin
+        if len(runs) == 1:
+            return [
+                replace(runs[0], job_id=origin.name or runs[0].job_id, launch_ids=[runs[0].name])
+            ]
+        by_id, found = {run.name: run for run in runs}, []
+        for worlds in launches.jobs(map(self._launch_of, runs)):
+            first, *others = (_world(world, by_id) for world in worlds)
+            found.append(replace(first, beside=others))
+        # If the scheduler's job holds several runs, its id goes to the one with the most launches.
+        main = max(found, key=lambda run: (len(run.ids), run.started_at))
+        if origin.name or main.beside or len(main.launch_ids) > 1:
+            for world in (main, *main.beside):
+                world.job_id = origin.job
+        return found
+
+    def _launch_of(self, run: Run) -> Launch:
+        key = run.name, len(run.folders)
+        if key not in self._launches or self._launches[key].ended_at == math.inf:
+            self._launches[key] = _launch(run)
+        return self._launches[key]
 
     def _split_reruns(self, job: Run) -> list[Run]:
         """The newest run keeps the job's id. Earlier ones get a suffix from a writer's name."""
@@ -201,7 +304,7 @@ class RunFinder:
             each
             for each in self.find()
             if (each.job_id and each.job_id == run.job_id and each.is_watched)
-            or any(writers.intersection(f.agents or f.writers) for f in each.folders)
+            or any(writers.intersection(f.agents or f.writers) for f in each.all_folders)
         ]
         if not same:
             raise NoJournal(f"the journal of job {run.name} has been removed")
@@ -217,4 +320,4 @@ def newest(runs: Sequence[Run]) -> Run:
         return (named or real)[-1]
     parts = [*(run for run in named[-1:] if run.is_alive()), *waiting]
     folders = [folder for run in parts for folder in run.folders]
-    return Run(parts[0].job_id, parts[0].started_at, folders)
+    return replace(parts[0], folders=folders)

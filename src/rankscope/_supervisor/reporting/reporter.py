@@ -192,6 +192,8 @@ class AttemptReporter:
         if place.node_rank == 0:
             name = f"attempt {place.attempt} {verdict.status}"
             self._finish_span(name, self.ref, facts, body if failed else None, event)
+        if verdict.status == "succeeded":
+            self._time_spent.note_success(place.attempt)
         self.verdict = verdict
 
 

@@ -12,6 +12,10 @@ class TimeSpent:
         self._timeline, self._started_at = timeline, time.time()
         self._attempts: dict[int, goodput.AttemptTime] = {}
 
+    def note_success(self, attempt: int) -> None:
+        if attempt in self._attempts:
+            self._attempts[attempt] = self._attempts[attempt]._replace(has_succeeded=True)
+
     def show(self, attempt: int, so_far: goodput.AttemptTime) -> None:
         self._attempts[attempt] = so_far
         attempts = [each for _, each in sorted(self._attempts.copy().items())]

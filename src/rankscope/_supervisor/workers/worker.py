@@ -103,6 +103,10 @@ class WatchedWorker:
         self._stack_requested = False
         self._fetched = _Fetched()
 
+    @property
+    def inbox(self) -> Inbox:
+        return self._inbox
+
     def attach(self, processes: Processes, now: float) -> None:
         self.processes = processes
         self._heard_at = self._moved_at = self._trained_at = now
