@@ -131,7 +131,10 @@ def test_a_batch_with_no_labels_is_told_of_and_hides_no_later_divergence():
 
     assert always_said(script, diverges(10)) == [
         ("the loss became nan at step 10 on rank 1 on host a, and later on rank 0" + FORWARD, [1]),
-        ("the loss became nan at step 3 on rank 0 on host a; it was finite again at step 4", [0]),
+        (
+            "the loss became nan at step 3 on rank 0 on host a; it began in the forward pass; it was finite again at step 4",
+            [0],
+        ),
     ]
 
 

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 _MAX_NODES = 50_000
-_COLLECTIVE = re.compile(
-    r"all_?to_?all|all_?gather|all_?reduce|reduce_?scatter|^i?(send|recv)|batch_isend|^ring"
-    r"|^redistribute|parallel|dispatch",
-    re.IGNORECASE,
-)
+_COLLECTIVE = "all_?to_?all|all_?gather|all_?reduce|reduce_?scatter|^i?(send|recv)|batch_isend"
+_CALL = re.compile(_COLLECTIVE)
+_CLASS = re.compile(f"{_COLLECTIVE}|^ring|^redistribute|parallel|dispatch", re.IGNORECASE)
+_DATA_PARALLEL_CLASSES = ("SyncBatchNorm", "DDPSink")
 
 
 def nodes(roots: Sequence[Any]) -> Iterator[Any]:
@@ -33,9 +32,9 @@ def splits_work(roots: Sequence[Any]) -> bool:
         function = getattr(kind, "_forward_cls", None)  # Set for an `autograd.Function`.
         passes = [getattr(function, name, None) for name in ("forward", "backward")]
         calls = [name for each in passes for name in getattr(_code(each), "co_names", ())]
-        if "SyncBatchNorm" not in kind.__name__ and any(
-            _COLLECTIVE.search(name) for name in (kind.__name__.lstrip("_"), *calls)
-        ):
+        name = kind.__name__.lstrip("_")
+        talks = _CLASS.search(name) or any(map(_CALL.search, calls))
+        if talks and not name.startswith(_DATA_PARALLEL_CLASSES):
             return True
     return False
 
