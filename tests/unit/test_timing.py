@@ -19,7 +19,8 @@ from rankscope._model.evidence import Evidence, Rank
 from rankscope._model.parts import Parts
 from rankscope._model.parts.gpu import Gpu
 from rankscope._model.parts.timing import Timing
-from rankscope._probes.timing import probe, tracker
+from rankscope._probes.timing import tracker
+from rankscope._probes.timing.clock import StepClock
 from rankscope._probes.timing.gaps import Gaps, computes_loss
 from rankscope._probes.timing.pace import SampledTotals
 from rankscope._probes.timing.split import StepSplitter
@@ -128,7 +129,7 @@ def test_phases_add_up_to_each_step_however_the_marks_arrive(stays, at_once):
 class SimulatedRank:
     def __init__(self, number, job):
         self.number, self.queue, self.counters = number, deque([job.now, END]), Counter()
-        self.clock = probe._Clock(self.queue, lambda: self.read(job.now), StepSplitter())
+        self.clock = StepClock(self.queue, lambda: self.read(job.now), StepSplitter())
         self.clock._yield_gil, self.parts, self.upstream = bool, [], None
 
     def read(self, now):

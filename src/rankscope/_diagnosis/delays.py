@@ -100,14 +100,19 @@ class Delay(NamedTuple):
     def applied_to(self, finding: Finding, rank: Rank) -> Finding:
         """The finding with this delay's period and cost. With no optimizer, it gets no steps."""
         first, has_steps = self.tally.first_step, bool(rank.steps)
+        last = round(first + self.steps) - 1
         return replace(
             finding,
             began_at=self.tally.began_at,
             ended_at=self.ended_at,
-            step=round(first) if has_steps else None,
-            last_step=round(first + self.steps) - 1 if has_steps and self.ended_at else None,
+            step=rank.step_number(round(first)) if has_steps else None,
+            last_step=rank.step_number(last) if has_steps and self.ended_at else None,
             cost_s=self.cost_s,
         )
+
+
+def is_of_earlier_trial(finding: Finding, rank: Rank) -> bool:
+    return (finding.trial or 0) != rank.trial
 
 
 def trace_back(history: History, baseline: Baseline, lag_s: float, gap_s: float) -> Tally | None:

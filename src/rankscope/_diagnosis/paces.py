@@ -6,7 +6,7 @@ so it does not matter how far apart the hosts' clocks are.
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from statistics import fmean, median, median_low, stdev
 from typing import NamedTuple
 
@@ -101,6 +101,11 @@ def _between_passes_s(pace: RankPace) -> float:
     return data + optimizer + other
 
 
+def steps_done(rank: Rank) -> int:
+    """Its optimizer's steps, or else the iterations of its loop."""
+    return rank.steps or (timing.iterations if (timing := rank.part(Timing)) else 0)
+
+
 def latest_own_s(rank: Rank) -> float | None:
     history = History.of(rank)
     return history.recent_own_s() if history else None
@@ -125,8 +130,10 @@ def in_lockstep(paces: Sequence[RankPace]) -> list[list[RankPace]]:
 def late_ranks(evidence: Evidence) -> list[Late]:
     """Worst first. If a rank is late at several window lengths, the first steady result counts."""
     found: dict[int, Late] = {}
+    roles = [{rank.rank for rank, _ in role} for role in evidence.by_role(Timing)]
     for scale, paces in evidence.derive(scales).items():
-        for group in in_lockstep(paces):
+        alike = ([pace for pace in paces if pace.rank.rank in role] for role in roles)
+        for group in chain.from_iterable(map(in_lockstep, alike)):
             for late in (*_late(group, scale, MIN_WINDOWS), *_late(group, scale, 0)):
                 known = found.get(late.pace.rank.rank)
                 if known is None or late.is_steady > known.is_steady:

@@ -21,6 +21,11 @@ from typing import Any, NamedTuple, TypeVar
 _T = TypeVar("_T")
 _ONE_CALL = ((),)
 _CODE = attrgetter("f_code")
+_NAME = "co_qualname" if sys.version_info >= (3, 11) else "co_name"
+_PLACE = attrgetter("f_code.co_filename", f"f_code.{_NAME}", "f_lineno")
+
+Place = tuple[str, str, int | None]
+"""A frame's file, function and line."""
 
 
 class FrameSnapshot(NamedTuple):
@@ -59,6 +64,11 @@ def stack(thread: int) -> list[FrameSnapshot]:
     return list(
         starmap(FrameSnapshot, _at_once(map(attrgetter(*FrameSnapshot._fields), _outward(thread))))
     )
+
+
+def places(thread: int) -> list[Place]:
+    """Like `stack`, but it holds no code object, and is quicker to make and to hash."""
+    return _at_once(map(_PLACE, _outward(thread)))
 
 
 def locals_in(thread: int, code: CodeType, name: str, convert: Callable[[Any], _T]) -> list[_T]:

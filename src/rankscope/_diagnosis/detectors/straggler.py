@@ -8,17 +8,20 @@ from typing import NamedTuple
 
 from rankscope._base import names
 from rankscope._base.text import plural, seconds
-from rankscope._diagnosis import delays
+from rankscope._diagnosis import delays, hotspots
 from rankscope._diagnosis.delays import Baseline, Delay, History
 from rankscope._diagnosis.paces import MIN_WINDOWS, Late, late_ranks
 from rankscope._model.codec import replace
 from rankscope._model.evidence import Evidence, Rank
 from rankscope._model.finding import FaultCategory, Finding
 from rankscope._model.parts.gpu import Gpu
+from rankscope._model.parts.hotspots import Hotspot, RecentHotspots
+from rankscope._model.parts.throughput import BatchSize
 from rankscope._model.parts.timing import Comparison, Straggling, Stretch
 
 _MAX_STRAGGLERS = 8
 _SLOWER_CLOCK = 0.95
+_MORE_DATA, _LEAST_BATCHES = 1.1, 4
 
 
 class _Cause(NamedTuple):
@@ -42,6 +45,11 @@ _CAUSES = {
         "while it waits for a CPU",
         "Look for other work on its host, and at its CPU limit and affinity.",
         "resource",
+    ),
+    "larger_batches": _Cause(
+        "because it has {}",
+        "Balance the batches across ranks: group samples by length, or pack them to one size.",
+        "code",
     ),
     "function": _Cause("in {}", "Compare what that function is given there and on other ranks."),
     "data": _Cause("in loading data", "Compare its shard and its storage with the others'."),
@@ -89,13 +97,12 @@ def _finding(late: Late) -> Finding | None:
     if not (tally := delays.trace_back(own, baseline, late.gain_s, comparison.patience_s)):
         return None
     details = replace(_explain(late), comparison=comparison)
-    cause = _CAUSES[details.cause]
     found = Finding(
         "straggler",
         "warning",
         "",
-        f"Other ranks wait for it. {cause.advice}",
-        cause.category,
+        "",
+        _CAUSES[details.cause].category,
         [pace.rank.rank],
         certain=True,
         key=str(pace.rank.rank),
@@ -109,6 +116,8 @@ def _followed(finding: Finding, evidence: Evidence, late: Late | None) -> Findin
     if not (known and known.tally and (comparison := known.comparison)):
         return finding
     pair = evidence.pick((finding.ranks[0], comparison.peer))
+    if pair and delays.is_of_earlier_trial(finding, pair[0]):
+        return None
     histories = list(filter(None, map(History.of, pair)))
     if len(histories) < 2:
         return finding  # There is no news of one of the two.
@@ -117,6 +126,8 @@ def _followed(finding: Finding, evidence: Evidence, late: Late | None) -> Findin
     on_time_s = own.last_step_at - finding.ended_at if finding.ended_at and delay.ended_at else 0.0
     if on_time_s >= comparison.patience_s and not (late or evidence.final):
         return None
+    if late and not known.hotspot:  # There may have been too few samples at first.
+        known = replace(known, hotspot=_hotspot(late, known.cause))
     return _measured(finding, known, pair[0], delay)
 
 
@@ -125,7 +136,11 @@ def _measured(finding: Finding, known: Straggling, rank: Rank, delay: Delay) -> 
     share = delay.lag_s / (delay.lag_s + known.comparison.usual_step_s)
     details = replace(known, lag_s=delay.lag_s, share=share, cost_s=delay.cost_s, tally=delay.tally)
     measured = delay.applied_to(replace(finding, details=details), rank)
-    return replace(measured, summary=_summary(rank, measured, details))
+    advice = _CAUSES[details.cause].advice
+    if details.hotspot and details.cause in ("other", "phase", "unknown"):
+        advice = "Find why that line takes longer there than on the other ranks."
+    summary = _summary(rank, measured, details)
+    return replace(measured, summary=summary, advice=f"Other ranks wait for it. {advice}")
 
 
 def _summary(rank: Rank, finding: Finding, details: Straggling) -> str:
@@ -135,6 +150,8 @@ def _summary(rank: Rank, finding: Finding, details: Straggling) -> str:
     else:
         when = f" from step {finding.step:,} on" if finding.step else ""
     words = _CAUSES[details.cause].words.format(details.detail)
+    if details.hotspot:
+        words = ", ".join(filter(None, (words, f"at {details.hotspot.place}")))
     why = f", and {loses} the time {words}" if words else ""
     others = details.late_ranks - 1
     who = f"With {plural(others, 'other late rank')}, it" if others else "It"
@@ -169,13 +186,41 @@ def _explain(late: Late) -> Straggling:
         cause = "garbage_collection"
     elif excess(lambda stretch: stretch.cpu_wait_s) >= half:
         cause = "cpu"
+    elif more := _larger_batches(late, half):
+        cause, detail = "larger_batches", more
     elif function:
         cause, detail = "function", function
     elif phase:
         cause, detail = phase if phase in _CAUSES else "phase", phase
-    return Straggling(
+    found = Straggling(
         late.gain_s, function, phase, cause, detail, share=0.0, cost_s=0.0, late_ranks=late.together
     )
+    return replace(found, hotspot=_hotspot(late, cause))
+
+
+def _hotspot(late: Late, cause: str) -> Hotspot | None:
+    """A slow GPU or a busy CPU holds up whichever line happens to run."""
+    own, *parts = (pace.rank.part(RecentHotspots) for pace in (late.pace, *late.peers))
+    if not own or cause in ("gpu_throttled", "cpu"):
+        return None
+    step_s, peers = late.pace.stretch.period_s, [part.now for part in parts if part]
+    peers_step_s = median(peer.stretch.period_s for peer in late.peers)
+    return hotspots.grown(own.now, step_s, peers, peers_step_s, late.gain_s)
+
+
+def _larger_batches(late: Late, least_s: float) -> str:
+    """In words, if at its peers' speed its extra tokens or samples would take so much longer."""
+    own, *parts = (pace.rank.part(BatchSize) for pace in (late.pace, *late.peers))
+    peers_s = median(peer.mean_own_s for peer in late.peers)
+    for unit in ("tokens", "samples") if own and own.steps >= _LEAST_BATCHES else ():
+        amounts = [amount for part in parts if (amount := getattr(part, unit, None))]
+        if (amount := getattr(own, unit)) and amounts:
+            usual = median(amounts)
+            is_more = (
+                amount >= _MORE_DATA * max(amounts) and peers_s * (amount / usual - 1) >= least_s
+            )
+            return f"more {unit}: {amount:,.0f} a step against {usual:,.0f}" if is_more else ""
+    return ""
 
 
 def _throttled(late: Late) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rankscope._model.codec import Struct
 from rankscope._model.finding import Details, Subject
 from rankscope._model.parts import Part
+from rankscope._model.parts.hotspots import Hotspot
 
 
 class PhaseTimes(NamedTuple):
@@ -139,6 +140,8 @@ class Straggling(Details):
     late_ranks: int
     comparison: Comparison | None = None
     tally: Tally | None = None
+    hotspot: Hotspot | None = None
+    """The line that takes longer on this rank than on its peers."""
 
     def subject(self) -> Subject:
         return Subject("own_time", self.function, self.phase)
@@ -151,6 +154,12 @@ class SlowInput(Details):
     measured_on: int | None = None
     """The rank that was slowest when this was noticed."""
     tally: Tally | None = None
+    hotspot: Hotspot | None = None
+    """The line of the loader's that takes most of that time."""
+    restarts: int | None = None
+    """Set if the time goes to starting the loader's workers again: how often that has happened."""
+    restart_s: float | None = None
+    """What each of those costs."""
 
     def subject(self) -> Subject:
         return Subject("data_time")
@@ -161,6 +170,8 @@ class Slowdown(Details):
     step_s: float
     best_step_s: float
     phase: str
+    hotspot: Hotspot | None = None
+    """The line that takes longer than it did."""
 
     def subject(self) -> Subject:
         return Subject("step_time", phase=self.phase)

@@ -90,6 +90,7 @@ class BackwardHooks:
             if prof.compiling():
                 return original(*args, **kwargs)
             current.calls += 1
+            current.backward_passes += 1
             outer = current.enter(BACKWARD) if self._is_timed else None
             if not self._depth and kwargs.get("accumulate_grad"):
                 roots = args[0] if args else kwargs.get("tensors", ())

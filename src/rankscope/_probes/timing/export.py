@@ -15,6 +15,7 @@ from rankscope._telemetry.registry import Feed
 _SAMPLE_EVERY_S = 30.0
 _SLOW_FACTOR, _MIN_EXCESS_S = 2, 0.05
 _MAX_CHILDREN = 32
+_OF_STEPS = (names.STEPS, names.TRAINING_TIME, names.SAMPLES, names.TOKENS)
 _NAMES = {
     "host": (names.PHASE_DURATION, names.WAITING_DURATION),
     "device": (names.PHASE_DEVICE_DURATION, names.WAITING_DEVICE_DURATION),
@@ -32,7 +33,7 @@ class StepExport:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._feeds: dict[tuple[str, str], Feed] = {}
-        self._totals: dict[str, float] = {}
+        self._totals: dict[tuple[str, str], float] = {}
         self._next_span = {"periodic": 0.0, "slow": 0.0}
 
     def _extend(self, name: str, values: Sequence[float], phase: str = "") -> None:
@@ -45,16 +46,34 @@ class StepExport:
 
     def totals(self, first_at: float, steps: int, training_s: float, checkpoint_s: float) -> None:
         registry = self._pipeline.registry
-        if not self._totals:  # Reports read the counter's start time as the end of start-up.
+        # Reports read the counter's start time as the end of start-up.
+        if (names.STEPS, "") not in self._totals:
             registry.series(names.STEPS, "counter", "{step}", {}).restart(int(first_at * 1e9))
-        for name, unit, total in (
-            (names.STEPS, "{step}", steps),
-            (names.TRAINING_TIME, "s", training_s),
-            (names.CHECKPOINT_TIME, "s", checkpoint_s),
-        ):
-            if (added := total - self._totals.get(name, 0)) > 0:
-                registry.record(name, "counter", added, {}, unit)
-                self._totals[name] = total
+        self.total(names.STEPS, "{step}", steps)
+        self.total(names.TRAINING_TIME, "s", training_s)
+        self.total(names.CHECKPOINT_TIME, "s", checkpoint_s)
+
+    def total(self, name: str, unit: str, total: float, category: str = "") -> None:
+        """Bring a counter up to a running total."""
+        if (added := total - self._totals.get((name, category), 0)) > 0:
+            labels = {names.TIME_CATEGORY: category} if category else {}
+            self._pipeline.registry.record(name, "counter", added, labels, unit)
+            self._totals[name, category] = total
+
+    def gauge(self, name: str, value: float) -> None:
+        if value != self._totals.get((name, "")):
+            self._pipeline.registry.record(name, "gauge", value, {})
+            self._totals[name, ""] = value
+
+    def restart(self) -> None:
+        """Training has begun. The iterations that came before it were a part of the start-up."""
+        registry, now_ns = self._pipeline.registry, time.time_ns()
+        for feed in self._feeds.values():
+            feed.pending.clear()
+            feed.series[0].restart(now_ns)
+        for name in _OF_STEPS:
+            if self._totals.pop((name, ""), None):
+                registry.series(name, "counter", "", {}).restart(now_ns)
 
     def durations(self, group: StepGroup) -> None:
         self._extend(names.STEP_DURATION, group.seconds)

@@ -55,13 +55,14 @@ class ForwardHooks:
     def __init__(self) -> None:
         self.in_compiled_function = False
         """Whether the job has been seen in a compiled function, which hides its modules' calls."""
-        self._classes: set[type] = set()
+        self._classes: dict[type, Any] = {}
+        """Each class that is wrapped, with the `__call__` that it had of its own."""
         self._inner_classes: list[type] = []
         for module in _KNOWN:
             patching.when_imported(module, self._wrap_known)
 
     def _wrap_known(self, module: ModuleType) -> None:
-        self._wrap(cls := getattr(module, _KNOWN[module.__name__]))
+        self.wrap(cls := getattr(module, _KNOWN[module.__name__]))
         if cls.__name__ == "DistributedDataParallel":
             patching.observe(cls, "__init__", after=self._note_inner_class)
 
@@ -75,15 +76,21 @@ class ForwardHooks:
         """
         has_compiled = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
         while self._inner_classes and not has_compiled:  # Wrapping could cause a recompilation.
-            self._wrap(self._inner_classes.pop())
+            self.wrap(self._inner_classes.pop())
 
-    def _wrap(self, cls: Any) -> bool:
+    def wrap(self, cls: Any) -> bool:
         is_plain = isinstance(vars(cls).get("__call__", _timed_call), type(_timed_call))
         if cls in self._classes or len(self._classes) >= _MAX_CLASSES or not is_plain:
             return False
-        self._classes.add(cls)
+        self._classes[cls] = vars(cls).get("__call__")
         cls.__call__ = _timed_call(cls)
         return True
+
+    def unwrap(self, cls: Any) -> None:
+        if own := self._classes.pop(cls):
+            cls.__call__ = own
+        else:
+            del cls.__call__
 
     def inspect_stack(self, thread: int, outermost_first: Sequence[frames.FrameSnapshot]) -> bool:
         """Wrap the outermost module on a stack that is in no phase. True if that module is new."""
@@ -94,7 +101,7 @@ class ForwardHooks:
             if code is call:
                 classes = frames.locals_in(thread, code, "self", type)
                 is_same = frames.stack(thread)[::-1][: at + 1] == outermost_first[: at + 1]
-                return is_same and bool(classes) and self._wrap(classes[-1])
+                return is_same and bool(classes) and self.wrap(classes[-1])
             if "/torch/_dynamo/" in code.co_filename and "disable" not in code.co_name:
                 self.in_compiled_function |= "compile" in code.co_name or code.co_name == "_fn"
                 return False

@@ -164,6 +164,13 @@ class RecentSteps:
         self._all_steps = 1  # The first step has no duration, and is never added.
         self._elapsed_s = self._stepped_at = 0.0
 
+    def afresh(self) -> "RecentSteps":
+        """For a new trial, whose steps are not compared with the earlier ones. Totals go on."""
+        new = RecentSteps(self._read)
+        new.steps, new.own_s = self.steps, self.own_s
+        new._all_steps, new._elapsed_s = self._all_steps, self._elapsed_s
+        return new
+
     def _totals(self) -> StepTotals:
         return StepTotals(self._all_steps, round(self._elapsed_s, 2), round(self.own_s, 5))
 

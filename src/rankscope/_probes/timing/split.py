@@ -110,6 +110,8 @@ class StepSplitter:
         self._gaps, self._is_host = gaps or Gaps(), is_host
         self.guesses = _GUESSES
         """For this many more steps, the time before a backward pass counts as a forward pass."""
+        self.is_training = True
+        """If not, passes without gradients are the job's work, and no pause from it."""
         self._times: list[float] = []
         self._codes: list[int] = []
         self._has_begun = self._has_stepped = False
@@ -172,7 +174,7 @@ class StepSplitter:
         size, intervals = len(states), list(map(sub, times[1:], times))
         seconds = list(map(sub, times[size::size], times[::size]))
         columns = [intervals[at::size] for at in range(size)]
-        is_evaluation = self._is_evaluation(seconds, states, columns)
+        is_evaluation = self.is_training and self._is_evaluation(seconds, states, columns)
         by_phase: list[list[list[float]]] = [[] for _ in range(OTHER + 1)]
         waits, own_s, pause_s = [], [0.0] * (OTHER + 1), 0.0
         for state, column in zip(states, columns, strict=True):

@@ -34,7 +34,7 @@ STEP = 128  # The transition ends a step.
 SKIPPED = 256  # It is multiplied by the number of untimed steps that end with this transition.
 
 # Far more than the job can queue between two reads.
-_MAX_QUEUED = 2**20
+MAX_QUEUED = 2**20
 
 
 class Listeners(set[Callable[..., None]]):
@@ -51,13 +51,18 @@ class PhaseTracker:
         self.state = OTHER
         self.thread: int | None = None
         """The training thread. It is None while no probe reads the queue."""
-        self.queue: deque[float] = deque(maxlen=_MAX_QUEUED)
+        self.queue: deque[float] = deque(maxlen=MAX_QUEUED)
         """Time, code, time, code. Long-lived tuples would trigger the garbage collector."""
         self.on_transition: Callable[[float, int], None] | None = None
         self.on_batch = Listeners()
         """They get a loader's iterator, or a queue, and the batch that it has given."""
         self.before_forward, self.after_forward = Listeners(), Listeners()
         """They get the outermost module, and before the pass its `args` and `kwargs` too."""
+        self.on_generated = Listeners()
+        """They get the model, the arguments of its `generate`, and what that has returned."""
+        self.is_iterating = False
+        """The process does not seem to train, so calls of its model end iterations."""
+        self.backward_passes = 0
         self.loop: set[CodeType] = set()
         """The training loop: the functions that were on the stack at the first backward pass."""
         self.calls = 0

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rankscope._base import names
 from rankscope._base.histogram import merge, quantile
 from rankscope._base.records import Attributes, Distribution
-from rankscope._report.reading import steps
+from rankscope._report.reading import steps, throughput
 from rankscope._report.reading.processes import Process
 from rankscope._report.reading.series import OUR_PREFIXES, Reading, SeriesTotals
 
@@ -19,9 +19,11 @@ _RANK_GAUGES = (names.WORKER_MEMORY, names.COLLECTIVE_LAG)
 _GPU_PREFIXES = ("hw.", "rankscope.gpu.")
 # These are read of every rank, however many there are.
 _ESSENTIAL = steps.METRICS | {
+    *throughput.METRICS,
     *(names.STEPS, names.STEP_DURATION, names.DROPPED, names.STALE, names.NONFINITE),
     *(names.CPU_TIME, names.LOSS, "loss"),
 }
+_SHOWN_APART = steps.METRICS | throughput.METRICS | {names.HOTSPOT_SHARE}
 # These count from the start of the process. After `configure` they go on, and must not be added.
 _PROCESS_TOTALS = (names.STEPS, names.CPU_TIME)
 
@@ -95,6 +97,7 @@ class Measurements:
         """When each attempt's first step ended."""
         self.dropped: dict[str, int] = {}
         self.steps = steps.StepTimes()
+        self.throughput = throughput.ThroughputTotals()
 
     def add(self, process: Process) -> None:
         """Add the oldest process first, and supervisors last. `configure` starts a new one."""
@@ -107,11 +110,12 @@ class Measurements:
             self._is_delta |= any(reading.is_delta for reading in found)
         if process.resource.kind == "worker" and rank is not None:
             self.steps.add(attempt, rank, found)
+            self.throughput.add(attempt, rank, process.resource.attributes.get(names.ROLE), found)
         # A stale flag replaces the value of its gauge, so the flags come last.
         for reading in sorted(found, key=lambda each: each.name == names.STALE):
             name, facts = reading.name, reading.attributes
             function = (facts.get(names.FUNCTION, STEP), rank)
-            if name in steps.METRICS or name.endswith(names.DISTRIBUTION_SUFFIX):
+            if name in _SHOWN_APART or name.endswith(names.DISTRIBUTION_SUFFIX):
                 continue
             if name == names.DROPPED:
                 what = f"{facts[names.SIGNAL]} ({facts[names.REASON]})"

@@ -9,6 +9,7 @@ from rankscope._base import names
 from rankscope._export.journal import reader
 from rankscope._export.journal.frames import Frame
 from rankscope._export.journal.layout import Category, Streams
+from rankscope._model.parts.hotspots import describe_line
 from rankscope._report.reading import losses
 from rankscope._report.reading.losses import LossSeries
 from rankscope._report.reading.processes import Process
@@ -62,6 +63,8 @@ class MetricsMoment:
         self.first_step_at: float | None = None
         self._values: dict[tuple[str, str | int | None], float] = {}
         self.timings: dict[MetricKey, CallTime] = {}
+        self.hotspots: dict[str, float] = {}
+        """The recent share of a step that each of the hottest lines takes."""
         self.losses: dict[LossSeries, float] = {}
         self.loss_extremes: dict[LossSeries, list[TimedValue]] = {}
         self.loss_counts: dict[LossSeries, int] = {}
@@ -77,6 +80,13 @@ class MetricsMoment:
             if reading.value and reading.nonfinite and reading.label in losses.NAMES:
                 series = LossSeries.of(reading.label, reading.own_attributes())
                 self.losses[series] = float(reading.nonfinite)
+        elif name == names.HOTSPOT_SHARE:
+            facts = reading.attributes
+            place = (
+                facts.get(key) for key in (names.CODE_FUNCTION, names.CODE_FILE, names.CODE_LINE)
+            )
+            label = describe_line(*place)
+            self.hotspots[label] = self.hotspots.get(label, 0.0) + reading.value
         elif name in _LOSS_HISTOGRAMS:
             name = name.removesuffix(names.DISTRIBUTION_SUFFIX)
             self.loss_counts[LossSeries.of(name, reading.own_attributes())] = histogram.total
