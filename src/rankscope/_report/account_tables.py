@@ -1,19 +1,11 @@
 """The tables about the whole job: what its time was lost to, its trials and its roles."""
 
 from rankscope._base.text import plural, rank_list, seconds
-from rankscope._report.attempts import AttemptSummary
 from rankscope._report.report import Report
 from rankscope._report.tables import Table
 
 _MAX_TRIALS = 20
 _LEAST_SHARE = 0.005
-
-
-def steps(attempt: AttemptSummary) -> str:
-    if attempt.first_step is None:
-        return ""
-    known = " of this attempt" if attempt.steps_from == "attempt" else ""
-    return f"{attempt.first_step:,}-{attempt.last_step:,}{known}"
 
 
 def _costs(report: Report) -> Table:

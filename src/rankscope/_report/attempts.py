@@ -70,6 +70,13 @@ class AttemptSummary:
     """`explain` wrote it. Its times are then only the latest that a line stated."""
 
     @property
+    def steps_text(self) -> str:
+        if self.first_step is None:
+            return ""
+        known = " of this attempt" if self.steps_from == "attempt" else ""
+        return f"{self.first_step:,}-{self.last_step:,}{known}"
+
+    @property
     def has_news(self) -> bool:
         """Whether `summary` says more than that the attempt runs, or went well."""
         is_plain = self.status == "running" and self.verdict.cause is None

@@ -14,20 +14,23 @@ from rankscope._diagnosis.verdict import TOLD_TO_STOP
 from rankscope._model import codec, events
 from rankscope._model.codec import replace
 from rankscope._model.finding import Finding, StackRow, Waits
+from rankscope._model.parts.hotspots import Hotspot
 from rankscope._model.parts.progress import Numbering
 from rankscope._model.parts.timing import Straggling
 from rankscope._report import account, unwatched
 from rankscope._report.attempts import AttemptSummary, NodeRecords, summarize
 from rankscope._report.costs import CheckpointAdvice, Cost, checkpoint_advice, costs
-from rankscope._report.reading import numbering
+from rankscope._report.reading import numbering, profiles
 from rankscope._report.reading.measurements import FunctionTiming, LastValue, Measurements, sample
 from rankscope._report.reading.processes import Process, without_gc
 from rankscope._report.reading.runs import Run
 from rankscope._report.reading.steps import MeanStep
+from rankscope._report.reading.throughput import Throughput
 from rankscope._report.roles import RankLoad, RoleTime, role_times
 from rankscope._supervisor import own_signatures
 
 _MAX_HEADLINES = 12
+_WINDING_DOWN_S = 30.0
 # In a larger job, `@prof` timings and the user's metrics are read from only a sample of the ranks.
 _MAX_RANKS_IN_FULL = 1_024
 _RANKS_SAMPLED = 256
@@ -96,6 +99,10 @@ class Report:
     """That of this world, if the job has several."""
     worlds: list["Report"] = field(default_factory=list)
     """The job's other worlds. `findings` in the JSON has theirs too."""
+    hotspots: list[Hotspot] = field(default_factory=list)
+    throughput: Throughput = field(default_factory=Throughput)
+    stacks: dict[int, profiles.Samples] = field(default_factory=dict)
+    """By rank. It is not in the JSON."""
     functions: list[FunctionTiming] = field(default_factory=list)
     metrics: list[LastValue] = field(default_factory=list)
     dropped: dict[str, int] = field(default_factory=dict)
@@ -115,7 +122,9 @@ class Report:
         findings = [f.public_fields() for each in (self, *self.worlds) for f in each.findings]
         own = {"headlines": [each.text for each in self.headlines], "attempts": attempts}
         worlds = [each.to_plain() for each in self.worlds]
-        public = {name: value for name, value in vars(self).items() if name != "loads"}
+        public = {
+            name: value for name, value in vars(self).items() if name not in ("loads", "stacks")
+        }
         return codec.to_plain(public | own | {"findings": findings, "worlds": worlds})
 
 
@@ -235,6 +244,9 @@ def _measure(report: Report, processes: Sequence[Process]) -> Measurements:
         measured.add(process)
     report.functions, report.metrics = measured.timings(), measured.values()
     report.dropped, report.phases = measured.dropped, measured.steps.phases()
+    report.stacks = profiles.by_rank(processes, report.sampled_ranks or ())
+    report.hotspots = profiles.joined(report.stacks.values()).hotspots()
+    report.throughput = measured.throughput.result()
     return measured
 
 
@@ -319,6 +331,15 @@ def outline(run: Run) -> Report | None:
     return whole_report(run, processes, is_outline=True) if processes else None
 
 
+def _fails_the_job(world: Report, first: Report) -> bool:
+    """A server is often just killed when the training is done, or about to be."""
+    last = world.attempts[-1] if world.attempts else None
+    if not (last and last.status == "failed" and (cause := last.verdict.cause)):
+        return world.status == "failed" and last is None
+    was_killed = last.culprit is not None and last.culprit.cause == "signal"
+    return cause.began_at < first.started_at + first.duration_s - was_killed * _WINDING_DOWN_S
+
+
 def whole_report(
     run: Run, processes: Sequence[Process], every_rank: bool = False, is_outline: bool = False
 ) -> Report:
@@ -329,11 +350,9 @@ def whole_report(
             other = build_report(run.job_id, own, every_rank)
             other.role, report.role = world.origin.role, run.origin.role
             report.worlds.append(other)
-    ended_at = report.started_at + report.duration_s
     for other in report.worlds:
-        # A server is often just killed once the training is done.
-        if other.status == "failed" and other.started_at + other.duration_s < ended_at:
-            report.status = "running" if report.status == "running" else "failed"
+        if report.status == "succeeded" and _fails_the_job(other, report):
+            report.status = "failed"
         label = f"{other.role or 'another world'}, "
         told = other.headlines if other.status != "cancelled" else ()
         report.headlines += [Headline(label + each.text) for each in told]

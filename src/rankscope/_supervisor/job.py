@@ -225,7 +225,9 @@ class Job:
     def _summary(self) -> list[str]:
         key = self.timeline.key
         error = f": {self._error}" if self._error else ""
-        lines = [f"job {key.job_id if key else ''} {self.status}{error}"]
+        role = self.exporter.identity.attributes.get(names.ROLE, "default")
+        name = (key.job_id if key else "") + (f" (role {role})" if role != "default" else "")
+        lines = [f"job {name} {self.status}{error}"]
         advice = None
         for reporter in self._latest:
             if verdict := reporter.verdict:

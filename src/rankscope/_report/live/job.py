@@ -12,8 +12,9 @@ from rankscope._base import names
 from rankscope._diagnosis.goodput import WallTime
 from rankscope._export.journal import layout, reader
 from rankscope._export.journal.layout import Category
+from rankscope._report.reading.launches import Origin
 from rankscope._report.reading.moments import RecentMoments
-from rankscope._report.reading.processes import attempt_starts, resource_of
+from rankscope._report.reading.processes import Resource, attempt_starts, resource_of
 from rankscope._report.reading.runs import Run, RunFolder
 from rankscope._report.report import Report, build_report, outline
 
@@ -54,8 +55,9 @@ class LiveNode:
 
 
 class LiveWorker:
-    def __init__(self, path: str, writer: str, host: str) -> None:
-        self.path, self.writer, self.host = path, writer, host
+    def __init__(self, path: str, writer: str, resource: Resource) -> None:
+        self.path, self.writer, self.host = path, writer, resource.host
+        self.role = Origin.of(resource.attributes).role
         self.moments = RecentMoments(writer)
 
     def is_alive(self) -> bool:
@@ -173,7 +175,7 @@ class LiveJob:
                 place = (resource.attempt + folder.first_attempt, resource.rank or 0)
                 held, found = (
                     self._workers.get(place),
-                    LiveWorker(folder.path, writer, resource.host),
+                    LiveWorker(folder.path, writer, resource),
                 )
                 if not held or (resource.kind and self._replaces(found, held)):
                     self._workers[place] = found

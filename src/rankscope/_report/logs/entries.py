@@ -114,7 +114,7 @@ class LogDecoder:
         for message in messages:
             name, severity = message.event_name, int(message.severity_number)
             body = str(plain_value(message.body) or "")
-            if name == names.EVIDENCE or self._repeats(name, body):
+            if name in (names.EVIDENCE, names.WORKER_STACKS) or self._repeats(name, body):
                 continue
             if is_agent and name and not name.startswith(names.LIFECYCLE_PREFIX):
                 # torch's events about the agent repeat ours, so most are shown as debug.

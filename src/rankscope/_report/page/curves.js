@@ -12,6 +12,16 @@ const PALETTE = [
   "#8793a3",
 ];
 
+const lineLabel = (text, xanchor) => ({
+  text,
+  textposition: "end",
+  textangle: 0,
+  xanchor,
+  yanchor: "top",
+  padding: 4,
+  font: { size: 10 },
+});
+
 // Returns a numbered line at the start of each finding. Of two that are close, the graver stays.
 function findingLines() {
   const [since, until] = timeRange().map((offset) => data.start + offset);
@@ -27,15 +37,21 @@ function findingLines() {
     y0: 0,
     y1: 1,
     line: { color: colour("muted"), width: 1, dash: "dot" },
-    label: {
-      text: String(number),
-      textposition: "end",
-      textangle: 0,
-      xanchor: "right",
-      yanchor: "top",
-      padding: 4,
-      font: { size: 10 },
-    },
+    label: lineLabel(String(number), "right"),
+  }));
+}
+
+function trialLines() {
+  const later = data.timeline.trials.filter(({ trial }) => trial).slice(-MAX_MARKS);
+  return later.map(({ at, trial }) => ({
+    type: "line",
+    x0: clock.stamp(at),
+    x1: clock.stamp(at),
+    yref: "paper",
+    y0: 0,
+    y1: 1,
+    line: { color: colour("muted"), width: 1, dash: "dash" },
+    label: later.length <= 8 ? lineLabel(`trial ${trial}`, "left") : undefined,
   }));
 }
 
@@ -121,9 +137,8 @@ function inView({ x, y }, rank) {
 }
 
 // In a finding's chart only the blamed ranks have a colour. Elsewhere all do, if they are few.
-function drawCurve(figure, curve, blamed, isEvidence = false) {
-  const ranks = Object.keys(curve.lines).map((key) => JSON.parse(key));
-  const named = highlighted(blamed, (rank) => rank in curve.lines);
+function groupsByRank(ranks, blamed, isEvidence) {
+  const named = highlighted(blamed, (rank) => ranks.includes(rank));
   const isHighlighted = new Set(named.keys());
   if (
     !(isEvidence && named.size) &&
@@ -132,25 +147,44 @@ function drawCurve(figure, curve, blamed, isEvidence = false) {
   ) {
     ranks.forEach((rank, i) => named.has(rank) || named.set(rank, PALETTE[i]));
   }
+  const name = (members) =>
+    members.length > 1
+      ? plural(members.length, named.size ? "other rank" : "rank")
+      : nameOf(members[0]);
   const others = ranks.filter((rank) => !named.has(rank));
   const groups = [
     [others, colour("others")],
     ...[...named].reverse().map(([rank, paint]) => [[rank], paint]),
   ]
     .filter(([members]) => members.length)
-    .map(([members, paint]) => ({
-      members,
-      paint,
-      points: members.flatMap((rank) => inView(curve.lines[rank], rank)),
-    }));
+    .map(([members, paint]) => ({ members, paint, name: name(members) }));
+  return { groups, named, isHighlighted };
+}
+
+const curveLayout = (figure, curve, scale) => ({
+  height: figure.clientWidth > 700 ? 240 : 200,
+  margin: { l: 44, r: 10, t: 22, b: 20 },
+  hoverdistance: 40,
+  yaxis: {
+    type: scale.type,
+    range: scale.range,
+    autorange: !scale.range,
+    exponentformat: "e",
+    minorloglabels: "complete",
+    rangemode: ["s", "By"].includes(curve.unit) ? "tozero" : "normal",
+  },
+});
+
+function drawCurve(figure, curve, blamed, isEvidence = false) {
+  if (view.text("axis") === "step" && !isEvidence) return drawCurveByStep(figure, curve, blamed);
+  const ranks = Object.keys(curve.lines).map((key) => JSON.parse(key));
+  const { groups, named, isHighlighted } = groupsByRank(ranks, blamed, isEvidence);
+  for (const group of groups)
+    group.points = group.members.flatMap((rank) => inView(curve.lines[rank], rank));
   const [unit, size] = scaleFor(
     curve.unit,
     largestOf(groups.flatMap(({ points }) => points.map((point) => point.value))),
   );
-  const name = (members) =>
-    members.length > 1
-      ? plural(members.length, named.size ? "other rank" : "rank")
-      : nameOf(members[0]);
   const byRank = ranks.map((rank) =>
     inView(curve.lines[rank], rank).filter((point) => point.value !== null),
   );
@@ -182,8 +216,8 @@ function drawCurve(figure, curve, blamed, isEvidence = false) {
       },
     };
   };
-  const lines = groups.map(({ members, paint, points }) => ({
-    name: name(members),
+  const lines = groups.map(({ members, paint, points, name }) => ({
+    name,
     customdata: points,
     marker: { size: 4 },
     mode: points.length < 25 * Math.min(members.length, 8) ? "lines+markers" : "lines",
@@ -202,24 +236,14 @@ function drawCurve(figure, curve, blamed, isEvidence = false) {
   ];
   plot(figure, {
     title: captionOf(curve.title, unit) + (scale.type === "log" ? ", log scale" : ""),
-    legend: groups.map(({ members, paint }) => [name(members), paint]).reverse(),
+    legend: groups.map(({ name, paint }) => [name, paint]).reverse(),
     note: notes.join(" "),
     traces: [...lines, ...marked],
     layout: {
-      height: figure.clientWidth > 700 ? 240 : 200,
-      margin: { l: 44, r: 10, t: 22, b: 20 },
-      hoverdistance: 40,
-      shapes: [...shaded(runs), ...findingLines()],
+      ...curveLayout(figure, curve, scale),
+      shapes: [...shaded(runs), ...findingLines(), ...trialLines()],
       annotations: stepLabels(groups.at(-1).members[0], figure.clientWidth - 54),
       xaxis: timeAxis(figure),
-      yaxis: {
-        type: scale.type,
-        range: scale.range,
-        autorange: !scale.range,
-        exponentformat: "e",
-        minorloglabels: "complete",
-        rangemode: ["s", "By"].includes(curve.unit) ? "tozero" : "normal",
-      },
     },
     describe(point) {
       const it = pointedAt(point, marked);

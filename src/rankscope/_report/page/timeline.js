@@ -1,6 +1,7 @@
 // The job's and the ranks' states, as bars.
 
 const STATES = [
+  "queued",
   "starting",
   "running",
   "slowed",

@@ -35,11 +35,26 @@ class FindingMark(Struct):
     row: RowName
 
 
+class ResumeMark(Struct):
+    attempt: int
+    step: int
+    reached: int
+    """The step that the attempt before would have taken next."""
+
+
+class TrialMark(Struct):
+    trial: int
+    at: float
+
+
 class ShownTimeline(Struct):
     """The timeline as timeline.js gets it."""
 
     rows: list[TimelineRow]
     marks: list[FindingMark]
+    resumes: list[ResumeMark]
+    trials: list[TrialMark]
+    counts_from_attempt: bool
 
 
 def _state_during(card: Card, row: RowName) -> str | None:
@@ -92,9 +107,13 @@ def _bars(report: Report, cards: Sequence[Card], row: RowName) -> Iterator[Bar]:
     reached = report.started_at if len(report.attempts) <= _MAX_ATTEMPTS else None
     for attempt in report.attempts[-_MAX_ATTEMPTS:]:
         if row == JOB and reached and reached < attempt.started_at:
-            yield Bar(
-                reached, attempt.started_at, "starting", f"before attempt {attempt.attempt}", ""
-            )
+            text = f"before attempt {attempt.attempt}"
+            layers = [Bar(reached, attempt.started_at, "starting", text, "")]
+            for launch in report.launches:
+                if launch.queued_s and reached <= launch.started_at <= attempt.started_at:
+                    since = max(launch.started_at - launch.queued_s, reached)
+                    layers.append(Bar(since, launch.started_at, "queued", text, "queued"))
+            yield from _flattened(layers)
         reached = attempt.ended_at or now
         if isinstance(row, str) or row < attempt.world_size:
             yield from _flattened(list(_layers(attempt, reached, cards, row)))
@@ -111,4 +130,15 @@ def build(report: Report, cards: Sequence[Card], featured: Sequence[int]) -> Sho
         marks.append(
             FindingMark(card.number, card.period.since, card.title, card.finding.step, row)
         )
-    return ShownTimeline([TimelineRow(row, list(_bars(report, cards, row))) for row in rows], marks)
+    trained = [each for each in report.attempts if each.first_step is not None]
+    return ShownTimeline(
+        [TimelineRow(row, list(_bars(report, cards, row))) for row in rows],
+        marks,
+        [
+            ResumeMark(after.attempt, after.first_step or 0, (before.last_step or 0) + 1)
+            for before, after in pairwise(trained)
+            if "attempt" not in (before.steps_from, after.steps_from)
+        ],
+        [TrialMark(each.trial, each.started_at) for each in report.trials],
+        any(each.steps_from == "attempt" for each in trained),
+    )
