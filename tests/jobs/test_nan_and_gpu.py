@@ -28,7 +28,7 @@ def test_a_nans_origin_and_a_gpus_error_are_named_live_and_in_the_report(job):
     assert crash["category"] == "hardware" and crash["summary"].endswith(gpu["summary"])
     assert gpu["summary"].startswith("GPU 0 of rank 2")
     assert (nan["ranks"], nan["certain"], nan["severity"]) == ([1], True, "warning")
-    assert nan["summary"].endswith("and later on ranks 0, 2")
+    assert nan["summary"].endswith("and later on ranks 0, 2; it began in the forward pass")
     last_lines = agent.stderr.rpartition(" failed\n")[2]
     assert len(report["headlines"]) == 2 and all(h in last_lines for h in report["headlines"])
     values = {(each["name"], each["rank"]): each for each in report["metrics"]}
