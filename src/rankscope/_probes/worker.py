@@ -18,7 +18,7 @@ from rankscope._model.codec import replace
 from rankscope._model.command import Order
 from rankscope._model.messages import DumpRequest, Status
 from rankscope._model.parts import Part
-from rankscope._probes import frameworks
+from rankscope._probes import frameworks, performance
 from rankscope._probes.activity import ImportProbe, ProfCallProbe, WorkProbe
 from rankscope._probes.channel import Channel, RankTaken, send_secrets
 from rankscope._probes.collectives import CollectivesProbe
@@ -113,6 +113,7 @@ class Worker:
             BackwardHooks(
                 steps, correctness.on_backward, is_enabled(PhaseProbe.name), has_transfers
             )
+        probes += performance.probes(self._phases)
         optional = (StackProbe, UsageProbe, GpuProbe)
         return probes + [kind() for kind in optional if is_enabled(kind.name)]
 

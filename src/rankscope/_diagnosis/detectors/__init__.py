@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from rankscope._diagnosis.detectors import (
     blind_spot,
+    cpu_contention,
     crash,
     deadlock,
     duplicate_data,
@@ -18,6 +19,7 @@ from rankscope._diagnosis.detectors import (
     node_lost,
     nonfinite,
     peer_lost,
+    recompilation,
     repeated_order,
     replicas,
     setup,
@@ -58,6 +60,8 @@ OTHERS: list[Detector] = [
     environment.detect,
     loss_spike.detect,
     memory_growth.detect,
+    recompilation.detect,
+    cpu_contention.detect,
     straggler.detect,
     slow_input.detect,
     slowdown.detect,

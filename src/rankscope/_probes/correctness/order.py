@@ -18,7 +18,7 @@ from rankscope._probes.timing.steps import StepProbe
 _RANDOM_SAMPLERS = {"RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"}
 _BATCHES, _MIN_VARIED = 8, 4
 _MIN_SAMPLES = 32  # A smaller dataset may repeat its order by chance.
-_MAX_LOADERS = 8
+_MAX_LOADERS, _MAX_PASSES_WATCHED = 8, 256
 
 
 def _shuffler(loader: Any) -> Any:
@@ -58,12 +58,18 @@ class _Epoch:
     """What `set_epoch` was last given."""
     began_at: float = field(default_factory=time.time)
     drawn: int = 0
-    trained_on: int = 0
+    passes: int = 0
+    """How many backward passes have come straight after one of its batches."""
     hashes: list[list[int]] = field(default_factory=list)
 
     @property
     def wanted(self) -> int:
         return min(self.length or _BATCHES, _BATCHES)
+
+    @property
+    def is_trained_on(self) -> bool:
+        """One pass is not enough, as training may go on after an evaluation's last batch."""
+        return self.passes > 1
 
     def repeats(self, earlier: "_Epoch") -> bool:
         """One leaf is enough, such as the labels, since augmentation changes the others."""
@@ -124,7 +130,7 @@ class OrderProbe(Probe):
         self._judge(known)
         if known.is_judged:
             return
-        if (last := known.epoch) and last.trained_on and not known.earlier:
+        if (last := known.epoch) and last.is_trained_on and not known.earlier:
             # A warm-up or a search for the learning rate begins an epoch, and does not finish it.
             is_whole = last.length and self._passes - last.passes_before >= 0.9 * last.length
             known.earlier, known.repeats_needed = last, 1 if is_whole else 2
@@ -134,27 +140,30 @@ class OrderProbe(Probe):
         tracker.current.on_batch.add(self._on_batch)
 
     def _on_batch(self, source: Any, batch: Any) -> None:
-        epochs = [
-            each.epoch for each in self._loaders if each.epoch and each.epoch.iterator() is not None
-        ]
+        epochs = [each.epoch for each in self._loaders if each.epoch and self._is_open(each.epoch)]
         self._latest = next((each for each in epochs if each.iterator() is source), None)
         if (epoch := self._latest) and epoch.drawn < epoch.wanted:
             epoch.drawn += 1
             hash_leaves(batch, epoch.hashes.append)
-        if all(each.drawn == each.wanted for each in epochs):
+        if not epochs:
             tracker.current.on_batch.discard(self._on_batch)
+
+    def _is_open(self, epoch: _Epoch) -> bool:
+        if epoch.iterator() is None or self._passes - epoch.passes_before > _MAX_PASSES_WATCHED:
+            return False
+        return epoch.drawn < epoch.wanted or not epoch.is_trained_on
 
     def on_backward(self, roots: Sequence[Any], step: int) -> None:
         self._passes += 1
         if self._latest:
-            self._latest.trained_on += 1
+            self._latest.passes += 1
             self._latest = None
             for each in self._loaders:
                 self._judge(each)
 
     def _judge(self, known: _Loader) -> None:
         epoch, earlier = known.epoch, known.earlier
-        if not (epoch and earlier and epoch.trained_on) or epoch is earlier:
+        if not (epoch and earlier and epoch.is_trained_on) or epoch is earlier:
             return
         if not len(epoch.hashes) == len(earlier.hashes) == epoch.wanted > 1:
             known.earlier = earlier if len(earlier.hashes) == earlier.wanted else None

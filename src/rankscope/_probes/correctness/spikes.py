@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -60,16 +61,18 @@ class Course:
         return None
 
     def _learn(self, block: list[float]) -> None:
-        level = median(block)
-        self._note_rise(max(block), level if self._level is None else min(self._level, level))
+        """A block's noise is its highest loss over the level before it, or its largest jump."""
+        level, jump = median(block), max(b - a for a, b in pairwise(block))
+        before = max(block) if self._level is None else self._level
+        self._note_rise(max(max(block) - before, jump, 0.0), min(before, level, key=abs))
         self._level = level
         if len(self._rises) <= _WARM_UP_BLOCKS:
             self._first_level = level
         if len(self._rises) >= _WARM_UP_BLOCKS:
             self._set_limit(level)
 
-    def _note_rise(self, loss: float, level: float) -> None:
-        self._rises.append((loss - level, (loss - level) / max(abs(level), 1e-12)))
+    def _note_rise(self, rise: float, level: float) -> None:
+        self._rises.append((rise, rise / max(abs(level), 1e-12)))
 
     def _set_limit(self, level: float) -> None:
         """Noise shrinks with the loss, so older rises count only as shares of their level."""
@@ -100,7 +103,9 @@ class Course:
         if len(self._calm) >= _CALM_STEPS:
             spike.ended_at, spike.recovered_at = self._calm[0].time, self._calm[0].step
             self.spike, self._points = None, self._calm
-            self._note_rise(spike.peak, spike.level)  # One that recurs is reported once.
+            self._note_rise(
+                spike.peak - spike.level, spike.level
+            )  # One that recurs is reported once.
             self._set_limit(spike.level)
         elif point.step - spike.step >= _GIVE_UP_STEPS:
             self._start_again()

@@ -24,7 +24,7 @@ _MAX_EXCERPT = 6_000
 # Fields of a finding's details that are internal, or that another part of its card shows.
 _LEFT_OUT = (
     *("waits", "stacks", "cause", "detail", "location", "idle_s", "since", "cost_s", "step"),
-    *("finite_at", "comparison", "tally", "measured_on"),
+    *("finite_at", "comparison", "tally", "measured_on", "hotspot", "rank_ranges"),
 )
 # The charts that can show each quantity, the best first: by rank, and then over time.
 _MEASURES: dict[Quantity | None, tuple[str, ...]] = {
@@ -115,7 +115,7 @@ def _is_table(value: object) -> TypeGuard[list[dict[str, object]]]:
 
 
 def _table(key: str, rows: list[dict[str, object]]) -> tables.Table:
-    columns = list(rows[0])
+    columns = [name for name in rows[0] if name not in _LEFT_OUT]
     cells = [[_fact(name, row.get(name, "")).text for name in columns] for row in rows[:_MAX_ROWS]]
     headings = [_fact(name, rows[0][name]).label for name in columns]
     return tables.Table(key.replace("_", " "), headings, cells, len(rows) - len(cells))
