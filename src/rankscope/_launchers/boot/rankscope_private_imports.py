@@ -82,7 +82,8 @@ class PrivateImports:
             gc.unfreeze()
         if self._collected:
             gc.enable()
-        new = {name: module for name, module in sys.modules.items() if name not in self._before}
+        loaded = sys.modules.copy()  # Our threads have started, and may be importing.
+        new = {name: module for name, module in loaded.items() if name not in self._before}
         for name, module in new.items():
             parts = name.split(".")
             outer = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
@@ -100,7 +101,8 @@ class PrivateImports:
         return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
 
     def _is_ours(self, name: str, spec: "ModuleSpec | None") -> bool:
-        ours = getattr(self._packages[name][name], "__spec__", None)
+        # Another thread may have imported the package while this one searched for it.
+        ours = getattr(self._packages.get(name, {}).get(name), "__spec__", None)
         same_file = spec is not None and ours is not None and spec.origin == ours.origin
         return same_file and self._variables[name] == _variables(name)
 
