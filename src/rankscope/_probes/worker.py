@@ -109,7 +109,7 @@ class Worker:
             probes.append(transfers := TransfersProbe(steps.progress))
             probes.append(TransferTensorsProbe(transfers, self._send_now))
             self._phases.upstream, has_transfers = lambda: transfers.upstream, transfers.progress
-        if loss or correctness.probes or is_enabled(PhaseProbe.name):
+        if loss or is_enabled(PhaseProbe.name):
             BackwardHooks(
                 steps, correctness.on_backward, is_enabled(PhaseProbe.name), has_transfers
             )

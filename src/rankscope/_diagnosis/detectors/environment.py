@@ -24,6 +24,7 @@ _OWN_ARGUMENT = re.compile(
     r"|verbose|quiet|debug|profil|progress|tqdm|wandb|tensorboard|report",
     re.IGNORECASE,
 )
+_PATIENCE_S = 10
 _MAX_TOLD, _MAX_ROWS = 3, 16
 _ADVICE = {
     "version": "Use the same image and driver on every host.",
@@ -47,12 +48,12 @@ def detect(evidence: Evidence) -> list[Finding]:
     for members in split_by(evidence.having(Environment), lambda each: each[0].role):
         role = members[0][0].role
         expected = sum(rank.role == role for rank in evidence.ranks)
-        is_one_stage = len({part.is_training for _, part in members}) == 1
-        is_complete = is_one_stage and len(members) == expected and not evidence.unheard
-        is_stuck = members[0][0].idle_s > 20  # The others may never get as far.
-        if not (is_complete or ((evidence.final or is_stuck) and role not in known)):
-            continue
         stages = split_by(members, lambda each: each[1].is_training)
+        is_complete = len(stages[0]) == expected and not evidence.unheard
+        # The others may never get as far, or may not train at all.
+        is_overdue = evidence.final or members[0][1].age_s >= _PATIENCE_S + 2 * evidence.delay_s
+        if not (is_complete or (is_overdue and role not in known)):
+            continue
         if differences := [each for stage in stages for each in _differences(stage)]:
             known[role] = _finding(differences, role)
     return list(known.values())

@@ -25,6 +25,7 @@ class Environment(Part):
     """The rank's data-parallel peers, if they are known."""
     places: list[int] = []
     """Its rank, local rank and node rank, by which an argument may rightly differ."""
+    age_s: int = 0
 
 
 class SettingRow(RankRow):

@@ -20,18 +20,22 @@ def is_traced() -> bool:
     return bool(getattr(sys.modules["torch"]._C, "_len_torch_dispatch_stack", int)())
 
 
-def readable(value: Any) -> Any:
-    """The dense tensor that holds this rank's part of a value, or None if we must not touch it."""
+def is_plain(tensor: Any) -> bool:
+    """Whether it is an ordinary dense tensor, on a device from which we can read."""
     torch = sys.modules["torch"]
-    tensor = local_value(value)
     if not isinstance(tensor, torch.Tensor) or not (tensor.is_cpu or accelerator.holds(tensor)):
-        return None
-    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    if not is_plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        return None
+        return False
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return is_dense and tensor.numel() > 0 and tensor.element_size() in _INTEGERS
+
+
+def readable(value: Any) -> Any:
+    """The tensor that holds this rank's part of a value, or None if we must not touch it."""
+    tensor = local_value(value)
     # A sharding library may have freed the storage, and left the shape.
-    has_data = tensor.numel() and tensor.untyped_storage().nbytes()
-    return tensor if has_data and tensor.element_size() in _INTEGERS else None
+    return tensor if is_plain(tensor) and tensor.untyped_storage().nbytes() else None
 
 
 def _bits(tensor: Any) -> Any:

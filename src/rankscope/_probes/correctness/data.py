@@ -22,7 +22,7 @@ from rankscope._probes.timing.steps import StepProbe
 # Samples begin at these steps, and then at each multiple of the last. The early ones are close
 # together because it takes a few steps to find a model that is not DDP's.
 _FIRST_STEPS = (0, 8, 32, 128, 512, 2048)
-_MAX_LEAVES, _MAX_TEXT = 16, 4096
+_MAX_LEAVES, _MAX_TEXT, _MAX_CALLS = 16, 4096, 2048
 _DROPOUT_RATES = ("dropout", "attention_dropout", "dropout_p", "drop_prob")
 
 
@@ -100,27 +100,34 @@ class DataProbe(Probe):
     def _begin(self) -> None:
         self._add_sample()  # Steps may be quicker than the monitor's reads.
         self._sampled = {self._first + each: _Step() for each in range(STEPS_SAMPLED)}
+        self._calls = 0
         tracker.current.on_batch.add(self._on_batch)
         for listeners in (tracker.current.before_forward, self._layout.before_forward):
             listeners.add(self._on_forward)
         self._steps.call_at(self._first + STEPS_SAMPLED, self._end)
 
-    def _end(self) -> None:
+    def _stop_listening(self) -> None:
         tracker.current.on_batch.discard(self._on_batch)
         for listeners in (tracker.current.before_forward, self._layout.before_forward):
             listeners.discard(self._on_forward)
+
+    def _end(self) -> None:
+        self._stop_listening()
         count, every = self._steps.count, _FIRST_STEPS[-1]
         later = (each for each in _FIRST_STEPS if each > count)
         self._first = next(later, (count // every + 1) * every)
         self._steps.call_at(self._first, self._begin)
 
     def _open_step(self) -> _Step | None:
+        self._calls += 1
+        if self._calls > _MAX_CALLS:  # The job is evaluating, or does not train at all.
+            self._stop_listening()
         step = self._sampled.get(self._steps.progress())
         return None if step is None or step.is_fed else step
 
     def _on_batch(self, source: Any, batch: Any) -> None:
         """Of several batches, the last one before the forward pass is kept."""
-        if step := self._open_step():
+        if (step := self._open_step()) and self._layout.models():
             step.batch_shapes = frozenset(_shapes(batch))
             hash_leaves(batch, step.note_batch)
             if (sampler := getattr(source, "_index_sampler", None)) is not None:

@@ -17,16 +17,18 @@ from rankscope._base.job import identity
 from rankscope._base.records import INFO
 from rankscope._base.values import shorten
 from rankscope._instruments import accelerator
+from rankscope._model.codec import replace
 from rankscope._model.parts.environment import Environment
 from rankscope._probes.correctness.layout import Layout, data_parallel_ranks, peer_group
 from rankscope._probes.probe import Moment, Probe
+from rankscope._probes.timing.steps import StepProbe
 from rankscope._telemetry import runtime
 from rankscope._telemetry.pipeline import Pipeline
 
 _LIBRARIES = "torch numpy triton transformers accelerate deepspeed lightning pytorch_lightning"
 _OPTIMIZER_KEYS = "lr betas eps weight_decay momentum nesterov dampening amsgrad alpha maximize"
 _DRIVERS = ("/sys/module/nvidia/version", "/sys/module/amdgpu/version")
-_SENT_FOR_S = 90.0
+_SENT_FOR_S = 60.0
 _MAX_SETTINGS, _MAX_VALUE = 48, 120
 
 
@@ -62,7 +64,7 @@ def _own_files(folder: str, before: float) -> Iterator[tuple[str, str]]:
     """A file that has changed since the process began may not be what the process runs."""
     modules = (getattr(each, "__dict__", {}) for each in list(sys.modules.values()))
     files = {file for each in modules if isinstance(file := each.get("__file__"), str)}
-    own = (file for file in map(os.path.abspath, files) if file.startswith(folder + os.sep))
+    own = (file for file in files if file.startswith(folder + os.sep))
     near_first = sorted((f for f in own if "-packages/" not in f), key=lambda f: (f.count("/"), f))
     for path in map(Path, near_first[:_MAX_SETTINGS]):
         with suppress(OSError):
@@ -86,7 +88,7 @@ class EnvironmentProbe(Probe):
 
     name = "settings"
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, steps: StepProbe, layout: Layout) -> None:
         self._layout, self._started_at = layout, time.time()
         self._arguments = sys.argv[1:]
         self._taken: Environment | None = None
@@ -94,6 +96,7 @@ class EnvironmentProbe(Probe):
         self._ready_at = 0.0
         self._is_training = False
         patching.when_imported("torch.distributed.distributed_c10d", self._hook)
+        steps.call_at(1, lambda: self.on_backward((), 0))  # If backward passes are not watched.
 
     def _hook(self, c10d: ModuleType) -> None:
         patching.observe(c10d, "init_process_group", before=self._on_joining)
@@ -126,8 +129,10 @@ class EnvironmentProbe(Probe):
             self._ready, self._ready_at = self._completed(taken, pipeline), time.monotonic()
             if taken.is_training and not identity.place_in_job().get(names.LOCAL_RANK):
                 _record(self._ready, pipeline)
-        is_new = time.monotonic() - self._ready_at < _SENT_FOR_S
-        return self._ready if is_new or not self._is_training else None
+        age_s = time.monotonic() - self._ready_at
+        return (
+            replace(self._ready, age_s=int(age_s)) if self._ready and age_s < _SENT_FOR_S else None
+        )
 
     def _completed(self, found: Environment, pipeline: Pipeline) -> Environment:
         def masked(settings: dict[str, str]) -> dict[str, str]:

@@ -17,6 +17,12 @@ _MAX_ELEMENTS = 4096
 _FIRST_PATIENCE, _MAX_PATIENCE = 2, 4096
 
 
+def _is_watchable(parameter: Any) -> bool:
+    """Megatron adds a matrix's gradient to `main_grad`, and passes on uninitialised memory."""
+    is_fused = parameter.ndim > 1 and hasattr(parameter, "main_grad")
+    return checksums.is_plain(local_value(parameter)) and not (is_fused or parameter.is_complex())
+
+
 class GradientWatch:
     def __init__(self, on_value: Callable[[int, float], None]) -> None:
         """`on_value` gets the step, and a number that is finite only if the gradient is."""
@@ -39,7 +45,7 @@ class GradientWatch:
             self._handle.remove()
         if checksums.is_traced() or dynamo.is_autograd_compiled():
             return
-        used = [p for p in graph.parameters_in_order(roots) if checksums.readable(p) is not None]
+        used = [p for p in graph.parameters_in_order(roots) if _is_watchable(p)]
         # A small one is read whole. Most rows of an embedding, which is large, get no gradient.
         early = used[: len(used) // 2 + 1]
         small = (each for each in early if local_value(each).numel() <= _MAX_ELEMENTS)

@@ -18,6 +18,7 @@ from rankscope._instruments import prof
 from rankscope._model.parts.replicas import PeerGroup, Unsynced
 from rankscope._probes.timing import tracker
 
+_DDP = "torch.nn.parallel.distributed"
 # After any of these calls, replicas may differ by design.
 _LOCAL_TRAINING = (
     ("torch.distributed.algorithms.join", "Join", "__exit__"),
@@ -56,7 +57,7 @@ class Layout:
         self._optimizers: list[weakref.ref[Any]] = []
         self._roots: weakref.WeakSet[Any] = weakref.WeakSet()
         self._numbers = itertools.count()
-        patching.when_imported("torch.nn.parallel.distributed", self._hook_ddp)
+        self._observe(_DDP, "DistributedDataParallel", "__init__", self._note_ddp)
         self._observe("torch.optim.optimizer", "Optimizer", "__init__", self._note_optimizer)
         self._observe("deepspeed.runtime.engine", "DeepSpeedEngine", "__init__", self._note_root)
         fsdp = "torch.distributed.fsdp"
@@ -86,9 +87,11 @@ class Layout:
         alive = {key: each for key, each in self.wrappers.items() if each.ddp() is not None}
         self.wrappers = alive | {id(ddp): Wrapper(next(self._numbers), ddp)}
 
-    def _hook_ddp(self, module: ModuleType) -> None:
+    def follow_forward_passes(self) -> None:
+        patching.when_imported(_DDP, self._hook_forward)
+
+    def _hook_forward(self, module: ModuleType) -> None:
         kind = module.DistributedDataParallel
-        patching.observe(kind, "__init__", after=self._note_ddp)
         if not (original := patching.find(kind, "_pre_forward", "check of DDP's replicas")):
             return
         is_grad_enabled = sys.modules["torch"].is_grad_enabled
@@ -146,10 +149,9 @@ def data_parallel_ranks(module: Any) -> list[int] | None:
     if "FSDPModule" in kinds:
         state = module._get_fsdp_state()
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        inner = (each for each in module.children() if groups == [None])
         if groups[0] is not None:
             return list(groups[0].mesh_info.mesh.mesh.flatten().tolist())
         # All of its parameters belong to modules further in.
-        below = (data_parallel_ranks(each) for child in inner for each in child.modules())
+        below = map(data_parallel_ranks, itertools.islice(module.modules(), 1, None))
         return next(filter(None, below), None)
     return None

@@ -21,23 +21,26 @@ from rankscope._probes.timing.steps import StepProbe
 
 class Correctness:
     def __init__(self, steps: StepProbe, loss: LossProbe | None, first: OnBackward) -> None:
-        """Before each backward pass, `first` is called, and then these probes."""
+        """Before each backward pass, `first` is called, and then these probes.
+
+        Without `loss`, only the settings are read.
+        """
         self.probes: list[Probe] = []
         self._listeners = [first]
-        if any(is_enabled(kind.name) for kind in (ReplicaProbe, DataProbe, EnvironmentProbe)):
-            layout = Layout()
+        layout = Layout()
         if is_enabled(EnvironmentProbe.name):
-            self._add(EnvironmentProbe(layout))
+            self._add(EnvironmentProbe(steps, layout))
+        if loss is None:
+            return
+        steps.on_trial.append(loss.on_trial)
+        if is_enabled(ReplicaProbe.name) or is_enabled(DataProbe.name):
+            layout.follow_forward_passes()
         if is_enabled(ReplicaProbe.name):
             self._add(ReplicaProbe(steps, layout))
         if is_enabled(DataProbe.name):
             self._add(order := OrderProbe(steps))
-            steps.on_trial.append(order.on_trial)
-        if loss is None:
-            return
-        steps.on_trial.append(loss.on_trial)
-        if is_enabled(DataProbe.name):
             self._add(data := DataProbe(steps, layout))
+            steps.on_trial.append(order.on_trial)
             loss.on_loss.append(data.on_loss)
         if is_enabled(SpikeProbe.name):
             self.probes.append(spikes := SpikeProbe())

@@ -54,7 +54,7 @@ def outside_wrappers(layout: Layout, process_group: Any) -> Replicated:
 
 def of_dtensors(layout: Layout) -> list[Replicated]:
     """One set for each dimension of a device mesh along which parameters are replicated."""
-    found: dict[tuple[int, int], Replicated] = {}
+    found: dict[int, Replicated] = {}
     for parameter in _distinct(p for p in layout.trained() if local_value(p) is not p):
         mesh, placements = parameter.device_mesh, parameter.placements
         is_hybrid = len(placements) > 1 and not placements[1].is_replicate()
@@ -63,9 +63,9 @@ def of_dtensors(layout: Layout) -> list[Replicated]:
             # GPU's kernels may round it differently. HSDP reduces it, across the first dimension.
             is_exact = local_value(parameter).is_cpu or (dim == 0 and is_hybrid)
             if placement.is_replicate() and is_exact and mesh.size(dim) > 1:
-                if (key := (id(mesh), dim)) not in found:
-                    found[key] = Replicated("dtensor", mesh.get_group(dim), [])
-                found[key].parameters.append(parameter)
+                group = mesh.get_group(dim)
+                alike = found.setdefault(id(group), Replicated("dtensor", group, []))
+                alike.parameters.append(parameter)
     return list(found.values())
 
 
