@@ -48,7 +48,7 @@ def ranked(seconds: Mapping[SampledStack, float], least_share: float) -> list[Ho
     return sorted((_costliest(each, total_s) for each in large), key=lambda spot: -spot.share)
 
 
-def _share_of(spot: Hotspot, others: Hotspots) -> float:
+def share_of(spot: Hotspot, others: Hotspots) -> float:
     """In any phase, since the phase of a line between two passes can differ from rank to rank."""
     return sum(each.share for each in others.top if each.identity == spot.identity)
 
@@ -67,7 +67,7 @@ def grown(
         return None
 
     def excess_s(spot: Hotspot) -> float:
-        share, usual = _share_of(spot, own), median(_share_of(spot, each) for each in others)
+        share, usual = share_of(spot, own), median(share_of(spot, each) for each in others)
         samples = sum(each.samples for each in others)
         error_s = math.hypot(
             step_s * share_error(share, own.samples),

@@ -55,6 +55,8 @@ def extent(report: Report) -> str:
     ]
     if len(report.attempts) > 1:
         parts.append(plural(len(report.attempts) - 1, "restart"))
+    if len(report.launches) > 1:
+        parts.append(f"{len(report.launches):,} launches")
     if last.nodes_seen < last.nodes:
         parts.append(f"only {last.nodes_seen} of the nodes' journals are here")
     return ", ".join(parts)
@@ -177,10 +179,9 @@ def attempts(report: Report, clock: Callable[[float], str | float] = clock) -> T
             blame = f"rank {culprit.rank}{doubt} on {culprit.host} ({culprit.cause})"
         length = seconds(max(until - attempt.started_at, 0))
         started = clock(attempt.started_at)
-        rows.append(
-            [str(attempt.attempt), attempt.status, started, length, str(attempt.world_size), blame]
-        )
-    columns = (">attempt", "status", "started", ">ran", ">ranks", "culprit")
+        extent = (length, attempt.steps_text, str(attempt.world_size))
+        rows.append([str(attempt.attempt), attempt.status, started, *extent, blame])
+    columns = (">attempt", "status", "started", ">ran", ">steps", ">ranks", "culprit")
     return Table("Attempts", columns, rows, len(report.attempts) - len(rows))
 
 

@@ -4,12 +4,12 @@ from rich.table import Table
 from rich.text import Text
 
 from rankscope._base.text import printable, size
-from rankscope._report import screen, tables, tracebacks
+from rankscope._report import account_tables, screen, speed, tables, tracebacks
 from rankscope._report.report import Report
 
 _STYLES = {"succeeded": "bold green", "running": "bold blue", "cancelled": "bold yellow"}
 _MAX_PART_LINES = 24
-_MAX_FUNCTIONS = 15
+_MAX_FUNCTIONS, _MAX_HOTSPOTS = 15, 6
 
 
 def show(report: Report) -> None:
@@ -33,11 +33,12 @@ def show(report: Report) -> None:
 
     for headline in report.headlines:
         line(headline.text, "bold")
-    job = " ".join(filter(None, ("job", report.job_id, report.status)))
+    role = f"role {report.role}" if report.role else ""
+    job = " ".join(filter(None, ("job", report.job_id, role, report.status)))
     line(job, _STYLES.get(report.status or "running", "bold red"))
     line(tables.overview(report), "dim")
-    if spent := tables.time_spent(report):
-        line(spent, "dim")
+    for figures in filter(None, (tables.time_spent(report), speed.throughput(report))):
+        line(figures, "dim")
     for course in tables.courses(report):
         line(course, "dim")
     for note in tables.notes(report):
@@ -65,7 +66,14 @@ def show(report: Report) -> None:
             stack = group.stack or f"no stack: {group.condition}"
             excerpt(f"Stack of {group.ranks}{last}", stack)
     grid(tables.attempts(report))
+    for table in account_tables.tables(report):
+        grid(table)
+    for advice in account_tables.advice(report):
+        line()
+        line(advice)
     grid(tables.phases(report))
+    grid(speed.hotspots(report, _MAX_HOTSPOTS))
+    grid(speed.throughput_by_rank(report))
     grid(tables.functions(report, _MAX_FUNCTIONS))
     grid(tables.metrics(report))
 

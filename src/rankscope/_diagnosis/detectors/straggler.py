@@ -199,13 +199,16 @@ def _explain(late: Late) -> Straggling:
 
 
 def _hotspot(late: Late, cause: str) -> Hotspot | None:
-    """A slow GPU or a busy CPU holds up whichever line happens to run."""
     own, *parts = (pace.rank.part(RecentHotspots) for pace in (late.pace, *late.peers))
-    if not own or cause in ("gpu_throttled", "cpu"):
+    if not own:
         return None
     step_s, peers = late.pace.stretch.period_s, [part.now for part in parts if part]
     peers_step_s = median(peer.stretch.period_s for peer in late.peers)
-    return hotspots.grown(own.now, step_s, peers, peers_step_s, late.gain_s)
+    spot = hotspots.grown(own.now, step_s, peers, peers_step_s, late.gain_s)
+    # These slow whichever line happens to run, so only one that the peers do not run says more.
+    is_general = cause in ("gpu_throttled", "cpu", "larger_batches")
+    is_shared = spot and any(hotspots.share_of(spot, each) for each in peers)
+    return None if is_general and is_shared else spot
 
 
 def _larger_batches(late: Late, least_s: float) -> str:

@@ -103,7 +103,7 @@ class ThroughputProbe(Probe):
     def __init__(self, phases: PhaseProbe) -> None:
         self._phases, self._iterations = phases, phases.iterations
         self._step: _StepBatches | None = None
-        self._is_asked, self._due = False, 0.0
+        self._is_asked = False
         self._forget()
         phases.on_restart.append(self._forget)
 
@@ -111,7 +111,7 @@ class ThroughputProbe(Probe):
         self._sizes: deque[Size] = deque(maxlen=_REMEMBERED)
         self._most_batches, self._steps_without_batch = _MAX_BATCHES, _REMEMBERED
         self._parts: int | None = None
-        self._model_id, self._is_batch_first = 0, True
+        self._model_id, self._is_batch_first, self._due = 0, True, 0.0
         if not is_trial:
             self._counted, self._totals = 0, {names.SAMPLES: 0.0, names.TOKENS: 0.0}
 

@@ -18,14 +18,14 @@ OnBackward = Callable[[Sequence[Any], int], None]
 _FEATURE = "loss, and no time for the backward pass"
 
 
-def _has_process_group() -> bool:
+def _default_group() -> Any:
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-    return world is not None and world._default_pg is not None
+    return None if world is None else world._default_pg
 
 
-def _is_autograd_compiled() -> bool:
-    module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return getattr(module, "compiled_autograd_enabled", False)
+def world_size() -> int:
+    """0 if the process is in no group."""
+    return 0 if (group := _default_group()) is None else int(group.size())
 
 
 class BackwardHooks:
@@ -126,7 +126,7 @@ class BackwardHooks:
 
     def _hook_first_node(self, roots: Sequence[Any]) -> None:
         node = getattr(roots[0], "grad_fn", None) if roots else None
-        if node is None or not _has_process_group() or _is_autograd_compiled():
+        if node is None or _default_group() is None or dynamo.is_autograd_compiled():
             return
         self._node_hooks[0] = self._queue_start_of_wait
         if (number := node._sequence_nr()) != self._hooked_node:  # A retained graph has the hook.

@@ -35,6 +35,7 @@ ON_HOST: list[TimedCall] = [
         "DistributedDataParallel._distributed_broadcast_coalesced",
         WAITING,
     ),
+    TimedCall("ray._private.worker", "Worker.get_objects", WAITING),
     TimedCall("torch.serialization", "_save", CHECKPOINT),
     TimedCall("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict", CHECKPOINT),
     TimedCall("accelerate.accelerator", "Accelerator.save_state", CHECKPOINT),

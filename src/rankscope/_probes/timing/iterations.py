@@ -7,7 +7,6 @@ optimizer makes a real one.
 
 import linecache
 import re
-import sys
 import threading
 import time
 import weakref
@@ -20,6 +19,7 @@ from rankscope._base.errors import Guard
 from rankscope._base.interpreter import frames, patching, stacks
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import tracker
+from rankscope._probes.timing.backward import world_size
 from rankscope._probes.timing.models import ModelFinder
 from rankscope._probes.timing.steps import StepProbe
 from rankscope._probes.timing.tracker import BETWEEN, STEP
@@ -32,12 +32,6 @@ _LEAST_FOR_HANGS = 8
 _UNUSED_OPTIMIZER_S = 30.0
 _SERVERS = ("/socketserver.py", "/asyncio/base_events.py", "/asyncio/runners.py", "grpc/_server.py")
 _WAITS_FOR_INPUT = re.compile(r"\binput\(|\bstdin\b|\.(recv\w*|accept|_accept|poll|wait|acquire)\(")
-
-
-def _has_peers() -> bool:
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-    group = world and world._default_pg
-    return group is not None and group.size() > 1
 
 
 class IterationProbe(Probe):
@@ -142,7 +136,7 @@ class IterationProbe(Probe):
         stack = frames.places(stacks.training_thread())
         if not stack or any(file.endswith(_SERVERS) for file, _, _ in stack):
             return True
-        if _has_peers():  # They may be waiting for it.
+        if world_size() > 1:  # They may be waiting for it.
             return False
         ran_s, self._ran_s = self._ran_s, thread_times(stacks.training_thread())[0]
         file, _, line = stack[0]

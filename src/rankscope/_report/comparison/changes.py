@@ -8,15 +8,15 @@ from typing import Literal, NamedTuple
 
 from rankscope._base import names
 from rankscope._base.text import seconds, size
-from rankscope._report import tables
-from rankscope._report.comparison import loss_curves
+from rankscope._report import speed, tables
+from rankscope._report.comparison import hotspots, loss_curves
 from rankscope._report.comparison.estimates import Estimate, error_of_difference
 from rankscope._report.comparison.profile import Profile
 from rankscope._report.reading import losses
 from rankscope._report.reading.losses import LossSeries
 from rankscope._report.reading.moments import STEP, MetricKey
 
-ChangeKind = Literal["step", "phase", "function", "memory", "goodput", "loss"]
+ChangeKind = Literal["step", "phase", "function", "line", "throughput", "memory", "goodput", "loss"]
 ChangeVerdict = Literal["worse", "better", "noise", "unknown"]
 
 _STANDARD_ERRORS = 3
@@ -26,6 +26,7 @@ _OF_VALUE, _OF_STEP = 0.05, 0.02
 _LEAST_S, _LEAST_BYTES = 1e-6, 64 * 2**20
 _LEAST_GOODPUT, _START_UP_VARIES, _LEAST_START_UP_S = 0.02, 0.5, 2.0
 _MAX_HELD_OUT = 4
+_PARTS_OF_A_STEP = ("phase", "function", "line")
 _ON_DEVICE = {
     names.PHASE_DURATION: names.PHASE_DEVICE_DURATION,
     names.WAITING_DURATION: names.WAITING_DEVICE_DURATION,
@@ -55,6 +56,8 @@ class Change:
     def shown(self, value: float | None) -> str:
         if value is None:
             return self.nonfinite or ""
+        if self.kind == "throughput":
+            return speed.rate(value)
         if self.kind == "goodput":
             return f"{value:.0%}"
         return {"s": seconds, "By": size}.get(self.unit, "{:.4g}".format)(value)
@@ -69,7 +72,7 @@ class Change:
             return (
                 f"{self.name} ended as {self.shown(self.a)} in A, and as {self.shown(self.b)} in B"
             )
-        label = f"{self.kind} {self.name}" if self.kind in ("phase", "function") else self.name
+        label = f"{self.kind} {self.name}" if self.kind in _PARTS_OF_A_STEP else self.name
         text = f"{label} {'rose' if self.b > self.a else 'fell'}"
         text += f" from {self.shown(self.a)} to {self.shown(self.b)}"
         return f"{text} ({self.percent})" if self.percent else text
@@ -107,7 +110,7 @@ def _judge(
     chance = _STANDARD_ERRORS * error_of_difference(a, b)
     noise = max(chance, _disturbance(a, b), _OF_VALUE * abs(a.value), least)
     if math.isfinite(noise):
-        is_worse = (difference > 0) != (kind == "goodput")
+        is_worse = (difference > 0) != (kind in ("goodput", "throughput"))
         found.noise = noise
         found.verdict = "noise" if abs(difference) <= noise else "worse" if is_worse else "better"
     return found
@@ -133,6 +136,29 @@ def _parts_of_steps(a: Profile, b: Profile) -> Iterator[Change]:
         if step_s and found.a is not None and found.b is not None:
             found.impact = abs(found.b - found.a) * calls / step_s
         yield found
+
+
+def _lines(a: Profile, b: Profile, step: Change) -> Iterator[Change]:
+    """Only if the step has changed, and the same way: a busier host slows every line a little."""
+    if not (step.a and step.b) or step.verdict not in ("worse", "better"):
+        return
+    least = max(abs(step.b - step.a) / 4, _OF_STEP * min(step.a, step.b))
+    for place, first, second in hotspots.times(a.report, step.a, b.report, step.b):
+        found = _judge("line", place, "s", first, second, least)
+        if found.verdict == step.verdict:
+            found.impact = min(abs(second.value - first.value) / max(step.a, step.b), step.impact)
+            yield found
+
+
+def _throughput(a: Profile, b: Profile, step: Change) -> Iterator[Change]:
+    """A rate is as uncertain as the step time. If it only mirrors that, it is no news."""
+    if not (step.a and step.b and step.noise):
+        return
+    for unit in ("samples", "tokens"):
+        first, second = (getattr(run.report.throughput, f"{unit}_per_s") for run in (a, b))
+        if first and second and abs(second * step.b / (first * step.a) - 1) > 2 * _OF_VALUE:
+            pair = Estimate(first, 0.0), Estimate(second, 0.0)
+            yield _judge("throughput", f"{unit} a second", "", *pair, first * step.noise / step.a)
 
 
 def _memory(name: str, a: float | None, b: float | None) -> Change:
@@ -187,9 +213,12 @@ def _losses(a: Profile, b: Profile) -> Iterator[Change]:
 
 
 def changes(a: Profile, b: Profile) -> list[Change]:
+    step = _judge("step", "step time", "s", a.timings.get(STEP), b.timings.get(STEP), _LEAST_S)
     found = [
-        _judge("step", "step time", "s", a.timings.get(STEP), b.timings.get(STEP), _LEAST_S),
+        step,
         *sorted(_parts_of_steps(a, b), key=lambda each: each.kind == "function"),
+        *_lines(a, b, step),
+        *_throughput(a, b, step),
         _memory("peak memory", a.memory, b.memory),
         _memory("GPU memory", a.highest(names.GPU_MEMORY), b.highest(names.GPU_MEMORY)),
         _goodput(a, b),
@@ -233,7 +262,7 @@ def regressions(a: Profile, b: Profile, found: Sequence[Change], limit: float) -
         for each in found
         if each.verdict == "worse"
         and (each.change is None or abs(each.change) > limit)
-        and not (has_steps and each.kind in ("phase", "function"))
+        and not (has_steps and each.kind in _PARTS_OF_A_STEP)
     ]
     errors = [
         {each.kind for each in run.report.findings if each.severity == "error"}

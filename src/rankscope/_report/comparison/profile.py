@@ -66,13 +66,18 @@ def _spread(items: Sequence[T], most: int) -> Sequence[T]:
     return [items[round(n * (len(items) - 1) / (most - 1))] for n in range(most)]
 
 
-def _versions(process: Process) -> dict[str, str]:
+def _setup(process: Process) -> dict[str, str]:
     found = dict(process.resource.attributes)
     for record in process.lifecycle():
         found |= record.attributes
     for frame in process.last_snapshot(Category.METRICS)[:1]:
         found |= {f"{s.scope.name}.version": s.scope.version for s in decoding.metric_scopes(frame)}
-    return {key: str(value) for key, value in found.items() if key.endswith(".version")}
+    prefix = names.SETTING_PREFIX
+    return {
+        key.removeprefix(prefix): str(value)
+        for key, value in found.items()
+        if key.endswith(".version") or key.startswith(prefix)
+    }
 
 
 def _facts(report: Report, workers: Sequence[Process]) -> dict[str, str]:
@@ -82,7 +87,7 @@ def _facts(report: Report, workers: Sequence[Process]) -> dict[str, str]:
         facts["restarts"] = str(len(report.attempts) - 1)
     for worker in workers:
         facts.setdefault("world_size", str(worker.resource.world_size or ""))
-        facts |= _versions(worker)
+        facts |= _setup(worker)
     return {key: value for key, value in facts.items() if value}
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rankscope._base import names
 from rankscope._base.text import seconds, size
+from rankscope._report import speed
 from rankscope._report.live.ranks import TopRow
 from rankscope._report.screen import Cell
 
@@ -58,6 +59,8 @@ COLUMNS = (
     NumberColumn("bwd", lambda row: row.shares.get("backward"), _percent, 30),
     NumberColumn("opt", lambda row: row.shares.get("optimizer"), _percent, 10),
     NumberColumn("wait", lambda row: row.shares.get("waiting"), _percent, 90),
+    NumberColumn("samples/s", lambda row: row.rate(names.SAMPLES), speed.rate, 5),
+    NumberColumn("tokens/s", lambda row: row.rate(names.TOKENS), speed.rate, 35),
     LOSS,
     NumberColumn(
         "memory", lambda row: row.gauge(names.WORKER_MEMORY) or row.own(names.MEMORY), size, 100
@@ -66,7 +69,7 @@ COLUMNS = (
     NumberColumn("GPU mem", lambda row: row.gauge(names.GPU_MEMORY), size, 40),
 )
 
-# The rank, its host and its state stand before the numbers.
-TITLES = (">rank", "host", "state", *(f">{column.title}" for column in COLUMNS))
+# The rank, its role, its host and its state stand before the numbers.
+TITLES = (">rank", "role", "host", "state", *(f">{column.title}" for column in COLUMNS))
 _DROP_ORDERS = {"host": 70} | {each.title: each.drop_order for each in COLUMNS if each.drop_order}
 DROPPED = sorted(_DROP_ORDERS, key=_DROP_ORDERS.__getitem__)

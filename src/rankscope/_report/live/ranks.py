@@ -58,6 +58,15 @@ class TopRow:
         """Return a gauge or a counter that the rank's own process keeps."""
         return self.worker.moments.now.value(name) if self.worker else None
 
+    def rate(self, name: str) -> float | None:
+        """Return how fast a counter of samples or tokens rises while the rank trains."""
+        if not (self.worker and (total := self.own(name))):
+            return None
+        before, trained_s = self.worker.moments.before, self.own(names.TRAINING_TIME) or 0.0
+        if (lately_s := trained_s - (before.value(names.TRAINING_TIME) or 0.0)) > 0:
+            return (total - (before.value(name) or 0.0)) / lately_s
+        return total / trained_s if trained_s else None
+
     @property
     def has_bad_loss(self) -> bool:
         return self.loss is not None and not math.isfinite(self.loss)
@@ -87,7 +96,8 @@ def _states_in_report(job: LiveJob) -> dict[int, tuple[str, Trouble]]:
 def _add_progress(row: TopRow, moments: RecentMoments, is_stepping: bool) -> None:
     now = moments.now
     since = moments.before if now.mean(STEP, moments.before) else None
-    row.steps, row.step_s, row.loss = now.steps or None, now.mean(STEP, since), now.loss
+    row.steps = int(now.value(names.STEP_CURRENT) or now.steps) or None
+    row.step_s, row.loss = now.mean(STEP, since), now.loss
     for phases, waiting in _CLOCKS:
         means = {phase: now.mean(key, since) or 0.0 for phase, key in phases.items()}
         if whole := sum(means.values()):

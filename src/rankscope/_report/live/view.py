@@ -3,33 +3,36 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 
 from rich.console import Console
 from rich.text import Text
 
 from rankscope._base import names
 from rankscope._base.text import plural, seconds
-from rankscope._report import screen
+from rankscope._report import screen, speed
 from rankscope._report.live import columns, ranks
 from rankscope._report.live.job import LiveJob
 from rankscope._report.live.ranks import TopRow, Trouble
 from rankscope._report.screen import Cell, line
 
 _MAX_FINDINGS, _LINES_A_FINDING, _LEAST_ROWS = 4, 3, 3
+_MAX_HOTSPOTS, _LEAST_HOT_SHARE = 3, 0.05
 _STYLES = {Trouble.BLAMED: "bold red", Trouble.UNHEARD: "red", Trouble.WARNED: "yellow"}
 
 
 def _cells(row: TopRow) -> list[Cell | str]:
     style, host = _STYLES.get(row.trouble, ""), row.host.partition(".")[0]
     numbers = (column.cell(row) for column in columns.COLUMNS)
-    return [Cell(str(row.rank), style), host, Cell(row.state, style), *numbers]
+    role = row.worker.role if row.worker else ""
+    return [Cell(str(row.rank), style), role, host, Cell(row.state, style), *numbers]
 
 
 def _title(job: LiveJob) -> Text:
     report = job.report
     status = (report.status or "ended") if report else "starting"
     status = "hung" if job.is_hung else status
-    parts = []
+    parts = [f"role {report.role}"] if report and report.role else []
     if report and report.started_at and (job.is_running or report.duration_s):
         ran = time.time() - report.started_at if job.is_running else report.duration_s
         parts.append(f"ran {seconds(max(round(ran), 1))}")
@@ -40,15 +43,41 @@ def _title(job: LiveJob) -> Text:
     return title + line("".join(f", {part}" for part in parts))
 
 
+def _job_rate(rows: Sequence[TopRow], name: str) -> float | None:
+    found = [
+        rate * size
+        for row in rows
+        if (rate := row.rate(name)) and (size := row.own(names.DATA_PARALLEL_SIZE))
+    ]
+    return fmean(found) if found else None
+
+
+def _hotspots(rows: Sequence[TopRow]) -> list[Text]:
+    """The hottest lines, by their mean share of a step over the ranks that have been read."""
+    ranks = [row.worker.moments.now.hotspots for row in rows if row.worker and row.steps]
+    shares = Counter[str]()
+    for each in ranks:
+        shares.update(each)
+    return [
+        line(f"hot: {total / len(ranks):4.0%} {place}", "dim")
+        for place, total in shares.most_common(_MAX_HOTSPOTS)
+        if total / len(ranks) >= _LEAST_HOT_SHARE
+    ]
+
+
 def _progress(job: LiveJob, rows: Sequence[TopRow]) -> str:
     parts = []
     if steps := [row.steps for row in rows if row.steps]:
         parts.append(f"step {max(steps):,}")
+    trials = [trial for row in rows if (trial := row.own(names.JOB_TRIAL))]
+    parts += [f"trial {max(trials):.0f}"] if trials else []
     parts += [f"{takes} a step"] if (takes := columns.STEP_TIME.median(rows)) else []
+    rates = (_job_rate(rows, name) for name in (names.SAMPLES, names.TOKENS))
+    parts += filter(None, [speed.rates(*rates)])
     bad = next((str(row.loss) for row in rows if row.has_bad_loss), "")
     parts += [f"loss {loss}"] if (loss := bad or columns.LOSS.median(rows)) else []
-    if (leader := job.nodes.get(0)) and (goodput := leader.gauge(names.JOB_GOODPUT)) is not None:
-        lost = {name: leader.gauge(names.JOB_TIME, name) or 0.0 for name in names.TIME_CATEGORIES}
+    if (spent := job.wall_time) and (goodput := spent.goodput) is not None:
+        lost = dict(spent.spent_s)
         del lost["training"]
         most = sorted((name for name in lost if lost[name] >= 1), key=lambda name: -lost[name])[:3]
         where = ", ".join(f"{name} {seconds(round(lost[name]))}" for name in most)
@@ -74,6 +103,11 @@ def _findings(job: LiveJob) -> list[Text]:
         each.text
         for each in report.headlines
         if not (each.is_hint or (each.finding and each.finding.attempt == job.attempt))
+    ]
+    others += [
+        f"{w.role}: {w.status}, {plural(w.attempts[-1].world_size, 'rank')} (--role shows them)"
+        for w in report.worlds
+        if w.attempts
     ]
     lines += [line(headline, "yellow") for headline in reversed(others)]
     if len(lines) > _MAX_FINDINGS + 1:
@@ -118,10 +152,10 @@ class View:
             if stale := {row.rank for row in rows[self.first : self.first + height]} - fresh:
                 job.refresh(stale)
                 fresh, rows = fresh | stale, ranks.rows(job)
-        top = [_title(job), line(_progress(job, rows)), *_findings(job)]
+        top = [_title(job), line(_progress(job, rows)), *_findings(job), *_hotspots(rows)]
         head = _wrapped(self._console, [text for text in top if text])
         numbers = [column.median(rows) for column in columns.COLUMNS]
-        medians = [["median", "", "", *numbers]] if len(rows) > 2 else []
+        medians = [["median", "", "", "", *numbers]] if len(rows) > 2 else []
         counts = _wrapped(self._console, [line(_state_counts(job, rows), "dim")])[:1]
         fixed = len(counts) + len(medians) + 3  # A gap, the columns' titles, and the last line.
         head = head[: max(height - fixed - _LEAST_ROWS, 2)]

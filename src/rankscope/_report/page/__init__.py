@@ -15,13 +15,13 @@ from rankscope import __version__
 from rankscope._base import names
 from rankscope._base.text import seconds
 from rankscope._model.codec import to_plain
-from rankscope._report import tables
-from rankscope._report.page import cards, curves, logs, ranks, timeline
+from rankscope._report import account_tables, speed, tables
+from rankscope._report.page import cards, curves, flame, logs, ranks, timeline
 from rankscope._report.reading.processes import Process, without_gc
 from rankscope._report.report import Report
 
 MAX_BYTES = 9_500_000
-_MAX_FUNCTIONS = 60
+_MAX_FUNCTIONS, _MAX_HOTSPOTS = 60, 10
 _SCRIPTS = (
     "view",
     "charts",
@@ -29,8 +29,10 @@ _SCRIPTS = (
     "steps",
     "scales",
     "curves",
+    "by_step",
     "measures",
     "ranks",
+    "flame",
     "logs",
     "main",
 )
@@ -83,6 +85,7 @@ def render(report: Report, processes: Sequence[Process]) -> str:
         "evidence": [c.key for card in shown for c in card.charts if c.kind == "measure"],
         "steps": names.STEPS,
         "curves": list(drawn.values()),
+        "flames": flame.graphs(report, featured),
         "timeline": timeline.build(report, shown, featured),
     }
     content = {
@@ -91,7 +94,12 @@ def render(report: Report, processes: Sequence[Process]) -> str:
         "notes": cards.notes(report, shown),
         "cards": shown,
         "attempts": tables.attempts(report, clock=lambda moment: moment),
+        "account": account_tables.tables(report),
+        "account_advice": account_tables.advice(report),
         "functions": tables.functions(report, _MAX_FUNCTIONS),
+        "hotspots": speed.hotspots(report, _MAX_HOTSPOTS),
+        "throughput": speed.throughput(report),
+        "throughput_by_rank": speed.throughput_by_rank(report),
         "metrics": tables.metrics(report),
         "has_curves": bool(drawn),
         "has_peers": len(directory.hosts) > 1,

@@ -57,7 +57,7 @@ function draw() {
     hidden: view.number("rank") === null,
     textContent: `rank ${view.number("rank")} ✕`,
   });
-  const overTime = ["rank", "zoom", "zone", "scale"];
+  const overTime = ["rank", "zoom", "zone", "scale", "axis"];
   for (const figure of all(".finding figure")) {
     const { measure, curve, blamed } = figure.dataset;
     const ranks = JSON.parse(`[${blamed}]`);
@@ -66,6 +66,7 @@ function draw() {
   }
   if (byId("bars")) refresh(byId("bars"), overTime, drawTimeline);
   refresh(byId("ranks"), ["rank", "measure"], drawRanks);
+  if (byId("flame")) refresh(byId("flame"), ["rank", "frame"], drawFlame);
   refresh(byId("curves"), [...overTime, "metric"], drawCurves);
   refresh(byId("logs"), [...SET_BY_LINK.logs, "zone"], drawLogs);
   return target;
