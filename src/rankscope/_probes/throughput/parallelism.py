@@ -1,9 +1,13 @@
 """Into how many parts the job's data is split. Ranks of one model's replica share their batch."""
 
+import sys
 from typing import Any
 
+from rankscope._base.job import launch
 from rankscope._probes.correctness.layout import data_parallel_ranks
 from rankscope._probes.timing.backward import world_size
+
+_SPLITTERS = ("megatron", "vllm", "sglang", "fairscale", "torch.distributed.pipelining")
 
 
 def of_loader(iterator: Any) -> int | None:
@@ -22,6 +26,15 @@ def of_model(model: Any) -> int | None:
     return len(ranks) * (between_nodes.size() if between_nodes else 1) if ranks else None
 
 
-def of_world(launched: int) -> int | None:
-    """Processes that form no group cannot share a model. Those that do might."""
-    return launched if world_size() <= 1 else None
+def may_be_split(model: Any) -> bool:
+    """Whether it may be spread over ranks by means whose waits we do not see."""
+    is_sharded = any(type(each).__name__ == "DTensor" for each in model.parameters())
+    is_compiled = "_orig_mod" in vars(model).get("_modules", {})
+    return is_sharded or is_compiled or any(name in sys.modules for name in _SPLITTERS)
+
+
+def of_world(runs_whole_model: bool) -> int | None:
+    """Ranks that each run the whole model do so on batches of their own."""
+    if not (size := world_size()):
+        return launch.number("WORLD_SIZE") or 1
+    return size if runs_whole_model or size == 1 else None

@@ -1,6 +1,6 @@
 """The probe that looks at the batches of about one step a second, and scales up to all steps."""
 
-import os
+import sys
 import time
 import weakref
 from collections import deque
@@ -16,10 +16,12 @@ from rankscope._probes.throughput.sizes import Size
 from rankscope._probes.timing import tracker
 from rankscope._probes.timing.export import StepExport
 from rankscope._probes.timing.probe import PhaseProbe
-from rankscope._probes.timing.tracker import FORWARD
+from rankscope._probes.timing.split import StepGroup
+from rankscope._probes.timing.tracker import FORWARD, NO_GRAD, STATE, WAITING
 from rankscope._telemetry import runtime
 
 _REMEMBERED = 16
+_WAITS_IN_MODEL = (FORWARD | WAITING, NO_GRAD | WAITING)
 # The first steps are all looked at. While batches keep one size, ever fewer are.
 _FIRST_STEPS, _STEADY_GAP_S = 8, 4.0
 # A step with so many more batches than the last one holds an evaluation.
@@ -87,6 +89,8 @@ class _StepBatches:
             self.given.append(Size() if self.drawn else sizes.of_batch((*args, kwargs)))
 
     def _note_generated(self, model: Any, arguments: Any, output: Any) -> None:
+        if isinstance(model, sys.modules["torch"].nn.Module):
+            self.model = weakref.ref(model)
         self.generated.append(sizes.of_generated(model, arguments, output))
 
     def size(self, has_loader: bool) -> Size:
@@ -106,11 +110,13 @@ class ThroughputProbe(Probe):
         self._is_asked = False
         self._forget()
         phases.on_restart.append(self._forget)
+        phases.on_steps.append(self._note_steps)
 
     def _forget(self, is_trial: bool = False) -> None:
         self._sizes: deque[Size] = deque(maxlen=_REMEMBERED)
         self._most_batches, self._steps_without_batch = _MAX_BATCHES, _REMEMBERED
         self._parts: int | None = None
+        self._may_be_split = self._waits_in_model = True
         self._model_id, self._is_batch_first, self._due = 0, True, 0.0
         if not is_trial:
             self._counted, self._totals = 0, {names.SAMPLES: 0.0, names.TOKENS: 0.0}
@@ -147,8 +153,16 @@ class ThroughputProbe(Probe):
             self._model_id, self._parts = id(model), parallelism.of_model(model)
             layouts = (vars(each).get("batch_first") for each in model.modules())
             self._is_batch_first = not any(each is False for each in layouts)
-        launched = int(os.environ.get("WORLD_SIZE") or 1)
-        self._parts = step.parts or self._parts or parallelism.of_world(launched)
+            self._may_be_split = parallelism.may_be_split(model)
+        self._parts = step.parts or self._parts
+
+    def _note_steps(self, group: StepGroup) -> None:
+        """The ranks of a split model wait for each other inside its forward pass."""
+        self._waits_in_model = any(state & STATE in _WAITS_IN_MODEL for state in group.states)
+
+    def _data_parallel_size(self) -> int | None:
+        is_split = self._may_be_split or self._waits_in_model or self._phases.has_transfers()
+        return self._parts or parallelism.of_world(runs_whole_model=not is_split)
 
     def read(self, moment: Moment) -> BatchSize | None:
         if not self._is_asked and time.monotonic() >= self._due:
@@ -172,5 +186,5 @@ class ThroughputProbe(Probe):
             if each_step:
                 self._totals[name] += new_steps * each_step
                 export.total(name, unit, round(self._totals[name]))
-        if self._parts and any(self._totals.values()):
-            export.gauge(names.DATA_PARALLEL_SIZE, self._parts)
+        if any(self._totals.values()) and (size := self._data_parallel_size()):
+            export.gauge(names.DATA_PARALLEL_SIZE, size)

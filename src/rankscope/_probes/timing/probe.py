@@ -58,6 +58,7 @@ class PhaseProbe(Probe):
         self._waits_on_device, self._is_enabled = waits_on_device, is_enabled
         dynamo.watch_for_import()
         self.upstream: Callable[[], int | None] = lambda: None
+        self.has_transfers: Callable[[], int] = int
         self.is_on_host = True
         self.iterations, self.compilations = IterationProbe(steps), CompileProbe()
         self.on_steps: list[Callable[[StepGroup], None]] = []
