@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rankscope._telemetry.runtime import flush, shutdown
     from rankscope.events import Event, EventSource, record
     from rankscope.metrics import put_metric
+    from rankscope.runs import read_run
     from rankscope.tail_log import TailLog
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "metrics",
     "prof",
     "put_metric",
+    "read_run",
     "record",
     "register_destination",
     "shutdown",
@@ -49,6 +51,7 @@ _HOMES = {
     "instrument_torch": "_launchers.torchrun.bridge",
     "prof": "_instruments.prof",
     "put_metric": "metrics",
+    "read_run": "runs",
     "record": "events",
     "register_destination": "_export.destinations",
     "shutdown": "_telemetry.runtime",

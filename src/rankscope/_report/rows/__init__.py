@@ -1,0 +1,1 @@
+"""A run as flat rows, for `rankscope metrics` and `read_run`."""
