@@ -8,6 +8,7 @@ from rankscope import __version__
 from rankscope._base.records import SEVERITY_TEXT
 
 _NEWEST = "a journal's folder, or a job's id (default: the newest run)"
+_MAX_PROFILED_STEPS = 1000  # The profiler keeps all its events in the job's memory.
 _LEVELS = {text.lower(): number for number, text in SEVERITY_TEXT.items() if text}
 _LEVELS |= {"warning": _LEVELS["warn"], "critical": _LEVELS["fatal"]}
 
@@ -62,6 +63,29 @@ def _logs(logs: ArgumentParser) -> None:
     _flag(logs, "--merge", "print a line once if several ranks wrote it")
 
 
+def _steps(text: str) -> int:
+    if not 1 <= (count := _count(text)) <= _MAX_PROFILED_STEPS:
+        raise ArgumentTypeError(f"expected 1 to {_MAX_PROFILED_STEPS} steps, not {text}")
+    return count
+
+
+def _profile(profile: ArgumentParser) -> None:
+    add = profile.add_argument
+    add("--rank", type=_ranks, action="extend", metavar="R", help="only these ranks, as 0,8-15")
+    add("--steps", type=_steps, default=3, metavar="N", help="how many steps (default: 3)")
+    purpose = "the folder for the traces (default: ./rankscope-profiles)"
+    add("--output", default="rankscope-profiles", metavar="DIR", help=purpose)
+    purpose = "give up on a rank that makes no step for this long (default: 10 or more)"
+    add("--timeout", type=_amount, metavar="SECONDS", help=purpose)
+
+
+def _metrics(metrics: ArgumentParser) -> None:
+    metrics.add_argument("--name", metavar="NAME", help="only this metric, such as loss")
+    form = metrics.add_mutually_exclusive_group()
+    form.add_argument("--csv", action="store_true", help="print CSV")
+    form.add_argument("--json", action="store_true", help="print a JSON array, one row a line")
+
+
 def _explain(explain: ArgumentParser) -> None:
     add = explain.add_argument
     purpose = "a log, a flight-recorder dump, a folder of them, or - for standard input"
@@ -86,6 +110,8 @@ def _runs(runs: ArgumentParser) -> None:
     action = runs.add_mutually_exclusive_group()
     action.add_argument("--json", action="store_true", help="print JSON")
     action.add_argument("--prune", action="store_true", help="delete old runs that have ended")
+    purpose = "print the hosts that are blamed again and again, for sbatch --exclude"
+    action.add_argument("--exclude", action="store_true", help=purpose)
     add("--keep", type=_count, metavar="N", help="prune all but the newest N")
     add("--older-than", type=_amount, metavar="DAYS", help="prune runs not written to for DAYS")
     _flag(runs, "--unsent", "also prune runs with data that has not reached the collector")
@@ -107,6 +133,8 @@ def parser() -> ArgumentParser:
         added.add_argument("directories", metavar="DIR", nargs="*", help=_NEWEST)
         if one_job:
             added.add_argument("--job", metavar="ID", help="which job in DIR (default: the newest)")
+            purpose = "which of the job's worlds, if it has several (default: the one that trains)"
+            added.add_argument("--role", help=purpose)
         return added
 
     command("run", "start a job with torchrun and observe it; takes torchrun's arguments")
@@ -119,7 +147,9 @@ def parser() -> ArgumentParser:
     top = reading("top", "watch a job: its state, its findings, and its ranks, the worst first")
     _flag(top, "--once", "print the view once and exit (the default in a pipe)")
     reading("stacks", "print the current Python stack of each rank on this host")
+    _profile(reading("profile", "run torch's profiler on a running job's next steps, on this host"))
     _logs(reading("logs", "print a job's output, log records and events in time order"))
+    _metrics(reading("metrics", "print a job's recorded values with their steps, one a row"))
     _compare(command("compare", "show what changed between two runs, and what is only noise"))
     _runs(command("runs", "list the runs, or prune the old ones"))
     replay = reading("replay", "send a journal's unsent data to the configured endpoint", False)

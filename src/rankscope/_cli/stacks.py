@@ -1,6 +1,5 @@
 """`rankscope stacks`: where each of a running job's ranks on this host is now."""
 
-import os
 import socket
 import time
 from argparse import Namespace
@@ -13,16 +12,15 @@ from rankscope._base.system.helpers import peer_of
 from rankscope._base.text import plural, rank_list, seconds
 from rankscope._cli import CommandError
 from rankscope._cli.choice import Choice, note
+from rankscope._cli.supervisors import call, hosts, read_reply, running_nodes, why_unreached
 from rankscope._model.codec import Invalid, from_json
-from rankscope._model.messages import NodeStacks, RankStack
+from rankscope._model.messages import NodeStacks, RankStack, StacksCall
 from rankscope._report import screen
 from rankscope._report.live.job import LiveNode
-from rankscope._report.reading.runs import Run
 from rankscope._supervisor.workers import py_spy, stack_server
 
 _PATIENCE_S = 2 * stack_server.PATIENCE_S + 2
 _IDLE_S = 2.0
-_HOSTS_NAMED = 6
 _CONDITIONS = {
     "unresponsive": "holding the GIL, or stuck in the kernel",
     "stopped": "stopped by a signal",
@@ -32,33 +30,8 @@ _CONDITIONS = {
 }
 
 
-def _hosts(nodes: Sequence[LiveNode]) -> str:
-    found = sorted({node.host for node in nodes})
-    more = f" and {len(found) - _HOSTS_NAMED:,} more" if len(found) > _HOSTS_NAMED else ""
-    return ", ".join(found[:_HOSTS_NAMED]) + more
-
-
-def _running_nodes(run: Run) -> list[LiveNode]:
-    nodes = [LiveNode(folder, writer) for folder in run.folders for writer in folder.agents]
-    for node in nodes:
-        node.read_events()
-    if not (nodes := [node for node in nodes if node.alive]):
-        if run.is_alive():
-            raise CommandError(
-                f"job {run.name} has no supervisor to ask yet: its ranks are still starting, or "
-                "it does not run under `rankscope run` or `rankscope exec`"
-            )
-        raise CommandError(f"job {run.name} has ended; `rankscope report` says how")
-    if not (nodes := [node for node in nodes if node.ranks]):
-        raise CommandError(f"job {run.name} has not started its ranks yet")
-    return nodes
-
-
 def _reply(connection: socket.socket, deadline: float) -> list[RankStack]:
-    connection.settimeout(max(deadline - time.monotonic(), 0.1))
-    with connection.makefile("rb") as file:
-        text = file.read()
-    if not text:
+    if not (text := read_reply(connection, max(deadline - time.monotonic(), 0.1))):
         raise ConnectionRefusedError("it answers only the job's own user")
     reply = from_json(NodeStacks, text)
     # A supervisor in a container has process ids of its own, which py-spy cannot use from here.
@@ -73,14 +46,9 @@ def _ask(nodes: Sequence[LiveNode]) -> tuple[list[RankStack], list[LiveNode]]:
     answers, unreached, asked = [], [], []
     with ExitStack() as connections:
         for node in nodes:
-            connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-            name = stack_server.address(node.folder.path, node.attempt)
-            # Anyone can take a name that is free, so the listener must be the journal's owner.
-            owners = (os.stat(node.folder.path).st_uid, os.geteuid())
-            if connection.connect_ex(name) == 0 and peer_of(connection)[1] in owners:
+            if connection := call(node, StacksCall()):
                 asked.append((node, connections.enter_context(connection)))
             else:
-                connection.close()
                 unreached.append(node)
         deadline = time.monotonic() + _PATIENCE_S
         for node, connection in asked:
@@ -90,18 +58,6 @@ def _ask(nodes: Sequence[LiveNode]) -> tuple[list[RankStack], list[LiveNode]]:
                 why = "is it stopped?" if isinstance(error, TimeoutError) else describe(error)
                 note(f"the supervisor of {rank_list(node.ranks)} gave no answer: {why}")
     return answers, unreached
-
-
-def _why_unreached(run: Run, nodes: Sequence[LiveNode]) -> str:
-    if any(node.host == socket.gethostname() for node in nodes):
-        return (
-            f"job {run.name} runs on this host, but no supervisor listens: it is between "
-            "attempts, in a container with a network of its own, or from an older rankscope"
-        )
-    return (
-        f"job {run.name} runs on {_hosts(nodes)}, and this is {socket.gethostname()}. "
-        "Run `rankscope stacks` there, as through ssh or `srun --overlap`"
-    )
 
 
 def _title(group: Sequence[RankStack]) -> str:
@@ -117,12 +73,14 @@ def _title(group: Sequence[RankStack]) -> str:
 
 
 def main(arguments: Namespace) -> int:
-    run = Choice(arguments.directories, arguments.job).run
-    nodes = _running_nodes(run)
+    run = Choice(arguments.directories, arguments.job, arguments.role).run
+    nodes = running_nodes(run)
     answers, unreached = _ask(nodes)
     if not answers:
         is_silent = len(unreached) < len(nodes)
-        raise CommandError("no rank was heard" if is_silent else _why_unreached(run, unreached))
+        raise CommandError(
+            "no rank was heard" if is_silent else why_unreached(run, unreached, "stacks")
+        )
     groups: dict[tuple[str, ...], list[RankStack]] = {}
     for each in sorted(answers, key=lambda each: each.rank):
         groups.setdefault((each.condition, *each.frames), []).append(each)
@@ -136,6 +94,6 @@ def main(arguments: Namespace) -> int:
         lines += [screen.line(f"  {frame}") for frame in frames]
     if unreached:
         count = plural(sum(len(node.ranks) for node in unreached), "more rank")
-        lines += [screen.line(), screen.line(f"{count}, on {_hosts(unreached)}: ask there", "dim")]
+        lines += [screen.line(), screen.line(f"{count}, on {hosts(unreached)}: ask there", "dim")]
     screen.console().print(*lines, sep="\n", soft_wrap=True)
     return 0

@@ -10,10 +10,12 @@ call can block on the driver's lock, and a query from any thread breaks a graph'
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from rankscope._base.errors import reraise_signal
 from rankscope._base.interpreter import patching
 
 _GRAPH_CLASSES = {"torch.cuda.graphs": "CUDAGraph", "torch.accelerator.graphs": "Graph"}
@@ -37,6 +39,60 @@ def pinned_bytes(shape: tuple[int, ...]) -> Any:
     """A tensor in host memory that the device can copy to without blocking the host."""
     torch = sys.modules["torch"]
     return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+class AllocatorStats(NamedTuple):
+    allocated: int
+    reserved: int
+    peak: int
+    """The most that was allocated, since the start or since the job last reset it."""
+    limit: int
+    retries: int
+    """How often an allocation had to free the cache first, which waits for the device."""
+    failures: int
+
+
+def allocator_stats() -> AllocatorStats | None:
+    """Of the device that the job trains on. They are counters on the host, so nothing waits."""
+    if not is_initialized() or is_capturing():
+        return None
+    backend = _backend()
+    device = current_device() if usage.device is None else usage.device
+    try:
+        stats = backend.memory_stats_as_nested_dict(device)
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+    except (RuntimeError, KeyError) as error:  # An allocator that the job has plugged in has none.
+        reraise_signal(error)
+        return None
+    if not reserved["peak"]:
+        return None
+    share = getattr(backend, "get_per_process_memory_fraction", lambda device: 1.0)
+    try:
+        fraction = share(device) or 1.0
+    except RuntimeError as error:
+        reraise_signal(error)
+        fraction = 1.0
+    return AllocatorStats(
+        allocated["current"],
+        reserved["current"],
+        allocated["peak"],
+        int(backend.get_device_properties(device).total_memory * fraction),
+        stats.get("num_alloc_retries", 0),
+        stats.get("num_ooms", 0),
+    )
+
+
+def profiler_activities() -> list[Any]:
+    """What torch's profiler should record. Asking for the device would start an unused one."""
+    profiler = sys.modules["torch"].profiler
+    kinds = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * is_initialized()]
+    return [kind for kind in kinds if kind in profiler.supported_activities()]
+
+
+def selecting_jobs_device() -> AbstractContextManager[object]:
+    """A profiler waits for the selected device as it stops, and would start an unused one."""
+    is_elsewhere = is_initialized() and usage.device not in (None, current_device())
+    return _backend().device(usage.device) if is_elsewhere else nullcontext()
 
 
 # Identity
@@ -69,9 +125,13 @@ def has_context(device: int) -> bool:
 
 
 def toolkit_versions() -> dict[str, str]:
-    """The version of the toolkit that torch was built with, by the toolkit's name."""
-    version = getattr(sys.modules.get("torch.version"), "cuda", None)
-    return {"cuda": str(version)} if version else {}
+    """The versions of the libraries that torch was built with. Asking does not start the device."""
+    built = sys.modules.get("torch.version")
+    found = {name: str(v) for name in ("cuda", "hip") if (v := getattr(built, name, None))}
+    nccl = getattr(_backend(), "nccl", None)
+    if nccl and hasattr(sys.modules["torch"]._C, "_nccl_version"):
+        found["nccl"] = ".".join(map(str, nccl.version()))
+    return found
 
 
 def on_device_selected(callback: Callable[[int], None]) -> None:

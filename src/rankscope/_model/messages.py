@@ -78,8 +78,25 @@ class StackReply(Message):
     frames: list[str]
 
 
+class CensusRequest(Message):
+    """The supervisor has found that the worker's memory grows, and wants to know what does."""
+
+    serial: int
+    seconds: float
+    in_loader: bool = False
+
+
+class ProfileRequest(Message):
+    request_id: str
+    rank: int
+    steps: int
+    """0 cancels the request."""
+    begin_at: float = 0.0
+    """By the wall clock."""
+
+
 ToSupervisor = Hello | Status | EarlyParts | Secrets | StackReply | Request
-ToWorker = DumpRequest | StackRequest | Order
+ToWorker = DumpRequest | StackRequest | CensusRequest | ProfileRequest | Order
 
 
 def for_supervisor(data: bytes) -> ToSupervisor:
@@ -101,6 +118,32 @@ class LogRecord(Struct):
     fields: Attributes = {}
     stream: str = ""
     span: tuple[int, int, bool] | None = None
+
+
+class StacksCall(Message):
+    """From `rankscope stacks` to a supervisor."""
+
+
+class ProfileCall(Message):
+    """From `rankscope profile` to a supervisor, which answers with a list of `RankProfile`."""
+
+    request_id: str
+    ranks: list[int]
+    steps: int
+    timeout: float | None = None
+
+
+Call = StacksCall | ProfileCall
+
+
+def read_call(data: bytes) -> Call:
+    return cast(Call, codec.from_json(cast(type, Call), data))
+
+
+class RankProfile(Struct):
+    rank: int
+    reason: str
+    """Why it has left no trace, or a shorter one."""
 
 
 class RankStack(Struct):

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from rankscope._base.system.descriptors import inode, move_aside
@@ -14,9 +14,11 @@ from rankscope._model import codec, messages
 from rankscope._model.codec import replace
 from rankscope._model.command import Order, Request, SupervisorReply
 from rankscope._model.messages import (
+    CensusRequest,
     DumpRequest,
     EarlyParts,
     Hello,
+    ProfileRequest,
     Secrets,
     StackReply,
     StackRequest,
@@ -44,6 +46,7 @@ class Channel:
     def __init__(self, address: str, key: int) -> None:
         self._address, self._name = address, f"\0{address}/{key}"
         self._line: socket.socket | None = None
+        self.on_request: Callable[[CensusRequest | ProfileRequest], None] = lambda request: None
         # faulthandler writes a stack here when the supervisor asks, and needs no GIL for it.
         self._stack_reader, self.stack_writer = map(move_aside, os.pipe())
         os.set_blocking(self.stack_writer, False)
@@ -93,12 +96,14 @@ class Channel:
                 line.send(codec.to_json(EarlyParts(Parts([part]))).encode(), _FLAGS)
 
     def receive(self) -> list[DumpRequest | Order]:
-        """Return the messages since the last call, except stack requests, which it answers."""
+        """Return the messages since the last call, except the requests that it serves itself."""
         received: list[DumpRequest | Order] = []
         with suppress(OSError):
             while self._line and (data := self._line.recv(2**16, socket.MSG_DONTWAIT)):
                 if isinstance(message := messages.for_worker(data), StackRequest):
                     self._line.send(codec.to_json(StackReply(current_frames())).encode(), _FLAGS)
+                elif isinstance(message, CensusRequest | ProfileRequest):
+                    self.on_request(message)
                 else:
                     received.append(message)
         return received

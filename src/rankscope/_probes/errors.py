@@ -133,6 +133,7 @@ class ErrorsProbe(Probe):
         self, steps: StepProbe, moves: Callable[[], int], on_fatal: Callable[[BaseException], None]
     ) -> None:
         self._steps, self._moves, self._on_fatal = steps, moves, on_fatal
+        self.on_error: Callable[[BaseException], None] = lambda error: None
         self.forget()
         patching.wrap_builtin(threading, "excepthook", self._around_thread_hook)
         # A wrapper around a later call would be on the stack, where loguru looks for the caller.
@@ -198,6 +199,8 @@ class ErrorsProbe(Probe):
             if how != "uncaught" and _has_left_the_job(error):
                 self._on_fatal(error)
                 return
+            if how != "thread":
+                self.on_error(error)
             found = self._describe(error, how)
             if thread:
                 found.thread = thread

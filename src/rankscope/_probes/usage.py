@@ -1,25 +1,13 @@
 """The worker's CPU time and memory, as metrics."""
 
-import mmap
-import os
 import time
 from collections.abc import Callable
 
 from rankscope._base import names
+from rankscope._base.system.pages import resident_bytes
 from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import runtime
 from rankscope._telemetry.pipeline import Pipeline
-
-
-def _resident_bytes() -> int | None:
-    try:
-        descriptor = os.open("/proc/self/statm", os.O_RDONLY)
-    except OSError:  # The job is out of descriptors for now.
-        return None
-    try:
-        return int(os.read(descriptor, 256).split()[1]) * mmap.PAGESIZE
-    finally:
-        os.close(descriptor)
 
 
 def _export_usage(pipeline: Pipeline) -> None:
@@ -29,7 +17,7 @@ def _export_usage(pipeline: Pipeline) -> None:
         nonlocal exported
         before, exported = exported, time.process_time()
         registry.record(names.CPU_TIME, "counter", exported - before, {}, "s")
-        if resident := _resident_bytes():
+        if resident := resident_bytes():
             registry.record(names.MEMORY, "gauge", resident, {}, "By")
 
     pipeline.before_collect.append(record)

@@ -140,14 +140,20 @@ class Supervisor:
 
     def _evidence(self, worker: WatchedWorker, now: float) -> Rank:
         rank = self._reporter.mask(self.gpus.complete(worker.evidence(now)))
-        if not (memory := worker.memory.growing()):
-            return rank
-        limit, free = shared = self._memory_limit()
+        memory = worker.memory
+        memory.note_steps(rank.steps or rank.moves, now)
+        if growing := memory.growing(lambda: self._room(worker)):
+            rank = replace(rank, parts=rank.parts.updated(growing))
+        if worker.running and (request := memory.censuses.request(rank, now)):
+            worker.inbox.tell(request)
+        stand_in = memory.censuses.stand_in(rank, now)
+        return replace(rank, parts=rank.parts.updated(stand_in)) if stand_in else rank
+
+    def _room(self, worker: WatchedWorker) -> tuple[int, int, bool]:
+        """The worker's nearest limit, how much of it is free, and whether others share it."""
+        limit, free = self._memory_limit()
         own = worker.processes.address_space() if worker.processes else None
-        if own and own[1] < free:
-            limit, free = own
-        memory = replace(memory, limit=limit, free=free, shared=(limit, free) == shared)
-        return replace(rank, parts=rank.parts.updated(memory))
+        return (*own, False) if own and own[1] < free else (limit, free, True)
 
     def _confer(self, post: bool) -> None:
         """Node 0 reads every node's status, and posts the job's. The others do the reverse."""
@@ -211,8 +217,10 @@ class Supervisor:
         self._reporter.show(job)
         gauge(names.JOB_HUNG, int(job.hung is not None), {})
         paces = {rank.rank: latest_own_s(rank) for rank in self._status.ranks}
+        roles = {each.rank: each.role for each in self._status.ranks}
         for worker in self._workers:
-            rank = {names.RANK: worker.rank}
+            rank: Attributes = {names.RANK: worker.rank}
+            rank |= {names.ROLE: role} if (role := roles.get(worker.rank)) else {}
             gauge(names.WORKER_UP, int(worker.running), rank)
             gauge(names.WORKER_SILENCE, int(worker.silence(now)), rank, "s")
             gauge(names.WORKER_HUNG, int(worker.rank in (job.hung or ())), rank)

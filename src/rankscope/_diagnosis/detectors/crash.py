@@ -3,9 +3,11 @@
 import re
 import signal
 
+import msgspec
+
 from rankscope._base.text import rank_list, size
 from rankscope._diagnosis import errors, exits, gpu_memory, signatures
-from rankscope._diagnosis.detectors import memory_growth
+from rankscope._diagnosis.out_of_memory import circumstances
 from rankscope._model.codec import replace
 from rankscope._model.evidence import Evidence, Exit, Rank
 from rankscope._model.finding import Failure, FaultCategory, Finding
@@ -28,6 +30,11 @@ def _slack(each: Exit) -> float:
 
 def _is_out_of_memory(each: Exit) -> bool:
     return each.out_of_memory or exits.signature_of(each) is signatures.named("host_memory")
+
+
+def _is_on_device(each: Exit) -> bool:
+    """Whether it ran out of a device's memory."""
+    return exits.signature_of(each) is signatures.named("cuda_out_of_memory")
 
 
 def _is_setup(each: Exit, rank: Rank) -> bool:
@@ -62,7 +69,7 @@ def _hidden_failure(rank: Rank) -> Exit | None:
 
 
 def _likeness(each: Exit) -> tuple[object, ...]:
-    if exits.signature_of(each) is signatures.named("cuda_out_of_memory"):
+    if _is_on_device(each):
         return ("out of GPU memory",)  # Each rank runs out on another line, with other figures.
     text = re.sub(r"0x[0-9a-f]+|\d+", "", errors.gist(each.message))
     return each.error_type or each.code, each.location, text
@@ -83,11 +90,13 @@ def detect(evidence: Evidence) -> list[Finding]:
     if len(alike) > max(evidence.world_size / 2, 1):
         if named := _named_by_all(evidence, first, alike):
             return [named]
-        return [_common_failure(evidence, first, alike)]
-    return [_first_failure(evidence, first, others, [rank for rank in alike if rank != first.rank])]
+        found = _common_failure(evidence, first, alike)
+    else:
+        found = _first_failure(evidence, first, others, [r for r in alike if r != first.rank])
+    return [_with_circumstances(found, evidence, first)]
 
 
-def _meaning(evidence: Evidence, rank: Rank, ended: Exit) -> tuple[str, FaultCategory, str]:
+def _meaning(rank: Rank, ended: Exit) -> tuple[str, FaultCategory, str]:
     """What to add to the summary, the category, and the advice."""
     uncaught = errors.fatal_error(rank)
     short = list(dict.fromkeys([*(uncaught.shortages if uncaught else ()), *rank.shortages]))
@@ -100,7 +109,7 @@ def _meaning(evidence: Evidence, rank: Rank, ended: Exit) -> tuple[str, FaultCat
     ):
         return f" ({why.words})", "resource", why.advice
     if _is_out_of_memory(ended):
-        return _lack_of_memory(evidence, rank)
+        return _lack_of_memory(rank)
     # A failed kernel prints why, and the next call into CUDA raises an error that does not say.
     printed = signatures.strongest(list(rank.printed))
     if printed and printed.role == "cause" and not signature and _FROM_CUDA.search(ended.message):
@@ -130,30 +139,34 @@ def _meaning(evidence: Evidence, rank: Rank, ended: Exit) -> tuple[str, FaultCat
     return "", "code", "It left by itself. Its last output may say why."
 
 
-def _lack_of_memory(evidence: Evidence, rank: Rank) -> tuple[str, FaultCategory, str]:
+def _lack_of_memory(rank: Rank) -> tuple[str, FaultCategory, str]:
     memory = rank.part(Memory) or Memory()
     used = f", while using {size(memory.peak)}" if memory.peak else ""
-    if memory_growth.leak_on_host(evidence, rank):
-        return used, "resource", memory_growth.FIND_THE_LEAK
     if memory.children > memory.peak / 4:
         share = f"{used}, {size(memory.children)} of it in its child processes"
         return share, "resource", "Use fewer loader workers, or ask for more memory."
     return used, "resource", "The host ran out of memory. Use less, or ask for more."
 
 
-def _after_leak(evidence: Evidence, ended: Exit) -> str:
-    """How a summary begins if a leak has led to this failure."""
-    rank = evidence.by_rank[ended.rank]
-    leak = _is_out_of_memory(ended) and memory_growth.leak_on_host(evidence, rank)
-    return f"{leak} until it ran out, and " if leak else ""
+def _with_circumstances(finding: Finding, evidence: Evidence, ended: Exit) -> Finding:
+    """Of a lack of memory: a leak that led to it comes first, and the rank's state last."""
+    on_device, failure = _is_on_device(ended), finding.details_as(Failure)
+    if not (failure and (on_device or _is_out_of_memory(ended))):
+        return finding
+    found = circumstances(evidence, evidence.by_rank[ended.rank], on_device, bool(ended.error_type))
+    summary = f"{found.leak} until it ran out, and " * bool(found.leak) + finding.summary
+    summary += f"; {found.words}" * bool(found.words)
+    advice = found.advice if found.leak else f"{found.advice} {finding.advice}".lstrip()
+    details = replace(found.facts, **msgspec.structs.asdict(failure))
+    return replace(finding, summary=summary, advice=advice, details=details)
 
 
 def _first_failure(
     evidence: Evidence, first: Exit, others: list[Exit], alike: list[int]
 ) -> Finding:
     rank = evidence.by_rank[first.rank]
-    addition, category, advice = _meaning(evidence, rank, first)
-    summary = f"{_after_leak(evidence, first)}{rank.name} {exits.describe(first)}{addition}"
+    addition, category, advice = _meaning(rank, first)
+    summary = f"{rank.name} {exits.describe(first)}{addition}"
     if exits.signature_of(first) is signatures.named(
         "gloo_sizes"
     ):  # Only a dump could name the odd rank.
@@ -205,13 +218,13 @@ def _named_by_all(evidence: Evidence, first: Exit, alike: list[int]) -> Finding 
 
 
 def _common_failure(evidence: Evidence, first: Exit, alike: list[int]) -> Finding:
-    addition, category, advice = _meaning(evidence, evidence.by_rank[first.rank], first)
+    addition, category, advice = _meaning(evidence.by_rank[first.rank], first)
     everyone = len(alike) == evidence.world_size
     who = "every rank" if everyone else f"each of {rank_list(alike)}"
     return Finding(
         "setup" if _is_setup(first, evidence.by_rank[first.rank]) else "common_failure",
         "error",
-        f"{_after_leak(evidence, first)}{who} {exits.describe(first)}{addition}",
+        f"{who} {exits.describe(first)}{addition}",
         f"No one rank or host is to blame. {advice}",
         category,
         certain=everyone,

@@ -1,114 +1,132 @@
-"""A worker's memory, its children's included, grows steadily toward the limit while it trains."""
+"""A rank's memory grows steadily toward the limit while it trains, on the host or on its device.
 
-from itertools import pairwise
+A cache that is filling looks the same for a while. So the warning waits until the growth threatens
+the job, and growth that never did is reported only if it lasted until the last step.
+"""
+
+from collections import Counter
 from typing import NamedTuple
 
 from rankscope._base.text import seconds, size
 from rankscope._diagnosis import errors
+from rankscope._diagnosis.growth import Growth, growths
+from rankscope._diagnosis.leaks import FIND_THE_LEAK, Leak, leak_of, shape_text
+from rankscope._model.codec import replace
 from rankscope._model.evidence import Evidence, Rank
 from rankscope._model.finding import Finding
-from rankscope._model.parts.memory import Memory, MemoryGrowth, MemorySample
+from rankscope._model.parts.memory import Census, DeviceMemory, Memory, MemoryGrowth
 
-_HORIZON_S = 1800.0
-# Less growth than this, or than a tenth of the limit, is a cache that is filling.
-_MIN_GROWTH = 512 * 2**20
-_MIN_SAMPLES = 4
 _MAX_RANKS = 4
-FIND_THE_LEAK = "Look for a list or a cache that keeps every batch, output or loss."
+_NEAR_S = 3600.0
+_CANNOT_WAIT_S = 15.0
 
 
-class _Growth(NamedTuple):
-    total: float
-    per_second: float
+class _Growing(NamedTuple):
+    rank: Rank
+    growth: Growth
+    leak: Leak | None
+    left_s: float
+
+    @property
+    def key(self) -> str:
+        return f"{self.rank.rank}{' device' * self.growth.on_device}"
+
+    @property
+    def will_level_off(self) -> bool:
+        holder = self.leak.holder if self.leak and self.leak.is_explained else None
+        if holder is None or holder.room_bytes is None:
+            return False
+        # The other ranks and workers have such a cache too, and take their share of the room.
+        filling_s = holder.room_bytes * self.leak.census.seconds / holder.bytes if self.leak else 0
+        return filling_s < self.left_s
+
+    @property
+    def is_due(self) -> bool:
+        if self.leak and self.leak.kind == "graphs" and self.left_s < _NEAR_S:
+            return True  # No cache holds those.
+        is_awaited = (census := self.rank.part(Census)) and census.is_awaited
+        return self.growth.threatens(self.left_s) and (
+            not is_awaited or self.left_s < _CANNOT_WAIT_S
+        )
 
 
-def _rate(memory: Memory) -> _Growth | None:
-    rates = (_steady_rate(window, memory.limit) for window in memory.windows)
-    return next(filter(None, rates), None)
+def _growing(evidence: Evidence) -> list[_Growing]:
+    found = [(rank, growth) for rank in evidence.by_rank.values() for growth in growths(rank)]
+    by_host: Counter[str] = Counter()
+    for rank, growth in found:
+        by_host[rank.host] += 0 if growth.on_device else int(growth.per_second)
 
+    def left_s(rank: Rank, growth: Growth) -> float:
+        is_shared = not growth.on_device and (rank.part(Memory) or Memory()).shared
+        return growth.free / max(by_host[rank.host], 1) if is_shared else growth.left_s
 
-def _steady_rate(samples: list[MemorySample], limit: int) -> _Growth | None:
-    """None if the growth has stopped, is small, or came in one leap."""
-    if len(samples) < _MIN_SAMPLES:
-        return None
-    rises = [after.used - before.used for before, after in pairwise(samples)]
-    # From the first sample that growth has followed ever since, allowing for small dips.
-    start = next((n + 1 for n in reversed(range(len(rises))) if rises[n] <= 0), 0)
-    if sum(rise > 0 for rise in rises) >= 0.75 * len(rises) and rises[-1] > 0:
-        start = 0
-    growth, rises = samples[-1].used - samples[start].used, rises[start:]
-    enough = growth >= min(_MIN_GROWTH, limit / 10)
-    if len(rises) < _MIN_SAMPLES - 1 or not enough or max(rises) > 0.6 * growth:
-        return None
-    return _Growth(growth, growth / (samples[-1].time - samples[start].time))
+    found.sort(key=lambda each: -each[1].per_second)
+    return [_Growing(*each, leak_of(*each), left_s(*each)) for each in found]
 
 
 def detect(evidence: Evidence) -> list[Finding]:
     known = {finding.key: finding for finding in evidence.open("memory_growth")}
-    if evidence.final:
-        return list(known.values())
-    growing = [
-        (rank, part, rate) for rank, part in evidence.having(Memory) if (rate := _rate(part))
-    ]
-    by_host: dict[str, float] = {}
-    for rank, _, (_, per_second) in growing:
-        by_host[rank.host] = by_host.get(rank.host, 0.0) + per_second
-    found = []
-    for rank, memory, (growth, per_second) in sorted(growing, key=lambda each: -each[2].per_second):
-        left_s = memory.free / (by_host[rank.host] if memory.shared else per_second)
-        if left_s < _HORIZON_S * (2 if str(rank.rank) in known else 1):
-            new = _finding(rank, memory, growth, per_second, left_s, evidence.at)
-            found.append(known.get(str(rank.rank)) or new)
-    keys = {finding.key for finding in found}
-    found += [each for key, each in known.items() if key not in keys and _lasts(each, evidence)]
-    return sorted(found, key=lambda finding: finding.key not in known)[:_MAX_RANKS]
+    found = {}
+    for each in _growing(evidence):
+        if each.will_level_off:
+            continue
+        if before := known.get(each.key):
+            is_better = each.leak and each.leak.kind != "native" and not before.certain
+            found[each.key] = _finding(each, evidence, before.began_at) if is_better else before
+        elif evidence.final or each.is_due:
+            found[each.key] = _finding(each, evidence)
+    for key, finding in known.items():
+        if key not in found and (evidence.final or _lasts(finding, evidence)):
+            found[key] = finding
+    return sorted(found.values(), key=lambda finding: finding.key not in known)[:_MAX_RANKS]
 
 
 def _lasts(finding: Finding, evidence: Evidence) -> bool:
     """Keep a warning when growth slows near the limit, or the rank fails and frees its memory."""
-    for rank in evidence.pick(finding.ranks):
+    known = finding.details_as(MemoryGrowth)
+    for rank in evidence.pick(finding.ranks) if known else ():
         if rank.condition != "running" or errors.fatal_error(rank):
             return True
-        if (memory := rank.part(Memory)) and (known := finding.details_as(MemoryGrowth)):
-            return memory.free / known.bytes_per_s < 2 * _HORIZON_S
+        if known and known.memory == "device":
+            device = rank.part(DeviceMemory)
+            return bool(device and device.windows and device.allocated >= known.bytes)
+        if known and (memory := rank.part(Memory)):
+            return memory.total >= known.bytes and memory.free / known.bytes_per_s < _NEAR_S
     return False
 
 
-def leak_on_host(evidence: Evidence, failed: Rank) -> str | None:
-    """The growth that came before a rank ran out of memory: its own, or else a neighbour's."""
-    warned = {
-        each.ranks[0]: known.bytes_per_s
-        for each in evidence.open("memory_growth")
-        if (known := each.details_as(MemoryGrowth))
-    }
-    for rank in (failed, *(each for each in evidence.ranks if each.host == failed.host)):
-        windows = (rank.part(Memory) or Memory()).windows
-        rates = filter(None, map(_rate_up_to_peak, windows))
-        if per_second := next(rates, warned.get(rank.rank)):
-            return f"the memory of {rank.name} grew by {size(60 * per_second)} a minute"
-    return None
+def _details(growth: Growth, leak: Leak | None) -> MemoryGrowth:
+    details = MemoryGrowth(
+        growth.used, growth.per_second, growth.limit, "device" if growth.on_device else "host"
+    )
+    if leak:
+        details = replace(details, grows=leak.kind, in_loader=leak.census.in_loader)
+    if leak and (holder := leak.holder) and leak.kind != "native":
+        details.type, details.shape = holder.type, shape_text(holder.shape)
+        details.holder, details.location = holder.name, holder.location
+        details.per_step_bytes = holder.bytes // leak.census.steps
+    return details
 
 
-def _rate_up_to_peak(samples: list[MemorySample]) -> float | None:
-    sizes = [used for _, used in samples]
-    found = _steady_rate(samples[: sizes.index(max(sizes)) + 1], max(sizes))
-    return found.per_second if found else None
-
-
-def _finding(
-    rank: Rank, memory: Memory, growth: float, per_second: float, left_s: float, now: float
-) -> Finding:
-    used = memory.total
-    share = f", {size(memory.children)} of it in its child processes" if memory.children else ""
+def _finding(growing: _Growing, evidence: Evidence, began_at: float = 0.0) -> Finding:
+    rank, growth, leak, left_s = growing
+    share = f", {size(growth.children)} of it in its child processes" * growth.in_children
+    grown = f"by {size(growth.total)} to {size(growth.used)}{share}"
+    limit = f"the limit of {size(growth.limit)} in {seconds(left_s)}"
+    if evidence.final:
+        course = f"grew {grown}, and never levelled off; at that rate it would reach {limit}"
+    else:
+        course = f"has grown {grown}; at this rate it reaches {limit}"
+    summary = f"the {'GPU ' * growth.on_device}memory of {rank.name} {course}"
     return Finding(
         "memory_growth",
         "warning",
-        f"the memory of {rank.name} has grown by {size(growth)} to {size(used)}{share}; at this "
-        f"rate it reaches the limit of {size(memory.limit)} in {seconds(left_s)}",
-        f"Save a checkpoint now. {FIND_THE_LEAK}",
+        f"{summary}; {leak.words}" if leak else summary,
+        "Save a checkpoint now. " * (not evidence.final) + (leak.advice if leak else FIND_THE_LEAK),
         "resource",
         [rank.rank],
-        details=MemoryGrowth(used, per_second, memory.limit),
-        key=str(rank.rank),
-        began_at=now - growth / per_second,
+        certain=bool(leak and leak.kind != "native"),
+        details=_details(growth, leak),
+        key=growing.key,
+        began_at=began_at or evidence.at - growth.seconds,
     )

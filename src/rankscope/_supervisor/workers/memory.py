@@ -1,18 +1,23 @@
 """The memory that the workers use, and what the kernel says of its limit."""
 
+import math
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
-from rankscope._model.parts.memory import Memory, MemorySample
+from rankscope._diagnosis.growth import growths
+from rankscope._diagnosis.leaks import leak_of
+from rankscope._model.codec import replace
+from rankscope._model.evidence import Rank
+from rankscope._model.messages import CensusRequest
+from rankscope._model.parts.memory import Census, Memory, MemorySample, MemoryTrend
 
-_SAMPLES = 12
-# Sampling intervals: the short one shows fast growth, and the long one a slow leak.
-_INTERVALS_S = (1.0, 30.0)
-_WORTH_SAYING = 32 * 2**20
+_RECENT_SAMPLES = 12
+_FIRST_CENSUS_S, _LONGEST_CENSUS_S, _STEPS_IN_CENSUS = 1.0, 512.0, 6
+_LEAST_GAP_S, _AWAITED_S = 5.0, 5.0
 # For each version of cgroups: the files of the limit and the use, the counter of reclaimable
 # memory, and the file that counts kills.
 _FILES = {
@@ -75,28 +80,70 @@ class MemoryHistory:
 
     def __init__(self) -> None:
         self.total = self.children = 0
-        self._recent: deque[tuple[int, int]] = deque(maxlen=_SAMPLES)
-        self._windows: list[deque[MemorySample]] = [deque(maxlen=_SAMPLES) for _ in _INTERVALS_S]
+        self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_SAMPLES)
+        self._trend = MemoryTrend()
+        self._latest = Memory()
+        self._steps: tuple[int, float] | None = None
+        """The rank's steps, and when they last changed."""
+        self.censuses = CensusSchedule()
 
     def add(self, now: float, own: int, children: int, is_training: bool) -> None:
         self.total, self.children = own + children, children
         self._recent.append((self.total, children))
-        for window, interval in zip(self._windows, _INTERVALS_S, strict=True):
-            if is_training and (not window or now - window[-1].time >= 0.9 * interval):
-                window.append(MemorySample(round(now, 1), self.total))
+        if is_training:
+            self._trend.add(MemorySample(round(now, 1), self.total, children))
+
+    def note_steps(self, steps: int, now: float) -> None:
+        if steps and (not self._steps or steps != self._steps[0]):
+            self._steps = steps, round(now, 1)
 
     @property
     def peak(self) -> int:
         """Of its last few seconds, since a child that is killed takes its share along."""
         return max(self._recent, default=(0, 0))[0]
 
-    def growing(self) -> Memory | None:
-        """None unless it has grown lately."""
-        windows = [list(w) for w in self._windows if w and w[-1].used - w[0].used > _WORTH_SAYING]
-        return Memory(self.total, self.children, windows=windows) if windows else None
+    def growing(self, room: Callable[[], tuple[int, int, bool]]) -> Memory | None:
+        """None unless it has grown lately. `room` gives the fields `limit`, `free` and `shared`."""
+        if not (windows := self._trend.windows()):
+            return None
+        self._latest = Memory(self.total, self.children, 0, windows, *room())
+        return self._latest
 
     def at_the_end(self) -> Memory:
         """A worker that fails frees its memory first, so this goes by its recent peak."""
         peak, children = max(self._recent, default=(0, 0))
-        windows = [list(w) for w in self._windows if w and peak - w[0].used > _WORTH_SAYING]
-        return Memory(children=children, peak=peak, windows=windows)
+        last_step_at = self._steps[1] if self._steps else None
+        ended = replace(self._latest, total=0, children=children, peak=peak)
+        return replace(ended, windows=self._trend.windows(), last_step_at=last_step_at)
+
+
+class CensusSchedule:
+    """When to ask a worker what grows. That is only while its memory grows steadily."""
+
+    def __init__(self) -> None:
+        self._serial = self._tries = 0
+        self._asked_at = self._grew_at = self._next_at = -math.inf
+
+    def request(self, rank: Rank, now: float) -> CensusRequest | None:
+        if not (found := growths(rank)):
+            return None
+        growth = min(found, key=lambda each: each.left_s)
+        if now - growth.seconds > self._grew_at:  # It began after the last growth had ended.
+            self._tries, self._next_at = 0, min(self._next_at, self._asked_at + _LEAST_GAP_S)
+        self._grew_at, census = now, rank.part(Census)
+        is_answered = self._tries and census and census.serial == self._serial
+        if now < self._next_at or (is_answered and leak_of(rank, growth)):
+            return None
+        # A leak may come only once in an epoch, so each further census spans more time.
+        seconds = min(_FIRST_CENSUS_S * 8**self._tries, _LONGEST_CENSUS_S)
+        self._serial, self._tries = self._serial + 1, min(self._tries + 1, 8)
+        steps_s = _STEPS_IN_CENSUS * rank.longest_pause_s
+        self._asked_at, self._next_at = now, now + 3 * seconds + steps_s + _LEAST_GAP_S
+        return CensusRequest(self._serial, seconds, growth.in_children)
+
+    def stand_in(self, rank: Rank, now: float) -> Census | None:
+        """What takes the place of an earlier census, until the latest has a result."""
+        census = rank.part(Census)
+        if not self._serial or (census and census.serial == self._serial):
+            return None
+        return Census(self._serial, self._tries == 1 and now - self._asked_at < _AWAITED_S)

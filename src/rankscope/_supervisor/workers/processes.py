@@ -10,10 +10,13 @@ from contextlib import suppress
 
 import psutil
 
+from rankscope._base.system.pages import private_bytes
 from rankscope._model.messages import Status
 
 # How long a worker's thread may take to get the GIL and act on SIGTERM.
 _SIGTERM_PATIENCE_S = 1.5
+# Reading a fork's page tables may take this share of the time. Its `mmap` calls wait meanwhile.
+_PAGE_READING_SHARE = 0.005
 
 
 def _read(path: str) -> bytes:
@@ -49,6 +52,7 @@ class Processes:
         """It could not act on a SIGTERM, so we sent SIGKILL instead."""
         self._sigterm_seen_at: float | None = None
         self._inherited: dict[int, int] = {}
+        self._pages_due = 0.0
         try:
             self._process: psutil.Process | None = psutil.Process(pid)
         except psutil.Error:
@@ -117,19 +121,28 @@ class Processes:
         except OSError:
             return None
         added, inherited, parents = 0, {}, [(self.pid, resident - files)]
+        began, reading_s = time.monotonic(), 0.0
         while parents:
             parent, parents_own = parents.pop()
             with suppress(OSError):
                 for pid in map(int, _read(f"/proc/{parent}/task/{parent}/children").split()):
                     _, total, files = _pages(pid)
                     inherited[pid] = self._shared_with(parent, pid, min(total - files, parents_own))
+                    if inherited[pid] and pid in self._inherited and began >= self._pages_due:
+                        # A fork copies the pages that it writes to, as Python does when it reads.
+                        since = time.thread_time()
+                        shared = max(total - files - private_bytes(pid), 0)
+                        inherited[pid] = min(inherited[pid], shared)
+                        reading_s += time.thread_time() - since
                     added += max(total - files - inherited[pid], 0)
                     parents.append((pid, total - files))
         self._inherited = inherited
+        if reading_s:
+            self._pages_due = began + reading_s / _PAGE_READING_SHARE
         return resident, added
 
     def _shared_with(self, parent: int, pid: int, at_most: int) -> int:
-        """Estimate the pages that a fork shares with its parent. Reading them would stall it."""
+        """Estimate the pages that a fork shares with its parent, until they have been read."""
         if pid in self._inherited:
             return self._inherited[pid]
         return at_most if _read(f"/proc/{pid}/cmdline") == _read(f"/proc/{parent}/cmdline") else 0
