@@ -26,4 +26,4 @@ def short_path(file: str) -> str:
 def plain_name(function: str) -> str:
     """A comprehension, and the rest of a function after a graph break, count as that function."""
     name = _INLINE.sub("", _RESUMED.sub(r"\1", function)).replace(".<locals>", "")
-    return "<module>" if _INLINE.fullmatch(f".{name}") else name[-_MAX_NAME:]
+    return "<module>" if name != "<lambda>" and _INLINE.fullmatch(f".{name}") else name[-_MAX_NAME:]

@@ -27,6 +27,7 @@ _READS_DEVICE = re.compile(
     r"|\bis(nan|inf|finite)\(|\b(if|assert) .*\.(any|all)\(\)"
 )
 _BLOCKED = ("threading.py", "queue.py", "queues.py", "selectors.py", "connection.py")
+_COMPILER = CodeLine("the compiler", "torch/_dynamo/convert_frame.py", 0)
 _FILE = itemgetter(0)
 
 _is_users = lru_cache(maxsize=4096)(stacks.is_users)
@@ -35,6 +36,11 @@ _is_users = lru_cache(maxsize=4096)(stacks.is_users)
 @lru_cache(maxsize=4096)
 def _is_third_party(file: str) -> bool:
     return not (_BASIC.search(file) or stacks.is_ours(file))
+
+
+@lru_cache(maxsize=4096)
+def _is_compiler(file: str) -> bool:
+    return file.endswith(_COMPILER.file)
 
 
 @lru_cache(maxsize=4096)
@@ -68,6 +74,8 @@ def fold(innermost_first: Sequence[Place], may_lack_own: bool = False) -> tuple[
 
 def _library_calls(innermost_first: Sequence[Place]) -> list[CodeLine]:
     """The function that the job called, and the innermost that is neither torch's nor Python's."""
+    if any(map(_is_compiler, map(_FILE, innermost_first))):
+        return [_COMPILER]
     called = next((f for f in reversed(innermost_first) if _says_something(f[0], f[1])), None)
     if called is None:
         return []

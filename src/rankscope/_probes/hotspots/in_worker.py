@@ -15,7 +15,7 @@ from rankscope._probes.hotspots import folding
 from rankscope._probes.hotspots.sampler import Sampler
 
 START = b"start"
-"""Begins the line of a `WorkerStart`. That of a sampled stack begins with its time."""
+"""Begins the line of a `WorkerStart`. That of a sampled stack begins with its time and weight."""
 _ATOMIC_BYTES = 4096
 
 
@@ -53,7 +53,7 @@ class LoaderWorker:
         depth = next((at for at, frame in enumerate(stack) if frame[1] == "_worker_loop"), 0)
         is_idle = depth and stack[depth - 1][0].endswith("multiprocessing/queues.py")
         if depth and not is_idle:
-            self._write(b"%.4f" % time.perf_counter(), folding.fold(stack[:depth], True))
+            self._write(b"%.4f,%.4f" % (time.perf_counter(), seconds), folding.fold(stack[:depth], True))
 
     def _note_ready(self, *_: Any) -> None:
         if not self._fetches:

@@ -17,7 +17,7 @@ from rankscope._model.parts.hotspots import CodeLine, WorkerStart
 from rankscope._probes.hotspots.in_worker import START, LoaderWorker, WorkerTask
 from rankscope._probes.timing import tracker
 
-_MAX_SAMPLES, _MAX_DISTANCE_S = 256, 5.0
+_MAX_SAMPLES = 256
 _PIPE_BYTES = 2**16
 # A spawned worker must start even if it cannot import rankscope.
 _IN_SPAWNED_WORKER = """
@@ -49,7 +49,7 @@ class LoaderWorkers:
         """When the rank last began to start a loader's workers."""
         self._reader = self._writer = -1
         self._inode: tuple[int, ...] = ()
-        self._samples: deque[tuple[float, bytes]] = deque(maxlen=_MAX_SAMPLES)
+        self._samples: deque[tuple[float, float, bytes]] = deque(maxlen=_MAX_SAMPLES)
         self._workers = self._started = 0
         self._forking: tuple[int, WorkerTask] | None = None
         patching.when_imported("torch.utils.data.dataloader", self._hook)
@@ -99,10 +99,13 @@ class LoaderWorkers:
                 if label == START:
                     self.starts.append(codec.from_json(WorkerStart, text))
                 else:
-                    self._samples.append((float(label), text))
+                    at, seconds = map(float, label.split(b","))
+                    self._samples.append((at, seconds, text))
 
     def running_at(self, moment: float) -> tuple[CodeLine, ...]:
-        """The stack of a busy worker, from the sample that is nearest to that moment."""
-        at, text = min(self._samples, key=lambda each: abs(each[0] - moment), default=(0.0, b""))
-        is_near = text and abs(at - moment) <= _MAX_DISTANCE_S
+        """The stack of a busy worker, from the nearest sample. Empty while none has started."""
+        at, seconds, text = min(
+            self._samples, key=lambda each: abs(each[0] - moment), default=(0.0, 0.0, b"")
+        )
+        is_near = text and abs(at - moment) <= 1.5 * seconds
         return codec.from_json(tuple[CodeLine, ...], text) if is_near else ()

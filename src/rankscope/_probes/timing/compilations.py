@@ -15,8 +15,12 @@ from rankscope._model.parts.wastes import Recompilations, Recompiled
 from rankscope._probes.probe import Moment, Probe
 
 _MAX_FUNCTIONS, _MAX_REPORTED, _MAX_GUARD = 1024, 4, 240
+_STATIC = '"automatic_dynamic_shapes": false'
 # torch puts the compilation's number before a guard, and may put a comment and a stack after it.
 _AROUND_GUARD = re.compile(r"^\S+/\d+(_\d+)?: |\s+# .*|\n.*", re.DOTALL)
+
+_Function = tuple[str, str, int]
+"""Its name, file and first line."""
 
 
 class _Compilation(NamedTuple):
@@ -34,7 +38,8 @@ class CompileProbe(Probe):
         self.recompilations = 0
         self._latest: Any = None
         self._unsettled: deque[_Compilation] = deque(maxlen=_MAX_FUNCTIONS)
-        self._functions: dict[object, Recompiled | None] = {}
+        self._functions: dict[_Function, Recompiled | None] = {}
+        self._numbered: dict[str, _Function] = {}
         self._part: Recompilations | None = None
 
     def poll(self, first_step_at: float | None) -> None:
@@ -58,21 +63,26 @@ class CompileProbe(Probe):
         while self._unsettled and self._unsettled[0].ended < times[-1]:
             ended, seconds, record = self._unsettled.popleft()
             within_s += seconds * (ended >= times[0])
-            if record.co_name and record.is_forward is not False and not record.is_runtime:
+            if record.is_forward is not False and not record.is_runtime:
                 step = first_count + (bisect_right(times, ended) - 1) // per_step
                 self._note(record, seconds, step)
         return within_s
 
+    def _function_of(self, record: Any) -> _Function | None:
+        """The record of a compilation that torch has refused has only the function's number."""
+        number = str(record.compile_id).rpartition("/")[0]
+        if record.co_name and (number in self._numbered or len(self._numbered) < _MAX_FUNCTIONS):
+            self._numbered[number] = record.co_name, record.co_filename, record.co_firstlineno
+        return self._numbered.get(number)
+
     def _note(self, record: Any, seconds: float, step: int) -> None:
-        key, at = (
-            (record.co_filename, record.co_firstlineno, record.co_name),
-            record.end_time_us / 1e6,
-        )
+        if not (key := self._function_of(record)):
+            return
         if key not in self._functions:
             if len(self._functions) < _MAX_FUNCTIONS:
                 self._functions[key] = None
             return
-        place = plain_name(record.co_name), short_path(record.co_filename), record.co_firstlineno
+        place, at = (plain_name(key[0]), short_path(key[1]), key[2]), record.end_time_us / 1e6
         known = self._functions[key] or Recompiled(*place, at - seconds, step, at, -1)
         guard = _AROUND_GUARD.sub("", getattr(record, "recompile_reason", None) or "")
         self.recompilations += 1
@@ -84,7 +94,7 @@ class CompileProbe(Probe):
             seconds=round(known.seconds + seconds, 3),
             steps=known.steps + (step != known.last_step),
             guard=guard[:_MAX_GUARD] or known.guard,
-            is_static='"automatic_dynamic_shapes": false' in (record.dynamo_config or ""),
+            is_static=known.is_static or _STATIC in (record.dynamo_config or ""),
             has_hit_limit=known.has_hit_limit or _has_hit_limit(record),
         )
         found = filter(None, self._functions.values())
