@@ -50,9 +50,9 @@ class Process:
         lines = Lines(times, [0] * len(texts), texts, facts | {names.ATTEMPT: attempt})
         self._write(Category.LINES, lines, written_at or at)
 
-    def export(self, at):
+    def export(self, at, since=0):
         snapshot = self.registry.snapshot(no_pause, True)
-        points = [point._replace(start_ns=int(BEGAN * 1e9)) for point in snapshot.points]
+        points = [point._replace(start_ns=int((BEGAN + since) * 1e9)) for point in snapshot.points]
         self._write(Category.METRICS, snapshot._replace(points=points), at)
 
 

@@ -65,10 +65,10 @@ class _Printer:
 
 
 def main(arguments: Namespace) -> int:
-    chosen = choice.Choice(arguments.directories, arguments.job, vars(arguments).get("role"))
+    chosen = choice.Choice(arguments.directories, arguments.job, arguments.role)
     wanted = LogFilter(arguments.rank, arguments.attempt, arguments.level, arguments.grep)
     log, printer, run = MergedLog(wanted), _Printer(arguments.merge), chosen.run
-    if run.beside and vars(arguments).get("role") is None:
+    if run.beside and arguments.role is None:
         roles = ", ".join(sorted({world.origin.role for world in run.beside} - {""}))
         choice.note(f"rankscope logs: --role shows the job's other worlds: {roles}")
     while arguments.follow and run.is_alive():

@@ -17,7 +17,7 @@ _MAX_WORLDS = 4
 
 
 def main(arguments: Namespace) -> int:
-    run = Choice(arguments.directories, arguments.job, vars(arguments).get("role")).run
+    run = Choice(arguments.directories, arguments.job, arguments.role).run
     if not (processes := run.processes()):
         raise CommandError(f"no readable record in {', '.join(run.directories)}")
     report = whole_report(run, processes, every_rank=arguments.json)

@@ -183,7 +183,7 @@ def main(arguments: Namespace) -> int:
     runs = RunFinder(roots).find()
     if arguments.prune:
         _prune(runs, roots, arguments)
-    elif vars(arguments).get("exclude"):
+    elif arguments.exclude:
         _print_excluded(runs)
     else:
         _list([run for run in runs if not run.is_stub] or runs, arguments.json)

@@ -70,7 +70,7 @@ def _watch(chosen: Choice, job: LiveJob, console: Console) -> None:
 
 def main(arguments: Namespace) -> int:
     chosen, console = (
-        Choice(arguments.directories, arguments.job, vars(arguments).get("role")),
+        Choice(arguments.directories, arguments.job, arguments.role),
         screen.console(),
     )
     job = LiveJob(chosen.run)

@@ -109,6 +109,14 @@ class Rank(Struct):
         return self.numbering.ranges[-1].trial
 
     @property
+    def peer_group(self) -> str:
+        """Equal for ranks that may be compared: those of one role, in one trial.
+
+        Even if the job names no roles, ranks that step an optimizer are apart from the others.
+        """
+        return f"{self.role} {self.trial if self.steps else None}"
+
+    @property
     def trial_start(self) -> int:
         """The count of its present trial's first step."""
         return self.numbering.start_of_trial(self.steps)
@@ -143,7 +151,7 @@ class Rank(Struct):
 
 
 def _numbered_like(rank: Rank, peers: Numbering | None) -> Rank:
-    if not (peers and (part := rank.part(StepCount))):
+    if not (peers and (part := rank.part(StepCount))) or part.numbering == peers:
         return rank
     shared = replace(part, numbering=part.numbering.informed_by(peers))
     return rank if shared == part else replace(rank, parts=rank.parts.updated(shared))
@@ -216,14 +224,10 @@ class Evidence:
         return [(rank, part) for rank in self.by_rank.values() if (part := rank.part(kind))]
 
     def by_role(self, kind: type[P]) -> list[list[tuple[Rank, P]]]:
-        """Like `having`, with one list for each set of ranks that may be compared.
-
-        They have one role and are in one trial. Even if the job names no roles, ranks that step an
-        optimizer are apart from those that do not.
-        """
-        roles: dict[tuple[str, int, bool], list[tuple[Rank, P]]] = {}
+        """Like `having`, with one list for each `peer_group`."""
+        roles: dict[str, list[tuple[Rank, P]]] = {}
         for rank, part in self.having(kind):
-            roles.setdefault((rank.role, rank.trial, bool(rank.steps)), []).append((rank, part))
+            roles.setdefault(rank.peer_group, []).append((rank, part))
         return list(roles.values())
 
     def ended(self, *endings: Ending) -> list[Rank]:

@@ -74,6 +74,8 @@ class JobStatus(Struct):
     serial: int = 0
     usual_own_s: float | None = None
     """How long a rank that is on time works on a step."""
+    usual_by_group: dict[str, float] = {}
+    """For each `Rank.peer_group`, how long a rank that is on time works on a step."""
     stragglers: list[int] = []
     hung: list[int] | None = None
     """The suspects, while the job is stalled."""

@@ -351,11 +351,16 @@ def whole_report(
             other.role, report.role = world.origin.role, run.origin.role
             report.worlds.append(other)
     for other in report.worlds:
-        if report.status == "succeeded" and _fails_the_job(other, report):
-            report.status = "failed"
+        if other.status == "failed" and report.status == "succeeded":
+            if _fails_the_job(other, report):
+                report.status = "failed"
+            else:
+                other.status = "cancelled"
+        if other.status == "cancelled":  # That it was stopped in the end is no news.
+            other.findings = [f for f in other.findings if f.severity != "error" or f.is_stall]
+            other.headlines = [h for h in other.headlines if h.finding in other.findings]
         label = f"{other.role or 'another world'}, "
-        told = other.headlines if other.status != "cancelled" else ()
-        report.headlines += [Headline(label + each.text) for each in told]
+        report.headlines += [Headline(label + each.text) for each in other.headlines]
     if report.worlds:
         report.roles = role_times([each.loads for each in (report, *report.worlds)])
     return report

@@ -110,6 +110,8 @@ class CommandSupervisor:
                 replies = self._handle_events(controller, pause)
                 now = time.monotonic()
                 expects_exit = table.find_exits(now)
+                if plan.is_actor and command.code == 1 and not table.has_raised(command):
+                    command.code = 0
                 # No parent reports a watched worker's exit. It is also dropped if its attempt ends.
                 if plan.is_watch and (command.has_ended or plan.pid not in table.tracked):
                     self._note_command_exit(controller, 1 if command.code is None else command.code)

@@ -6,6 +6,7 @@ from rankscope._base import names
 from rankscope._launchers.command.exit_status import ExitStatusReader
 from rankscope._launchers.command.ranks import TrackedProcess
 from rankscope._model.command import Register, Stage
+from rankscope._model.parts.errors import Errors
 from rankscope._model.parts.progress import StepCount
 from rankscope._supervisor.workers.processes import Processes
 from rankscope._supervisor.workers.status_server import Inbox, StatusServer
@@ -35,6 +36,11 @@ class ProcessTable:
     def has_stepped(self, process: TrackedProcess) -> bool:
         status = self.inbox(process.key).latest
         return bool(status and (steps := status.parts.get(StepCount)) and steps.count)
+
+    def has_raised(self, process: TrackedProcess) -> bool:
+        status = self.inbox(process.key).latest
+        errors = status.parts.get(Errors) if status else None
+        return bool(errors and any(each.how == "uncaught" for each in errors.errors))
 
     def register(self, request: Register, pid: int, rank_keys: Collection[int], now: float) -> None:
         """`rank_keys` are the ranks of the running attempt, which are kept even if they ended."""

@@ -28,9 +28,8 @@ class _Hooks:
         record_values(own | trainer.callback_metrics)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        with _GUARD:  # `global_step` counts each optimizer's update. Loggers get this one.
-            loop = trainer.fit_loop.epoch_loop
-            numbers.note_trainer_start(getattr(loop, "_batches_that_stepped", trainer.global_step))
+        with _GUARD:  # `global_step` counts each optimizer's update.
+            numbers.note_trainer_start(trainer.global_step // max(len(trainer.optimizers), 1))
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         with _GUARD:  # Values are read only at the steps at which Lightning logs them itself.

@@ -154,6 +154,7 @@ class StepProbe(Probe):
     def _meet(self, optimizer: Any) -> None:
         """The optimizer that is about to update is new to this trial, or has loaded a state."""
         trials, count = self._trials, self.count
+        self._restored.waiting_ids.discard(id(optimizer))
         is_restored = optimizer in self._restored.waiting
         is_new = id(optimizer) not in trials.model.optimizers
         if is_new and (change := trials.meet(optimizer, count, is_restored, not self._reference())):
@@ -208,7 +209,8 @@ class StepProbe(Probe):
         current, self._is_updating = tracker.current, True
         if current.stepped_in_graph:
             dynamo.eagerly(self._count_compiled_step, OPTIMIZER)
-        if id(optimizer) not in self._trials.model.optimizers or self._restored.has_waiting:
+        key = id(optimizer)
+        if key not in self._trials.model.optimizers or key in self._restored.waiting_ids:
             dynamo.eagerly(self._meet, optimizer)
         if current.state != OPTIMIZER and current.on_training_thread():
             self._outer = current.switch(OPTIMIZER)

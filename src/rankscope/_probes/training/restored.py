@@ -34,7 +34,8 @@ class RestoredStates:
 
         A job also loads states to evaluate them, so nothing is believed before the next update.
         """
-        self.has_waiting = False
+        self.waiting_ids: set[int] = set()
+        """Quicker to ask at every update. It may also hold those of optimizers that are gone."""
         self._count, self._call_at, self._resume = count, call_at, resume
 
     def hook(self) -> None:
@@ -53,7 +54,7 @@ class RestoredStates:
     def _on_optimizer(self, result: None, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         if _saved_step(optimizer) is not None:
             self.waiting.setdefault(optimizer, None)
-            self.has_waiting = True
+            self.waiting_ids.add(id(optimizer))
             if not self._count():  # A compiled update is never seen, so do not wait for it.
                 self._read_optimizer(optimizer, 0)
 
@@ -62,12 +63,12 @@ class RestoredStates:
         while hasattr(optimizer, "optimizer"):  # accelerate wraps it.
             optimizer = optimizer.optimizer
         if optimizer is not None and type(getattr(scheduler, "last_epoch", None)) is int:
-            self.waiting[optimizer], self.has_waiting = weakref.ref(scheduler), True
+            self.waiting[optimizer] = weakref.ref(scheduler)
+            self.waiting_ids.add(id(optimizer))
 
     def take(self, optimizer: Any, is_believed: bool) -> None:
         """Called before the first update by one of `waiting`."""
         scheduler, count = self.waiting.pop(optimizer), self._count()
-        self.has_waiting = bool(self.waiting)
         if not is_believed:
             return
         self._read_optimizer(optimizer, count)

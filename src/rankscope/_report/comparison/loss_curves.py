@@ -4,13 +4,18 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import combinations, pairwise
+from itertools import combinations, islice, pairwise, starmap
 from statistics import fmean, median, stdev
 from typing import NamedTuple
 
+from rankscope._export.journal.layout import Category
 from rankscope._report.comparison.estimates import STRETCHES, Estimate
+from rankscope._report.reading import losses
 from rankscope._report.reading.losses import LossSeries
 from rankscope._report.reading.moments import MetricsMoment
+from rankscope._report.reading.numbering import numberings
+from rankscope._report.reading.processes import Process
+from rankscope._report.reading.values import chunks
 
 # Losses are compared over the last part of the steps: the smallest share with enough values.
 _SHARES = (0.1, 0.25, 0.5, 0.75)
@@ -21,6 +26,7 @@ _ENOUGH_LAST_VALUES = 160
 _MAX_FITTED, _MAX_INDEPENDENT = 48, 24
 # Another seed can leave a healthy run this far behind, as a share of its steps.
 _BEHIND = 0.25
+_MAX_RANKS, _MAX_SAMPLES, _BYTES_A_STRIDE = 4, 1_600, 2**22
 
 
 class StepValue(NamedTuple):
@@ -32,6 +38,44 @@ class StepValue(NamedTuple):
 class LossCurve:
     last_values: list[StepValue] = field(default_factory=list)
     extremes: set[StepValue] = field(default_factory=set)
+
+
+def by_step(workers: Sequence[Process]) -> dict[LossSeries, LossCurve]:
+    """The losses through all attempts, of the last trial. A step that was done again counts once.
+
+    Empty for a journal that has no single values.
+    """
+    ranks = sorted({each.rank or 0 for each in workers})
+    chosen = ranks[:: math.ceil(len(ranks) / _MAX_RANKS) or 1]
+    read = [
+        each for each in workers if (each.rank or 0) in chosen and each.resource.kind != "child"
+    ]
+    numbering = numberings(read)
+    found: dict[tuple[LossSeries, int | None], dict[int, float]] = {}
+    attempts: dict[int | None, int] = {}
+    for process in sorted(read, key=lambda each: each.resource.attempt):
+        own, attempt = numbering[process.name], process.resource.attempt
+        trial, is_new = own.ranges[-1].trial, attempts.get(process.rank, attempt) != attempt
+        if is_new and (trial or not own.strength):  # Its steps do not go on from the earlier ones.
+            found = {key: values for key, values in found.items() if key[1] != process.rank}
+        attempts[process.rank] = attempt
+        stride = max(process.size(Category.VALUES) // _BYTES_A_STRIDE, 1)
+        for chunk in chunks(process, own, losses.NAMES.__contains__):
+            values = found.setdefault(
+                (LossSeries.of(chunk.name, chunk.attributes), process.rank), {}
+            )
+            rows = islice(
+                zip(chunk.steps, chunk.trials, chunk.values, strict=True), 0, None, stride
+            )
+            values.update(
+                (step, value)
+                for step, of_trial, value in rows
+                if step is not None and (of_trial or 0) == trial and math.isfinite(value)
+            )
+    curves: dict[LossSeries, LossCurve] = {}
+    for (series, _), values in found.items():
+        curves.setdefault(series, LossCurve()).last_values += starmap(StepValue, values.items())
+    return curves if all(each.last_values for each in curves.values()) else {}
 
 
 def add_curves(curves: dict[LossSeries, LossCurve], moments: Sequence[MetricsMoment]) -> None:
@@ -104,6 +148,8 @@ def levels(a: LossCurve, b: LossCurve) -> list[Levels]:
     if not all(runs):
         return []
     last = min(run[-1].step for run in runs)
+    runs = [_within(run, 0, last) for run in runs]
+    runs = [run[:: -math.ceil(len(run) / _MAX_SAMPLES) or -1][::-1] for run in runs]
     for share in _SHARES:
         first = math.floor(last * (1 - share))
         tails = [_within(run, first, last) for run in runs]

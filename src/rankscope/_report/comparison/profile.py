@@ -8,7 +8,7 @@ from rankscope._base import names
 from rankscope._base.records import Distribution
 from rankscope._export.journal.layout import Category
 from rankscope._report.comparison.estimates import Estimate, of_timing
-from rankscope._report.comparison.loss_curves import LossCurve, add_curves
+from rankscope._report.comparison.loss_curves import LossCurve, add_curves, by_step
 from rankscope._report.reading import decoding
 from rankscope._report.reading.directories import NoJournal
 from rankscope._report.reading.losses import LossSeries
@@ -38,7 +38,7 @@ class Profile:
     timings: dict[MetricKey, Estimate] = field(default_factory=dict)
     calls: dict[MetricKey, int] = field(default_factory=dict)
     losses: dict[LossSeries, LossCurve] = field(default_factory=dict)
-    """The losses of the last attempt."""
+    """Through all attempts, by the training's own step."""
     facts: dict[str, str] = field(default_factory=dict)
     """The run's set-up: its command, size, status and versions."""
 
@@ -115,7 +115,8 @@ def profile(run: Run) -> Profile:
         ]
         if estimate := of_timing(each, [course for course in courses if course]):
             found.timings[key], found.calls[key] = estimate, sum(calls.total for calls in each)
-    for moments in histories:
+    found.losses = by_step(others)
+    for moments in () if found.losses else histories:  # Older journals have no single values.
         add_curves(found.losses, moments)
     found.facts = _facts(found.report, followed[:1])
     return found

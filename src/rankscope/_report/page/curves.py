@@ -9,9 +9,13 @@ from rankscope._base import names
 from rankscope._export.journal.frames import Frame
 from rankscope._export.journal.layout import Category
 from rankscope._model.codec import Struct
+from rankscope._model.parts.progress import Numbering
+from rankscope._report.page import exact_points
+from rankscope._report.page.exact_points import StepPoint
 from rankscope._report.page.ranks import label_of, rounded, title_of
 from rankscope._report.reading import losses
 from rankscope._report.reading.measurements import sample
+from rankscope._report.reading.numbering import numberings
 from rankscope._report.reading.processes import Process
 from rankscope._report.reading.series import OUR_PREFIXES, Reading, SeriesTotals, TimedValue
 from rankscope._report.report import Report
@@ -26,6 +30,8 @@ _MAX_RUNS_A_LINE = 50
 _UNDRAWN = (
     *(names.PROF_CALLS, names.PROF_DURATION, names.PROF_DEVICE_DURATION),
     *(names.TRAINING_TIME, names.CHECKPOINT_TIME, names.DISTRIBUTION_SUFFIX),
+    *(names.STEP_CURRENT, names.JOB_TRIAL, names.CHECKPOINTS),
+    *(names.HOTSPOT_SHARE, names.DATA_PARALLEL_SIZE, names.SAMPLES, names.TOKENS),
     *(names.WORKER_UP, names.WORKER_HUNG, names.WORKER_STRAGGLING, names.WORKER_SILENCE),
 )
 _FIRST = (names.STEP_DURATION, names.WAITING_DURATION, names.MEMORY)
@@ -40,6 +46,15 @@ class NonfiniteMark(Struct):
     step: int | None
 
 
+class StepLine(Struct):
+    """A line's values with their exact steps. None breaks it."""
+
+    x: list[float | None]
+    y: list[float | None]
+    steps: list[int | None]
+    trials: list[int | None]
+
+
 class RankLine(Struct):
     """Times count from the job's start. None breaks the line, as between two processes."""
 
@@ -48,6 +63,7 @@ class RankLine(Struct):
     nonfinite: list[NonfiniteMark]
     sampled: bool = False
     """Only some of the rank's exports were read."""
+    by_step: StepLine | None = None
 
 
 class Curve(Struct):
@@ -127,7 +143,14 @@ class _Line:
             self.points.append(TimedValue(time, reading.value))
 
 
-def _lines(process: Process, most_bytes: float) -> dict[_CurveKey, _Line]:
+def _renumber_steps(line: _Line, numbering: Numbering) -> None:
+    """The page finds the step of any moment from this line, so give it the training's numbers."""
+    points = [TimedValue(time, numbering.number(int(count) - 1) + 1) for time, count in line.points]
+    starts = (TimedValue(r.began_at, r.first_step) for r in numbering.ranges if r.first_count > 1)
+    line.points = sorted([*points, *starts])
+
+
+def _lines(process: Process, numbering: Numbering, most_bytes: float) -> dict[_CurveKey, _Line]:
     # A series is under its key and None. Its stale flags are under `nan`, `inf` or `-inf`.
     found: dict[tuple[_CurveKey, str | None], _Line] = {}
     totals = SeriesTotals(lambda name: not name.endswith(_UNDRAWN), buckets=False)
@@ -155,7 +178,10 @@ def _lines(process: Process, most_bytes: float) -> dict[_CurveKey, _Line]:
         line.points = sorted(set(line.points))
         if text and key in lines:
             lines[key].nonfinite += _runs(line.points, text)
-    _number_first_runs(process, lines)
+    _number_first_runs(process, numbering, lines)
+    for key, line in lines.items():
+        if key.name == names.STEPS:
+            _renumber_steps(line, numbering)
     return lines
 
 
@@ -172,7 +198,9 @@ def _runs(marks: Points, value: str) -> Iterator[_NonfiniteRun]:
         yield _NonfiniteRun(since, marks[-1][0], value)
 
 
-def _number_first_runs(process: Process, lines: dict[_CurveKey, _Line]) -> None:
+def _number_first_runs(
+    process: Process, numbering: Numbering, lines: dict[_CurveKey, _Line]
+) -> None:
     """Give each metric's first non-finite run its step, from the event that reported it."""
     broken = {key: line for key, line in lines.items() if line.nonfinite}
     for event in process.lifecycle() if broken else ():
@@ -180,8 +208,9 @@ def _number_first_runs(process: Process, lines: dict[_CurveKey, _Line]) -> None:
         if own := [line.nonfinite for key, line in broken.items() if key.name == name]:
             runs = min(own, key=min)
             runs.sort()
-            if abs(runs[0].since - event.time) < 1:
-                runs[0] = runs[0]._replace(step=event.attributes.get(names.STEP_NUMBER))
+            count = event.attributes.get(names.STEP_NUMBER)
+            if abs(runs[0].since - event.time) < 1 and count is not None:
+                runs[0] = runs[0]._replace(step=numbering.number(count))
 
 
 def thinned(points: Points, most: int) -> Points:
@@ -230,6 +259,15 @@ def _draw(line: _Line, drawn: RankLine, most: int, origin: float) -> None:
         drawn.nonfinite.append(NonfiniteMark(at, until, run.value, run.step))
 
 
+def _draw_by_step(points: Sequence[StepPoint], drawn: StepLine, origin: float) -> None:
+    for point in (*points, None):
+        is_drawn = point is not None and math.isfinite(point.value)
+        drawn.x.append(round(point.time - origin, 2) if point and is_drawn else None)
+        drawn.y.append(rounded(point.value) if point and is_drawn else None)
+        drawn.steps.append(point.step if point else None)
+        drawn.trials.append(point.trial if point else None)
+
+
 def read(report: Report, processes: Sequence[Process], featured: Sequence[int]) -> dict[str, Curve]:
     """Return the curves by their keys, in the order in which the page shows them."""
     tiers = _tiers(report, processes, featured)
@@ -238,10 +276,12 @@ def read(report: Report, processes: Sequence[Process], featured: Sequence[int]) 
         if found := [tiers[rank] for rank in process.ranks if rank in tiers]:
             by_tier.setdefault(min(found), []).append(process)
     curves: dict[str, Curve] = {}
+    numbering = numberings([each for members in by_tier.values() for each in members])
     for tier, members in sorted(by_tier.items()):
         most_bytes = _BYTES_READ[tier] / len(members)
         for process in members:
-            lines = {k: line for k, line in _lines(process, most_bytes).items() if k.rank in tiers}
+            own = numbering[process.name]
+            lines = {k: v for k, v in _lines(process, own, most_bytes).items() if k.rank in tiers}
             most = min(_POINTS[tier] // len(members) // max(len(lines), 1), _MAX_POINTS_A_LINE)
             is_sampled = process.size(Category.METRICS) > most_bytes
             for (name, label, rank), line in lines.items():
@@ -250,6 +290,12 @@ def read(report: Report, processes: Sequence[Process], featured: Sequence[int]) 
                 drawn = curves[label].lines.setdefault(json.dumps(rank), RankLine([], [], []))
                 drawn.sampled |= is_sampled
                 _draw(line, drawn, most, report.started_at)
+            for label, points in exact_points.read(process, own, most_bytes, most).items():
+                if label in curves and (
+                    drawn_line := curves[label].lines.get(json.dumps(process.rank))
+                ):
+                    drawn_line.by_step = drawn_line.by_step or StepLine([], [], [], [])
+                    _draw_by_step(points, drawn_line.by_step, report.started_at)
     loss = losses.of_training(losses.LossSeries.of(v.name, v.attributes) for v in report.metrics)
     the_loss = loss and label_of(loss.name, dict(loss.attributes))
     return {c.key: c for c in sorted(curves.values(), key=lambda c: _order(c, the_loss))}

@@ -14,6 +14,7 @@ from rankscope._model.codec import replace
 from rankscope._model.evidence import Evidence, LostNode, Rank
 from rankscope._model.finding import Finding, Identity
 from rankscope._model.nodes import JobStatus, NodeStatus, OpenFinding, Placement, Stall
+from rankscope._model.parts.timing import Timing
 from rankscope._model.verdict import Verdict
 from rankscope._supervisor.clock import Clock
 from rankscope._supervisor.nodes.dump_policy import DumpPolicy
@@ -89,7 +90,10 @@ class Leader:
             self._update(diagnose(evidence), final=False)
         status = self._status(evidence, None)
         return replace(
-            status, usual_own_s=usual_own_s(evidence), wants_dumps=self._dumps.is_due(evidence)
+            status,
+            usual_own_s=usual_own_s(evidence),
+            usual_by_group=_usual_by_group(evidence),
+            wants_dumps=self._dumps.is_due(evidence),
         )
 
     def hand_back(self, job: JobStatus) -> None:
@@ -166,6 +170,12 @@ class Leader:
         if is_news:
             self._told[finding.identity] = finding
             self._listener.cost_changed(finding, final)
+
+
+def _usual_by_group(evidence: Evidence) -> dict[str, float]:
+    groups = ([rank for rank, _ in group] for group in evidence.by_role(Timing))
+    found = {ranks[0].peer_group: usual_own_s(Evidence(ranks, len(ranks))) for ranks in groups}
+    return {group: own_s for group, own_s in found.items() if own_s is not None}
 
 
 def _gist(finding: Finding) -> tuple[object, ...]:

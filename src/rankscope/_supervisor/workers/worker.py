@@ -19,6 +19,7 @@ from rankscope._model.messages import DumpRequest, RankStack, Status
 from rankscope._model.parts.collectives import Transfers
 from rankscope._model.parts.errors import Errors
 from rankscope._model.parts.loss import Loss
+from rankscope._model.parts.memory import Inputs
 from rankscope._model.parts.progress import LongTask, Role
 from rankscope._model.parts.stack import Stack
 from rankscope._model.parts.timing import Timing
@@ -233,7 +234,7 @@ class WatchedWorker:
                 return replace(current, condition=stall.condition, idle_s=stall.idle_s, parts=parts)
         elif calls > before + _CLEAN_UP_CALLS:
             return current
-        later = (current.part(Errors), current.part(Loss), current.part(Timing))
+        later = (current.part(kind) for kind in (Errors, Loss, Timing, Inputs))
         printed = current.printed or stall.printed
         return replace(stall, parts=stall.parts.updated(*later), printed=printed)
 
