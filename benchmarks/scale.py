@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -19,6 +19,7 @@ from rankscope._model import codec
 from rankscope._model.evidence import Rank
 from support import BIN, ROOT, run, until
 from support.collector import Collector, Rotel
+from support.replicas import checks, environment, replica
 from support.simulated import evidence, three_dimensional
 from support.telemetry import REQUESTS, attributes_of
 
@@ -136,24 +137,34 @@ def reporting(folder: Path, end: str, ranks: int = 10_000) -> None:
     )
 
 
-def judging(world_size: int = 10_000, stuck: int = 6_173) -> None:
+def trained_wrongly(size: int, odd: int) -> Iterator[Rank]:
+    """One rank has a flipped bit, and another version of the driver."""
+    unlike = environment(odd, size, versions={"driver": "535.1"})
+    for number in range(size):
+        is_odd = number == odd
+        yield replica(odd, size, unlike, found=checks(100)) if is_odd else replica(number, size)
+
+
+def judging(what: str, job: Callable[[int, int], Iterable[Rank]]) -> None:
     """As the leader does it: from the nodes' JSON to the findings."""
-    posted = [codec.to_json(rank) for rank in three_dimensional(world_size, stuck)]
+    world_size, odd = 10_000, 6_173
+    posted = [codec.to_json(rank) for rank in job(world_size, odd)]
     took: dict[str, list[float]] = {"reading": [], "judging": []}
     for _ in range(5):
         began = time.perf_counter()
         ranks = [codec.from_json(Rank, text) for text in posted]
         read = time.perf_counter()
-        [finding] = diagnose(evidence(ranks))
+        findings = diagnose(evidence(ranks))
         took["reading"].append(read - began)
         took["judging"].append(time.perf_counter() - read)
-        assert (finding.ranks, finding.certain) == ([stuck], True)
+        assert {(*each.ranks, each.certain) for each in findings} == {(odd, True)}
     times = ", ".join(f"{name} {median(found):.2f} s" for name, found in took.items())
-    print(f"a hang of {world_size:,} ranks in 3D parallel groups: {times}", flush=True)
+    print(f"{world_size:,} ranks, {what}: {times}", flush=True)
 
 
 if __name__ == "__main__":
-    judging()
+    judging("hung in 3D parallel groups", three_dimensional)
+    judging("of which one trains wrongly", trained_wrongly)
     for seconds in (220, 2200):
         with tempfile.TemporaryDirectory() as folder:
             large_journal(Path(folder), seconds)

@@ -15,12 +15,12 @@ from rankscope._instruments import accelerator, meter
 from rankscope._model.codec import replace
 from rankscope._model.evidence import Rank
 from rankscope._model.parts import Parts
-from rankscope._model.parts.progress import StepCount
+from rankscope._model.parts.progress import Numbering, StepCount, StepRange
 from rankscope._probes.loss import LossProbe
 from rankscope._probes.probe import Moment
 from rankscope.testing import capture
 from support.fake_cuda import FakeCuda
-from support.simulated import ended, evidence, sent
+from support.simulated import ended, evidence, having, sent
 
 FORWARD = "; it began in the forward pass"
 
@@ -132,7 +132,9 @@ def test_a_batch_with_no_labels_is_told_of_and_hides_no_later_divergence():
     assert always_said(script, diverges(10)) == [
         ("the loss became nan at step 10 on rank 1 on host a, and later on rank 0" + FORWARD, [1]),
         (
-            "the loss became nan at step 3 on rank 0 on host a; it began in the forward pass; it was finite again at step 4",
+            "the loss became nan at step 3 on rank 0 on host a"
+            + FORWARD
+            + "; it was finite again at step 4",
             [0],
         ),
     ]
@@ -312,3 +314,50 @@ def test_a_loss_on_a_gpu_keeps_its_step_though_it_is_read_later():
             assert trainer.probe.read(Moment(0, ending=True)).step == 19
 
     assert always_said(script) == [("the loss became nan at step 7 on rank 0 on host a", [0])]
+
+
+def with_bad_gradient(at, steps=20, loss_follows=True):
+    """The rank's own gradient is NaN at one step, and everything is from the next step on."""
+
+    def script(trainer):
+        for step in range(steps):
+            is_spoilt = loss_follows and step > 7
+            trainer.backward(nan if is_spoilt else 1.0)
+            trainer.probe.on_gradient(step, nan if is_spoilt or step in at else 1.0)
+            trainer.steps += 1
+
+    return script
+
+
+def test_a_nan_that_began_in_one_ranks_gradient_is_traced_to_it():
+    [(summary, ranks)] = always_said(with_bad_gradient([]), with_bad_gradient([7]))
+    assert ranks == [1] and summary == (
+        "the gradient became nan at step 7 on rank 1 on host a, and later on rank 0; "
+        "it began in the backward pass, while the loss was finite"
+    )
+
+
+def test_an_earlier_gradient_that_was_skipped_is_not_the_origin():
+    [(summary, ranks)] = always_said(with_bad_gradient([]), with_bad_gradient([4]))
+    assert (summary, ranks) == ("the loss became nan at step 8 on every rank", [])
+
+
+@pytest.mark.parametrize(("bad_steps", "named"), [(range(45, 50), []), (range(5, 50), [[1]])])
+def test_gradients_that_are_skipped_count_only_if_that_goes_on(bad_steps, named):
+    scripts = (with_bad_gradient(each, 50, loss_follows=False) for each in ([], bad_steps))
+    assert [ranks for _, ranks in always_said(*scripts)] == named
+
+
+def test_each_trial_has_its_own_nan_and_the_next_model_is_no_recovery():
+    def script(trainer):
+        for healthy in (5, 3):
+            trainer.train(healthy).train(10, nan).backward(1.0)
+            trainer.probe.on_trial(trainer.steps)
+            trainer.steps += 1
+        trainer.train(5)
+
+    trials = (StepRange(first_count=count, trial=n) for n, count in enumerate((0, 15, 29)))
+    numbered = having(ranks_of(script)[0], StepCount(35, Numbering(tuple(trials))))
+    found = nonfinite.detect(evidence([numbered]))
+    assert [(each.trial, each.step, each.last_step) for each in found] == [(0, 5, 14), (1, 4, 13)]
+    assert not any("finite again" in each.summary for each in found)

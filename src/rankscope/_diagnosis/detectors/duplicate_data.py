@@ -56,6 +56,7 @@ def _finding(samples: Sequence[Sampled], part: DataSamples) -> Finding | None:
         certain=is_same_input and bool(sample.losses),
         details=DuplicateData(wasted / len(samples), rows),
         key=rank.role,
+        began_at=sample.began_at,
         step=rank.step_number(sample.step),
         role=rank.role,
         trial=rank.trial_of(sample.step),

@@ -135,7 +135,8 @@ def _finding(evidence: Evidence, replicas: Sequence[Replica], key: str) -> Findi
     places = _differing(replicas)
     named = list(dict.fromkeys(names[at] for at in places if at < len(names)))
     is_widespread = 2 * len(places) > len(check.sums) // DIGITS
-    has_agreed = len({each.check[-2:] for each in replicas}) == 1 and check.steps_before >= 0
+    earlier = {(each.check.steps_before, each.check.sums_before) for each in replicas}
+    has_agreed = len(earlier) == 1 and check.steps_before >= 0
     since = check.steps_before if has_agreed else None
     unsynced = [
         each.found
@@ -145,7 +146,9 @@ def _finding(evidence: Evidence, replicas: Sequence[Replica], key: str) -> Findi
     cause = _cause(replicas, unsynced if is_widespread else [], max(len(named), not names))
     if is_widespread and any(each.found.is_rewritten for each in replicas):
         return None
+    began_at = next((each.time for each in found.checks if each.steps == since), check.time)
     if cause in ("bypass", "no_sync"):
+        began_at = evidence.at - max(each.unsynced_s for each in unsynced)
         since = min(each.unsynced_at for each in unsynced)
         is_young = unsynced[0].unsynced_s < _UNSYNCED_S or rank.steps < since + _UNSYNCED_STEPS
         if is_young and not evidence.final:
@@ -186,6 +189,7 @@ def _finding(evidence: Evidence, replicas: Sequence[Replica], key: str) -> Findi
         len(odd) == 1 and cause != "outside",
         Divergence(cause, ", ".join(named), None if since is None else step, last, rows),
         key,
+        began_at=began_at,
         step=step if since is not None else None,
         trial=rank.trial_of(check.steps),
     )

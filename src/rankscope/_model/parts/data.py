@@ -10,7 +10,7 @@ STEPS_SAMPLED = 5
 
 
 class DataSample(NamedTuple):
-    """Hashes over `STEPS_SAMPLED` steps in a row, whose inputs differed from one another."""
+    """Hashes over `STEPS_SAMPLED` steps in a row, whose inputs were not constant."""
 
     step: int
     inputs: int
@@ -19,6 +19,7 @@ class DataSample(NamedTuple):
     """It is 0 for a model with dropout, whose losses may differ although its data does not."""
     batches: int
     """Of the loader's batches. It is 0 unless the model was given a tensor of their shape."""
+    began_at: float = 0.0
 
 
 class DataSamples(Part):

@@ -44,6 +44,7 @@ class Check(NamedTuple):
     """The step count at this share's previous check, or -1."""
     sums_before: int
     """A hash of that check's `sums`."""
+    time: float = 0.0
 
 
 class ReplicaSet(Struct):

@@ -1,6 +1,7 @@
 """Hashes of the inputs and losses of a few steps, to be compared among data-parallel peers."""
 
 import sys
+import time
 import weakref
 import zlib
 from collections import deque
@@ -23,6 +24,7 @@ from rankscope._probes.timing.steps import StepProbe
 # together because it takes a few steps to find a model that is not DDP's.
 _FIRST_STEPS = (0, 8, 32, 128, 512, 2048)
 _MAX_LEAVES, _MAX_TEXT, _MAX_CALLS = 16, 4096, 2048
+_MIN_VARIED = 3
 _DROPOUT_RATES = ("dropout", "attention_dropout", "dropout_p", "drop_prob")
 
 
@@ -69,8 +71,8 @@ def _has_dropout(model: Any) -> bool:
 class _Step:
     batch: int = 0
     batch_shapes: frozenset[tuple[int, ...]] = frozenset()
-    is_fed: bool = False
-    """The data-parallel model has been called, with gradients."""
+    fed_at: float = 0.0
+    """When the data-parallel model was called, with gradients."""
     is_batch_whole: bool = False
     inputs: int = 0
     loss: float | None = None
@@ -123,7 +125,7 @@ class DataProbe(Probe):
         if self._calls > _MAX_CALLS:  # The job is evaluating, or does not train at all.
             self._stop_listening()
         step = self._sampled.get(self._steps.progress())
-        return None if step is None or step.is_fed else step
+        return None if step is None or step.fed_at else step
 
     def _on_batch(self, source: Any, batch: Any) -> None:
         """Of several batches, the last one before the forward pass is kept."""
@@ -145,7 +147,7 @@ class DataProbe(Probe):
             self._model, self._group = weakref.ref(model), peer_group(ranks)
             self._has_dropout, self._splits_work = _has_dropout(model), None
         if self._group == peer_group(ranks):
-            step.is_fed = True
+            step.fed_at = time.time()
             step.is_batch_whole = bool(step.batch_shapes & _shapes((args, kwargs)))
             hash_leaves((args, kwargs), step.note_inputs)
 
@@ -165,13 +167,15 @@ class DataProbe(Probe):
             return
         if not all(step.inputs and step.loss is not None for step in steps):
             return
-        if len({step.inputs for step in steps}) == len(steps):  # Else it is synthetic data.
-            is_whole = len({step.batch for step in steps if step.is_batch_whole}) == len(steps)
+        if len({step.inputs for step in steps}) >= _MIN_VARIED:  # Else it is synthetic data.
+            is_varied = len({step.batch for step in steps}) >= _MIN_VARIED
+            is_whole = is_varied and all(step.is_batch_whole for step in steps)
             sample = DataSample(
                 first,
                 digest([step.inputs for step in steps]),
                 0 if self._has_dropout else digest([step.loss for step in steps]),
                 digest([step.batch for step in steps]) if is_whole else 0,
+                round(steps[0].fed_at, 2),
             )
             self._samples.append(sample)
 

@@ -119,7 +119,7 @@ class EnvironmentProbe(Probe):
         if self._is_training:
             ranks = next(filter(None, map(data_parallel_ranks, self._layout.models())), None)
             found.group = peer_group(ranks) if ranks else None
-            for optimizer in self._layout.optimizers()[:1]:
+            if optimizer := self._layout.optimizer_of(next(self._layout.trained(), None)):
                 found.optimizer = _optimizer_settings(optimizer)
         return found
 

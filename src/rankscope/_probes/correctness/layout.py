@@ -122,7 +122,10 @@ class Layout:
                 yield from (each for each in group["params"] if each.requires_grad)
 
     def optimizer_of(self, parameter: Any) -> Any:
-        for optimizer in self.optimizers():
+        """The newest that holds it, other than one inside another, as in ZeRO."""
+        optimizers = self.optimizers()
+        inner = {id(value) for each in optimizers for value in vars(each).values()}
+        for optimizer in (each for each in reversed(optimizers) if id(each) not in inner):
             if any(p is parameter for group in optimizer.param_groups for p in group["params"]):
                 return optimizer
         return None

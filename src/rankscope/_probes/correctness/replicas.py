@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rankscope._base.job import launch
 from rankscope._instruments import accelerator
 from rankscope._model.parts.replicas import Check, Replicas, ReplicaSet, Unsynced
 from rankscope._probes.correctness import checksums, graph, replica_sets
@@ -27,7 +28,8 @@ from rankscope._probes.correctness.replica_sets import Replicated, Share, Slice
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing.steps import StepProbe
 
-_MIN_GAP_S = 2.0
+# The nodes of a large job post their statuses less often, so its checks are further apart.
+_MIN_GAP_S, _MIN_GAP_S_IF_LARGE, _LARGE_JOB = 0.5, 2.0, 512
 # The share of the job's time that checks may take. Long steps have more to spare, because the
 # other probes cost the same whatever a step's length.
 _BUDGET, _BUDGET_OF_LONG_STEPS, _LONG_STEP_S = 0.0003, 0.003, 0.2
@@ -43,15 +45,16 @@ def _power_of_two(at_most: float) -> int:
     return 1 << max(int(at_most), 1).bit_length() - 1
 
 
-def next_check(update: int, step_s: float, cost_s: float) -> int:
+def next_check(update: int, step_s: float, cost_s: float, ranks: int = 1) -> int:
     """Checks fall on the multiples of a power of two.
 
     Each rank picks that power from its own timings. If they pick differently, the rarer checks are
     still among the more frequent ones.
     """
     budget = _BUDGET_OF_LONG_STEPS if step_s >= _LONG_STEP_S else _BUDGET
-    wanted = max(max(_MIN_GAP_S, cost_s / budget) / step_s, min(update / 32, _MAX_GAP / 2))
-    gap = min(_power_of_two(2 * wanted), _power_of_two(update / 2))
+    min_gap_s = _MIN_GAP_S_IF_LARGE if ranks >= _LARGE_JOB else _MIN_GAP_S
+    wanted = max(max(min_gap_s, cost_s / budget) / step_s, min(update / 32, _MAX_GAP / 2))
+    gap = min(_power_of_two(2 * wanted), _power_of_two(update / 4))
     return (update // gap + 1) * gap
 
 
@@ -104,7 +107,7 @@ class _Model:
         now, (update, at) = time.perf_counter(), self._checked
         self._cost_s, self._checked = min(self._cost_s, now - began), (self.update, now)
         step_s = (now - at) / max(self.update - update, 1)
-        self.due = next_check(self.update, step_s, self._cost_s)
+        self.due = next_check(self.update, step_s, self._cost_s, launch.number("WORLD_SIZE") or 1)
 
 
 class ReplicaProbe(Probe):
@@ -189,8 +192,8 @@ class ReplicaProbe(Probe):
         if record.names_them and share.digest not in record.names:
             record.names[share.digest] = self._names(slices)
         collectives = found.process_group._get_sequence_number_for_group()
-        rates = self._rates(slices[0].parameter)
-        check = Check(model.update, collectives, share.digest, model.step, "", rates, -1, 0)
+        rates, now = self._rates(slices[0].parameter), round(time.time(), 2)
+        check = Check(model.update, collectives, share.digest, model.step, "", rates, -1, 0, now)
         checksums.read_all(
             [_checksum(each) for each in slices], functools.partial(record.add, check)
         )
