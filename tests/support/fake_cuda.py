@@ -24,6 +24,7 @@ import torch
 
 from rankscope._instruments import accelerator
 
+TOTAL_MEMORY = 16 * 2**30
 _gpu = None
 _pinned = {}  # By address. Like events, it outlasts one stand-in.
 _copy, _empty = torch.Tensor.copy_, torch.empty
@@ -119,6 +120,8 @@ class FakeCuda:
         self.uuids = [uuid.UUID(int=0xABC0 + index) for index in range(devices)]
         self.violations, self.contexts = [], set()
         self.events_made = self.home = 0
+        self.allocated = self.retries = self._peak = 0
+        """The allocator's counters on the home device, which a test or a job sets."""
         self.capturing_thread = self.fault = self._started_in = None
         self._real_time, self._now = real_time, 0.0
         self._busy_until = [0.0] * devices
@@ -138,6 +141,7 @@ class FakeCuda:
             get_device_properties=self._properties,
             is_current_stream_capturing=lambda: self.capturing_thread == threading.get_ident(),
             synchronize=_forbidden("synchronize()"),
+            memory_stats_as_nested_dict=self._memory_stats,
             Event=Event,
             CUDAGraph=CUDAGraph,
         )
@@ -256,7 +260,23 @@ class FakeCuda:
 
     def _properties(self, device=None):
         self._require_start()
-        return SimpleNamespace(uuid=self.uuids[_index(device)], name="Stand-in")
+        return SimpleNamespace(
+            uuid=self.uuids[_index(device)], name="Stand-in", total_memory=TOTAL_MEMORY
+        )
+
+    def _memory_stats(self, device):
+        self._require_start()
+        self._require_job_thread("taking the allocator's lock")
+        if self.capturing_thread is not None:
+            self.violate("reading the allocator during a capture")
+        self._peak = max(self._peak, self.allocated)
+        used, peak = (self.allocated, self._peak) if device == self.home else (0, 0)
+        return {
+            "allocated_bytes": {"all": {"current": used, "peak": peak}},
+            "reserved_bytes": {"all": {"current": peak, "peak": peak}},
+            "num_alloc_retries": self.retries,
+            "num_ooms": 0,
+        }
 
     def _empty(self, *args, pin_memory=False, **options):
         tensor = _empty(*args, **options)

@@ -26,6 +26,12 @@ def kind(function):
     return function
 
 
+def line_of(name):
+    with open(__file__) as lines:
+        [number] = (n for n, line in enumerate(lines, 1) if line.endswith(f"  # {name}\n"))
+    return f"leaky_job.py:{number}"
+
+
 class Trainer:
     """Each step takes 25 ms, so that a leak of 3 MB a step is one of 120 MB a second."""
 

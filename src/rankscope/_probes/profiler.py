@@ -36,7 +36,8 @@ _OTHER_PROFILERS = {
     ),
     "torch.autograd.profiler_legacy": ("profile._start_trace",),
 }
-_OWN_PROFILER = "it is running a profiler of its own"
+_OWN_PROFILER = "the job is profiling already, with a profiler of its own"
+_LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "6"
 
 
 class _Session:
@@ -56,7 +57,14 @@ class _Session:
         profiler = torch.profiler.profile(
             activities=accelerator.profiler_activities(), record_shapes=True
         )
-        profiler.prepare_trace()
+        # Kineto would write to the job's standard error. It reads the variable as it is prepared.
+        if is_ours := _LOG_LEVEL not in os.environ:
+            os.environ[_LOG_LEVEL] = _SILENT
+        try:
+            profiler.prepare_trace()
+        finally:
+            if is_ours:
+                del os.environ[_LOG_LEVEL]
         self.profiler, self.thread, self.part.state = profiler, threading.get_ident(), "running"
 
     def stop(self) -> None:
@@ -64,7 +72,8 @@ class _Session:
         profiler, self.profiler, began = self.profiler, None, time.perf_counter()
         if not self.edges:  # One that has been prepared can only be stopped by starting it.
             profiler.start_trace()
-        facts = TraceFacts(self.first_step, [b - a for a, b in pairwise(self.edges)])
+        durations = [after - before for before, after in pairwise(self.edges)]
+        facts = TraceFacts(self.first_step, durations, self.edges[-1] if self.edges else 0.0)
         profiler.add_metadata_json(TRACE_KEY, codec.to_json(facts))
         with accelerator.selecting_jobs_device():
             profiler.stop_trace()
@@ -148,9 +157,9 @@ class ProfilerProbe(Probe):
         elif not session.edges:
             session.first_step = self._steps.numbering.number(self._phases.steps_done())
             session.profiler.start_trace()
-            session.edges.append(time.perf_counter())
+            session.edges.append(time.time())
         else:
-            session.edges.append(time.perf_counter())
+            session.edges.append(time.time())
             if len(session.edges) > session.request.steps:
                 self._end(session, "")
 

@@ -72,10 +72,11 @@ def _merged(calls: Counter[Operator], steps: int) -> dict[Operator, Operator]:
 def summarize(trace: dict[str, Any]) -> RankOperators:
     facts = codec.from_plain(TraceFacts, trace[TRACE_KEY])
     events = [each for each in trace["traceEvents"] if each.get("ph") == "X" and each["dur"] >= 0]
+    end = facts.ended_at * 1e6 - trace.get("baseTimeNanoseconds", 0) / 1e3
     threads: dict[object, list[dict[str, Any]]] = defaultdict(list)
     launchers, calls = {}, Counter[Operator]()
-    for event in (each for each in events if each.get("cat") in _ON_HOST):
-        threads[event["tid"]].append(event)
+    for event in (each for each in events if each.get("cat") in _ON_HOST and each["ts"] < end):
+        threads[event["tid"]].append(event | {"dur": min(event["dur"], end - event["ts"])})
         calls[operator := _operator(event)] += 1
         launchers[event.get("args", {}).get("External id", -1)] = operator
     host, device = Counter[Operator](), Counter[Operator]()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from rankscope._base import names
 from rankscope._base.histogram import DEFAULT_BOUNDS, SECONDS_BOUNDS, Histogram, add_up
+from rankscope._base.job.identity import process_kind
 from rankscope._base.records import Attributes, Distribution, Exemplar, Kind, Point, Snapshot
 from rankscope._base.settings import Settings, is_enabled
 from rankscope._base.values import INT64
@@ -132,7 +133,9 @@ class Registry:
         self._all_folded_ns = 0
         self._lock = threading.Lock()
         self.changed = False
-        self.values = ValueQueue() if settings.directory and is_enabled("values") else None
+        # A supervisor has no steps, and torch's agent puts the same gauges ten times a second.
+        has_values = settings.directory and process_kind() != "agent" and is_enabled("values")
+        self.values = ValueQueue() if has_values else None
         self.observers: list[Callable[[Point, Sequence[float]], None]] = []
         self._stamp_ns, self._stamped_at = time.time_ns(), time.monotonic_ns()
 

@@ -29,3 +29,5 @@ class TraceFacts(Struct):
     first_step: int
     step_s: list[float]
     """The duration of each step in the trace."""
+    ended_at: float
+    """When the last of them ended. A range that was still open runs on beyond this."""

@@ -46,24 +46,25 @@ class ProfileRun:
         part = part if part and part.request_id == self._call.request_id else None
         if part and part.state in ("done", "refused"):
             return part.reason
-        if not worker.running or (status and status.ended_at):
-            return "it has ended"
+        is_running = part is not None and part.state == "running"  # It then still writes its trace.
+        if not worker.running or (status and status.ended_at and not is_running):
+            return "the job ended"
         if status is None or worker.inbox.pid is None:
-            return "it is still starting, or is not a Python with rankscope"
+            return "still starting, or not a Python with rankscope"
         edges, since = self._moved[worker.rank]
         if part and part.edges != edges:
             self._moved[worker.rank] = part.edges, now
             return None
         rank = worker.evidence(now)
-        least = _RUNNING_PATIENCE_S if part and part.state == "running" else _PATIENCE_S
+        least = _RUNNING_PATIENCE_S if is_running else _PATIENCE_S
         patience = self._call.timeout or max(least, _LONGEST_PAUSES * rank.longest_pause_s)
         if now - since < patience:
             return None
         self._tell([worker], 0)
         if part is None and rank.condition == "running":
-            return "it does not take the request; is `profile` in its RANKSCOPE_DISABLE?"
-        state = f", and is {rank.condition}" * (rank.condition != "running")
+            return "the request was not taken; does RANKSCOPE_DISABLE have `profile`?"
+        state = f", and the process is {rank.condition}" * (rank.condition != "running")
         return (
-            f"it made no step in {seconds(patience)}{state}. `rankscope stacks` shows where it "
+            f"no step ended in {seconds(patience)}{state}. `rankscope stacks` shows where the job "
             "is, and --timeout waits longer"
         )
