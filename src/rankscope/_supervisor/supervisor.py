@@ -216,7 +216,10 @@ class Supervisor:
         gauge, job, now = self._reporter.gauge, self._job, self.idle_clock.monotonic()
         self._reporter.show(job)
         gauge(names.JOB_HUNG, int(job.hung is not None), {})
-        paces = {rank.rank: latest_own_s(rank) for rank in self._status.ranks}
+        paces = {
+            rank.rank: (latest_own_s(rank), job.usual_by_group.get(rank.peer_group))
+            for rank in self._status.ranks
+        }
         roles = {each.rank: each.role for each in self._status.ranks}
         for worker in self._workers:
             rank: Attributes = {names.RANK: worker.rank}
@@ -227,8 +230,9 @@ class Supervisor:
             gauge(names.WORKER_STRAGGLING, int(worker.rank in job.stragglers), rank)
             if worker.memory.total:
                 gauge(names.WORKER_MEMORY, worker.memory.total, rank, "By")
-            if (own_s := paces.get(worker.rank)) and job.usual_own_s is not None:
-                gauge(names.COLLECTIVE_LAG, max(own_s - job.usual_own_s, 0.0), rank, "s")
+            own_s, usual_s = paces.get(worker.rank, (None, None))
+            if own_s and usual_s is not None:
+                gauge(names.COLLECTIVE_LAG, max(own_s - usual_s, 0.0), rank, "s")
 
     def _settle(self, ending: NodeStatus) -> bool:
         """One step toward the verdict on an attempt that has ended. True once it is reported."""

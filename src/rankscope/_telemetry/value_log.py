@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rankscope._base.errors import count_dropped, warn_once
+from rankscope._base.errors import count_dropped
 from rankscope._base.records import Attributes, Point, Snapshot, take
 from rankscope._model.values import COLUMNS, NO_STEP, Columns
 
@@ -102,12 +102,6 @@ class ValueLog:
             kept = list(_extremes(table[0], allowed))
             table = [[column[at] for at in kept] for column in table]
         columns = Columns(table[0], table[1], table[2], count - len(table[0]), table[3:])
-        if columns.omitted:
-            warn_once(
-                f"metric {self._name!r} gets over {PER_STEP} values a step and {PER_SECOND:,} a "
-                "second; of these the journal keeps only the extremes",
-                key="too many values",
-            )
         self._allowed = min(max(self._allowed - len(columns.values), 0), MOST_SAVED)
         self._queue.add(self._name, self._attributes, columns)
 

@@ -126,6 +126,8 @@ def _blocks(found: list[Source], wanted: Callable[[str], bool]) -> Iterator[Bloc
         logged = set()
         for chunk in values.chunks(*source, wanted):
             logged.add(chunk.name)
+            if chunk.is_thinned:
+                warn_once(f"{chunk.name!r} came too fast to keep whole; see the field {_THINNED}")
             yield _block(source, chunk, source.process.rank)
         yield from _exported(source, wanted, logged)
 
