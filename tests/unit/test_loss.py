@@ -16,7 +16,7 @@ from rankscope._model.codec import replace
 from rankscope._model.evidence import Rank
 from rankscope._model.parts import Parts
 from rankscope._model.parts.progress import Numbering, StepCount, StepRange
-from rankscope._probes.loss import LossProbe
+from rankscope._probes.correctness.loss import LossProbe
 from rankscope._probes.probe import Moment
 from rankscope.testing import capture
 from support.fake_cuda import FakeCuda
@@ -55,7 +55,9 @@ class Trainer:
 def _unhook(monkeypatch):
     monkeypatch.setattr(GradScaler, "scale", GradScaler.scale)
     monkeypatch.setattr(meter, "listener", None)
-    monkeypatch.setattr("rankscope._probes.loss._SCALERS", {"torch.amp.grad_scaler": "GradScaler"})
+    monkeypatch.setattr(
+        "rankscope._probes.correctness.loss._SCALERS", {"torch.amp.grad_scaler": "GradScaler"}
+    )
 
 
 def ranks_of(*scripts, age_s=5.0):

@@ -22,16 +22,17 @@ from rankscope._probes import frameworks, performance
 from rankscope._probes.activity import ImportProbe, ProfCallProbe, WorkProbe
 from rankscope._probes.channel import Channel, RankTaken, send_secrets
 from rankscope._probes.collectives import CollectivesProbe
+from rankscope._probes.correctness.loss import LossProbe
 from rankscope._probes.correctness.probes import Correctness
 from rankscope._probes.cuda_graphs import CudaGraphProbe
 from rankscope._probes.errors import ErrorsProbe
 from rankscope._probes.gpu import GpuProbe
 from rankscope._probes.log_records import LogSender
-from rankscope._probes.loss import LossProbe
 from rankscope._probes.membership import MembershipProbe
 from rankscope._probes.monitor import Monitor
 from rankscope._probes.p2p import TransfersProbe, TransferTensorsProbe
 from rankscope._probes.probe import Probe
+from rankscope._probes.requests import Requests
 from rankscope._probes.stack import StackProbe
 from rankscope._probes.timing import tracker
 from rankscope._probes.timing.backward import BackwardHooks, OnBackward
@@ -114,6 +115,8 @@ class Worker:
                 steps, correctness.on_backward, is_enabled(PhaseProbe.name), has_transfers
             )
         probes += performance.probes(self._phases)
+        self._requests = Requests(steps, self._phases, self._errors)
+        probes += self._requests.probes
         optional = (StackProbe, UsageProbe, GpuProbe)
         return probes + [kind() for kind in optional if is_enabled(kind.name)]
 
@@ -121,6 +124,7 @@ class Worker:
         earlier, self._channel, self._pid = self._channel, channel, os.getpid()
         self._on_order, self._has_ended = on_order or self._on_order, False
         self._errors.forget()
+        channel.on_request = self._requests.serve
         if self._records:
             self._records.channel = channel
         self._phases.attach()

@@ -65,7 +65,7 @@ def _finding(samples: Sequence[Sampled], part: DataSamples) -> Finding | None:
 
 def _advice(part: DataSamples, is_partial: bool) -> str:
     if is_partial:
-        return "Split the data, or seed it, by the global rank, and not by the local one."
+        return "Split or seed the data by the global rank: not by the local one, or with one seed."
     if part.is_iterable:
         return "An IterableDataset must split itself: have each rank yield only its own share."
     if "Distributed" in part.sampler:

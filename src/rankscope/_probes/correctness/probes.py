@@ -9,11 +9,11 @@ from rankscope._probes.correctness.data import DataProbe
 from rankscope._probes.correctness.environment import EnvironmentProbe
 from rankscope._probes.correctness.gradients import GradientWatch
 from rankscope._probes.correctness.layout import Layout
+from rankscope._probes.correctness.loss import LossProbe
 from rankscope._probes.correctness.order import OrderProbe
 from rankscope._probes.correctness.replicas import ReplicaProbe
 from rankscope._probes.correctness.spikes import SpikeProbe
 from rankscope._probes.correctness.trace_nan import NanTracer
-from rankscope._probes.loss import LossProbe
 from rankscope._probes.probe import Probe
 from rankscope._probes.timing.backward import OnBackward
 from rankscope._probes.timing.steps import StepProbe

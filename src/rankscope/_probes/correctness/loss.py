@@ -17,8 +17,8 @@ from rankscope._instruments.meter import Meter
 from rankscope._instruments.readback import local_value, readback
 from rankscope._model.parts.loss import Loss
 from rankscope._probes.correctness.checksums import is_traced
+from rankscope._probes.correctness.episodes import Episodes
 from rankscope._probes.correctness.trace_nan import NanTracer
-from rankscope._probes.episodes import Episodes
 from rankscope._probes.probe import Moment, Probe
 from rankscope._telemetry import runtime
 from rankscope._telemetry.pipeline import Pipeline
