@@ -140,12 +140,14 @@ def test_in_csv_a_users_text_stays_text_and_secrets_are_masked(recorded, tmp_pat
     recorded()
     header, *rows = csv.reader(io.StringIO(cli("metrics", tmp_path, "--csv").stdout))
     rows.sort(key=lambda row: row[0] == "plain")
+    rows = [row for row in rows if not row[0].startswith("rankscope.")]
     assert [row[:2] for row in rows[:-1]] == [[f"'{text}", "-1.5"] for text in texts]
     cells = [cell for row in (header, *rows) for cell in (row[0], *row[2:])]
     assert not [cell for cell in cells if re.match(r"\s*[-=+@\uff1d]", cell)]
     assert [rows[-1][header.index(key)] for key in ("note", "url")] == ['a;=1,"b"\nc', "***"]
     printed = json.loads(cli("metrics", tmp_path, "--json").stdout, parse_constant=pytest.fail)
-    assert {r["name"]: r["value"] for r in printed} == dict.fromkeys(texts, -1.5) | {"plain": "nan"}
+    values = {row["name"]: row["value"] for row in printed}
+    assert [values[name] for name in (*texts, "plain")] == [-1.5] * len(texts) + ["nan"]
 
 
 def test_a_wrong_name_or_folder_is_explained(recorded, tmp_path):

@@ -21,6 +21,7 @@ from rankscope._base.values import INT64, Cleaner, as_number
 from rankscope._instruments import accelerator
 from rankscope._instruments.nonfinite import Nonfinite
 from rankscope._instruments.readback import local_value, readback
+from rankscope._model.values import NO_STEP
 from rankscope._telemetry import runtime
 from rankscope._telemetry.value_log import step_clock
 
@@ -297,12 +298,16 @@ def took_shortcut(group: Any, key: Any, value: Any, step: Any) -> bool:
         pending, least, rows = _shortcuts[group][key]
     except (KeyError, TypeError):
         return False
-    if step is not None and not (type(step) is int and 0 <= step < INT64):
+    if step is None:
+        step = step_clock.current
+    elif type(step) is not int or not 0 <= step < INT64:
         return False
+    elif step_clock.current != NO_STEP:
+        step_clock.stamp(step)
     if least <= value < LARGEST and len(pending) < FOLD_AT:
         pending.append(value)
         if rows is not None:
-            rows.extend((value, time(), step_clock.stamp(step)))
+            rows.extend((value, time(), step))
         return True
     return False
 

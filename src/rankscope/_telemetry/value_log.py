@@ -20,16 +20,27 @@ class StepClock:
     """Which step a value belongs to, if its caller does not say. The worker's probes move it."""
 
     def __init__(self) -> None:
-        self.count: int | None = None
-        """Among this process's steps, from 0. Readers turn it into the training's own number."""
+        self.current = NO_STEP
+        """In the form of `Columns.steps`."""
         self.on_given: Callable[[int], None] | None = None
-        """Called with each step that the job gives to `put_metric`."""
+        """Called with each step that the job gives to `put_metric`, once in each step."""
+        self._given = self._given_at = NO_STEP
+
+    @property
+    def count(self) -> int | None:
+        """Among this process's steps, from 0. Readers turn it into the training's own number."""
+        return None if self.current == NO_STEP else ~self.current
+
+    @count.setter
+    def count(self, count: int | None) -> None:
+        self.current = NO_STEP if count is None else ~count
 
     def stamp(self, given: int | None) -> int:
         """The step, in the form of `Columns.steps`."""
         if given is None:
-            return NO_STEP if (count := self.count) is None else ~count
-        if on_given := self.on_given:
+            return self.current
+        if (on_given := self.on_given) and (given != self._given or self.current != self._given_at):
+            self._given, self._given_at = given, self.current
             on_given(given)
         return given
 
@@ -92,11 +103,10 @@ class ValueLog:
 
     def pack(self) -> None:
         """Move the rows to the queue. The caller holds the registry's lock."""
-        rows = self.rows[:]
-        if not rows:
+        if not (end := len(self.rows)):
             return
-        del self.rows[: len(rows)]
-        table = [rows[at :: self._width] for at in range(self._width)]
+        table = [self.rows[at : end : self._width] for at in range(self._width)]
+        del self.rows[:end]
         count, allowed = len(table[0]), self._allowance(table[2])
         if count > allowed:
             kept = list(_extremes(table[0], allowed))
@@ -107,7 +117,9 @@ class ValueLog:
 
     def _allowance(self, steps: Sequence[int]) -> int:
         before, self._packed_at = self._packed_at, time.monotonic()
-        new_steps = len(set(steps)) - (steps[0] == self._last_step)
+        # Counting the steps is slow, and a sample of them gives no more than their number.
+        counted = steps[:: PER_STEP // 2] if self._allowed >= len(steps) else steps
+        new_steps = len(set(counted)) - (steps[0] == self._last_step)
         self._allowed += PER_STEP * new_steps + PER_SECOND * (self._packed_at - before)
         self._last_step = steps[-1]
         return int(self._allowed)
