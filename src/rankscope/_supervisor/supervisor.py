@@ -220,10 +220,8 @@ class Supervisor:
             rank.rank: (latest_own_s(rank), job.usual_by_group.get(rank.peer_group))
             for rank in self._status.ranks
         }
-        roles = {each.rank: each.role for each in self._status.ranks}
         for worker in self._workers:
-            rank: Attributes = {names.RANK: worker.rank}
-            rank |= {names.ROLE: role} if (role := roles.get(worker.rank)) else {}
+            rank = {names.RANK: worker.rank}
             gauge(names.WORKER_UP, int(worker.running), rank)
             gauge(names.WORKER_SILENCE, int(worker.silence(now)), rank, "s")
             gauge(names.WORKER_HUNG, int(worker.rank in (job.hung or ())), rank)
