@@ -65,6 +65,7 @@ def main() -> int:
     options = parser.parse_args()
     launcher, inside, more = options.launcher, (), {}
     cases = [case for pattern in options.patterns for case in corpus.cases(pattern)]
+    cases = [case for case in cases if not case.is_about_training]
     cases = [case for case in cases if launcher == "torchrun" or not case.needs_torchrun]
 
     def trial(case: corpus.Case) -> dict:

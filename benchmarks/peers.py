@@ -75,6 +75,7 @@ def main() -> None:
     parser.add_argument("--at-once", type=int, default=1)
     options = parser.parse_args()
     cases = [c for each in options.patterns for c in corpus.cases(each) if c.blame is not None]
+    cases = [case for case in cases if not case.is_about_training]
     with ThreadPoolExecutor(options.at_once) as pool:
         results = list(pool.map(lambda case: trial(case, options.seed), cases))
     for peer in results[0]:

@@ -19,8 +19,17 @@ if sys.argv[1] == "rankscope":
 else:
     prof, put_metric = lambda function: function, lambda name, value: None
 
+class WithTable(torch.nn.Linear):
+    def forward(self, batch):
+        return super().forward(batch + self.table(row))
+
+layer, row = torch.nn.Linear(64, 64), torch.tensor([0])
+if rows := int(os.environ["PARAMETERS"]) // 64:  # Sparse gradients keep its step at 20 ms.
+    layer = WithTable(64, 64)
+    layer.table = torch.nn.Embedding(rows, 64, sparse=True, _weight=torch.ones(rows, 64))
 dist.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+dist.get_process_group_ranks = lambda group: [0, 1]  # So that a lone rank checks its replica too.
+model = torch.nn.parallel.DistributedDataParallel(layer, init_sync=False)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 places = [json.loads(cores) for cores in sys.argv[2:]]
 
@@ -70,14 +79,14 @@ dist.destroy_process_group()  # Left to the exit, gloo now and then aborts.
 """
 
 
-def mean_steps(ranks: int, places: dict[str, list[list[int]]]) -> dict[str, float]:
+def mean_steps(ranks: int, places: dict[str, list[list[int]]], size: int = 0) -> dict[str, float]:
     """Runs a job under each of these launchers at once. A place is a list of cores."""
     with ExitStack() as stack:
         collector, nodes = stack.enter_context(collecting()), {}
         jobs = {name: stack.enter_context(fresh_job()) for name in places}
         for name, job in jobs.items():
             (script := job.folder / "train.py").write_text(TRAINING)
-            how = {"workers": ranks, "launcher": LAUNCHERS[name]}
+            how = {"workers": ranks, "launcher": LAUNCHERS[name], "PARAMETERS": size}
             nodes[name] = job.node(script, name, *places[name], **how, **collector.env)
         for node in nodes.values():
             node.wait_for("ready", ranks)
@@ -91,10 +100,15 @@ def mean_steps(ranks: int, places: dict[str, list[list[int]]]) -> dict[str, floa
     return {name: float(match[1]) for name, match in found.items()}
 
 
-def side_by_side(order: list[str], cores: list[int]) -> dict[str, float]:
+def side_by_side(order: list[str], cores: list[int], size: int = 0) -> dict[str, float]:
     """One rank each, trading cores. Both see the same drift, and share the launchers' load."""
     places = [[core] for core in cores]
-    return mean_steps(1, {order[0]: places, order[1]: places[::-1]})
+    return mean_steps(1, {order[0]: places, order[1]: places[::-1]}, size)
+
+
+def large(order: list[str], cores: list[int]) -> dict[str, float]:
+    """The same, with 100 million parameters."""
+    return side_by_side(order, cores, 10**8)
 
 
 def crowded(order: list[str], cores: list[int]) -> dict[str, float]:
@@ -113,7 +127,7 @@ def summarize(pairs: list[dict[str, float]]) -> str:
 
 
 def main() -> None:
-    ways = {way.__name__: way for way in (side_by_side, crowded)}
+    ways = {way.__name__: way for way in (side_by_side, large, crowded)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ways", nargs="*", metavar="WAY", help=", ".join(ways))
     parser.add_argument("--pairs", type=int, default=20)

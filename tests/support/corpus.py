@@ -51,6 +51,11 @@ class Case(NamedTuple):
     def is_healthy(self):
         return self.path.parent.name in ("healthy", "trains_well")
 
+    @property
+    def is_about_training(self):
+        """Such a job shows nothing in its output, or to a tool that looks for crashes and hangs."""
+        return self.path.parent.name.startswith("trains_")
+
     def culprit(self, faulty):
         return faulty if self.blame == "faulty" else self.blame
 

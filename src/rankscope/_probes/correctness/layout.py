@@ -18,7 +18,7 @@ from rankscope._instruments import prof
 from rankscope._model.parts.replicas import PeerGroup, Unsynced
 from rankscope._probes.timing import tracker
 
-_DDP = "torch.nn.parallel.distributed"
+_DDP, _C10D = "torch.nn.parallel.distributed", "torch.distributed.distributed_c10d"
 # After any of these calls, replicas may differ by design.
 _LOCAL_TRAINING = (
     ("torch.distributed.algorithms.join", "Join", "__exit__"),
@@ -38,14 +38,30 @@ def peer_group(members: Sequence[int]) -> PeerGroup:
 
 
 class Wrapper:
-    """One `DistributedDataParallel`."""
+    """One `DistributedDataParallel`. If the job drops it unused, its model is still followed."""
 
     def __init__(self, number: int, ddp: Any) -> None:
         self.number, self.ddp = number, weakref.ref(ddp)
+        self.module, self._group_id = weakref.ref(ddp.module), id(ddp.process_group)
+        self.has_run = False
         self.names = {id(each): name for name, each in ddp.module.named_parameters()}
+        self.covered = {id(each) for each in ddp._module_parameters}
         self.reduced = {id(each) for each in ddp._module_parameters if each.requires_grad}
         self.forward: Unsynced | None = "bypass"
         """Why the coming backward pass will not reduce its gradients, or None if it will."""
+
+    def process_group(self) -> Any:
+        """The group whose ranks should hold equal replicas, or None if they need not."""
+        if (ddp := self.ddp()) is not None:
+            return ddp.process_group if _keeps_replicas_equal(ddp) else None
+        groups = () if self.has_run else sys.modules[_C10D]._world.pg_map
+        return next((each for each in groups if id(each) == self._group_id), None)
+
+    def parameters(self) -> list[Any]:
+        if (ddp := self.ddp()) is not None:
+            return list(ddp._module_parameters)
+        module = self.module()
+        return [] if module is None else [p for p in module.parameters() if id(p) in self.covered]
 
 
 class Layout:
@@ -84,7 +100,7 @@ class Layout:
         self.trains_locally = True
 
     def _note_ddp(self, result: None, ddp: Any, *args: Any, **kwargs: Any) -> None:
-        alive = {key: each for key, each in self.wrappers.items() if each.ddp() is not None}
+        alive = {k: w for k, w in self.wrappers.items() if w.module() not in (None, ddp.module)}
         self.wrappers = alive | {id(ddp): Wrapper(next(self._numbers), ddp)}
 
     def follow_forward_passes(self) -> None:
@@ -102,6 +118,7 @@ class Layout:
             if not prof.compiling():
                 if is_grad_enabled() and (wrapper := self.wrappers.get(id(ddp))):
                     wrapper.forward = None if ddp.require_backward_grad_sync else "no_sync"
+                    wrapper.has_run = True
                 if self.before_forward:
                     self.before_forward.tell(ddp, args, kwargs)
             try:
@@ -136,7 +153,7 @@ class Layout:
         return [*(ddp for ddp in wrapped if ddp is not None), *self._roots]
 
 
-def keeps_replicas_equal(ddp: Any) -> bool:
+def _keeps_replicas_equal(ddp: Any) -> bool:
     hooks = (getattr(hook, "__module__", "") or "" for hook, _ in getattr(ddp, "_comm_hooks", ()))
     return all(module.endswith(_FAITHFUL_HOOKS) for module in hooks)
 

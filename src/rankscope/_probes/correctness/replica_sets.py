@@ -36,12 +36,11 @@ def _distinct(parameters: Iterable[Any]) -> list[Any]:
     return list({id(each): each for each in parameters}.values())
 
 
-def of_wrapper(wrapper: Wrapper, ddp: Any) -> list[Replicated]:
+def of_wrapper(wrapper: Wrapper, group: Any) -> list[Replicated]:
     """Frozen parameters are left out, as some models keep a rank's own state in one."""
-    trained = [each for each in ddp._module_parameters if each.requires_grad]
+    trained = [each for each in wrapper.parameters() if each.requires_grad]
     wrapped = [each for each in trained if id(each) in wrapper.reduced]
     unfrozen = [each for each in trained if id(each) not in wrapper.reduced]
-    group = ddp.process_group
     return [Replicated("wrapped", group, wrapped), Replicated("unfrozen", group, unfrozen)]
 
 

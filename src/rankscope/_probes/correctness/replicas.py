@@ -11,6 +11,7 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rankscope._base.job import launch
@@ -20,7 +21,6 @@ from rankscope._probes.correctness import checksums, graph, replica_sets
 from rankscope._probes.correctness.layout import (
     Layout,
     Wrapper,
-    keeps_replicas_equal,
     members_of,
     peer_group,
 )
@@ -151,14 +151,12 @@ class ReplicaProbe(Probe):
                 self._check(model, lambda: self._sets_of(wrapper, roots))
 
     def _sets_of(self, wrapper: Wrapper, roots: Sequence[Any]) -> list[Replicated]:
-        ddp = wrapper.ddp()
-        if ddp is None or ddp.process_group.size() < 2 or not keeps_replicas_equal(ddp):
+        if (group := wrapper.process_group()) is None or len(members_of(group)) < 2:
             return []
-        found = replica_sets.of_wrapper(wrapper, ddp)
-        others = (each.ddp() for each in self._models)
-        groups = {id(each.process_group) for each in others if each is not None}
-        if wrapper is next(iter(self._models)) and len(groups) == 1:
-            outside = replica_sets.outside_wrappers(self._layout, ddp.process_group)
+        found = replica_sets.of_wrapper(wrapper, group)
+        is_only_group = all(each.process_group() is group for each in self._models)
+        if wrapper is next(iter(self._models)) and is_only_group:
+            outside = replica_sets.outside_wrappers(self._layout, group)
             if outside.parameters and self._splits_work is None:
                 self._splits_work = not roots or graph.splits_work(roots)
             found += [] if self._splits_work else [outside]
@@ -191,7 +189,9 @@ class ReplicaProbe(Probe):
         record = model.records[key] = model.records.get(key) or _Record(found)
         if record.names_them and share.digest not in record.names:
             record.names[share.digest] = self._names(slices)
-        collectives = found.process_group._get_sequence_number_for_group()
+        collectives = 0
+        with suppress(RuntimeError):  # Some backends, such as MPI, do not count them.
+            collectives = found.process_group._get_sequence_number_for_group()
         rates, now = self._rates(slices[0].parameter), round(time.time(), 2)
         check = Check(model.update, collectives, share.digest, model.step, "", rates, -1, 0, now)
         checksums.read_all(
@@ -218,8 +218,8 @@ class ReplicaProbe(Probe):
         """While DDP is not reducing, see whether the weights change between two steps."""
 
         def checksum() -> Any:
-            ddp = wrapper.ddp()
-            parameters = ddp._module_parameters if ddp is not None and self._may_look() else ()
+            is_checked = model.records and self._may_look()
+            parameters = wrapper.parameters() if is_checked else ()
             first = next((each for each in parameters if each.requires_grad), None)
             if checksums.readable(first) is None:
                 return None
