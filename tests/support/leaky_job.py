@@ -90,7 +90,7 @@ def concatenated(trainer):
     predictions = torch.empty(0, 1024)
     for _ in trainer:
         predictions = torch.cat([predictions, torch.ones(4096, 1024)])  # concatenated
-        if len(predictions) > 2**18 + 2**16:
+        if len(predictions) > 2**18:
             break
 
 

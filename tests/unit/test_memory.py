@@ -12,7 +12,7 @@ from rankscope._diagnosis.detectors import memory_growth
 from rankscope._diagnosis.verdict import decide
 from rankscope._model.evidence import Evidence, Exit, Rank
 from rankscope._model.parts import Parts
-from rankscope._model.parts.memory import Census, DeviceMemory, Holder, Inputs
+from rankscope._model.parts.memory import Census, DeviceMemory, Holder, Inputs, MemorySample
 from rankscope._model.parts.progress import StepCount
 from rankscope._probes.memory.device import DeviceMemoryProbe
 from rankscope._probes.memory.inputs import phase_of
@@ -30,7 +30,7 @@ def watched(megabytes, seconds, limit=32 * GB, holder=None, tail=()):
     for now in range(seconds):
         seen.used = int((1000 + megabytes(now)) * MB)
         history.add(now, seen.used, 0, is_training=True)
-        history.note_steps(now + 1, now)
+        history.note(now + 1, None, now)
         memory = history.growing(lambda: (limit, limit - seen.used, True))
         rank = Rank(0, "a", parts=Parts([memory, census]))
         if request := history.censuses.request(rank, now):
@@ -159,6 +159,13 @@ def test_the_allocator_is_exported_and_its_growth_found_with_no_call_that_waits(
     assert (found[names.DEVICE_RETRIES], found[names.DEVICE_LIMIT]) == (2, TOTAL_MEMORY)
     [finding] = memory_growth.detect(Evidence([Rank(0, "a", parts=Parts([part]))], 1))
     assert finding.details.memory == "device" and "16.0 GiB in 6 s" in finding.summary
+
+
+def test_a_small_leak_is_found_on_a_device_that_is_nearly_full():
+    window = [MemorySample(second, 15 * GB + second * 20 * MB) for second in range(12)]
+    part = DeviceMemory(window[-1].used, 16 * GB, 16 * GB - 200 * MB, 16 * GB, windows=[window])
+    [finding] = memory_growth.detect(Evidence([Rank(0, "a", parts=Parts([part]))], 1))
+    assert "16.0 GiB in 10 s" in finding.summary
 
 
 # Out of memory

@@ -8,8 +8,8 @@ from rankscope._model.parts.memory import DeviceMemory, Memory, MemorySample, Wi
 
 HORIZON_S = 6 * 3600.0
 """Growth that needs longer than this to reach the limit is left alone, until it has lasted."""
-# Less growth than this, or than a tenth of the limit, is a cache that is filling.
-_MIN_GROWTH = 512 * 2**20
+# Less growth is left alone, unless it is a tenth of the limit, or more than what is still free.
+_MIN_GROWTH, _MIN_NEAR_LIMIT = 512 * 2**20, 64 * 2**20
 _MIN_SAMPLES = 4
 _RECENT_S = 2.5
 # A leak is told from a cache by lasting until it has taken a fifth of the room that there was.
@@ -39,7 +39,7 @@ class Growth(NamedTuple):
         return left_s < max(_PATIENCE * self.seconds, _URGENT_S)
 
 
-def _steady_part(samples: list[MemorySample], limit: int) -> list[MemorySample]:
+def _steady_part(samples: list[MemorySample], least: float) -> list[MemorySample]:
     """The samples that growth has followed. Empty if it is small, or came in one leap."""
     rises = [after.used - before.used for before, after in pairwise(samples)]
     if len(samples) < _MIN_SAMPLES or rises[-1] <= 0:
@@ -49,8 +49,7 @@ def _steady_part(samples: list[MemorySample], limit: int) -> list[MemorySample]:
     if sum(rise > 0 for rise in rises) >= 0.75 * len(rises) and -min(rises) < whole / 2:
         start = 0  # Small dips do not end it.
     growth, rises = samples[-1].used - samples[start].used, rises[start:]
-    enough = growth >= min(_MIN_GROWTH, limit / 10)
-    if len(rises) < _MIN_SAMPLES - 1 or not enough or max(rises) > 0.6 * growth:
+    if len(rises) < _MIN_SAMPLES - 1 or growth < least or max(rises) > 0.6 * growth:
         return []
     return samples[start:] if samples[-1].time > samples[start].time else []
 
@@ -74,11 +73,13 @@ def _is_new(steady: list[MemorySample], windows: Windows) -> bool:
 
 def _growth(part: Memory | DeviceMemory, windows: Windows, limit: int) -> Growth | None:
     """The longest growth that goes on."""
+    free = max(part.limit - part.peak, 0) if isinstance(part, DeviceMemory) else part.free
+    least = min(_MIN_GROWTH, limit / 10, max(free, _MIN_NEAR_LIMIT) if part.limit else limit)
     for window in reversed(windows):
         # A long interval's latest sample may be old, so the lower of the newest two is added.
         newest = min(windows[0][-2:], key=lambda sample: sample.used)
         is_ahead = newest.time > window[-1].time and newest.used > window[-1].used
-        steady = _steady_part([*window, newest] if is_ahead else window, limit)
+        steady = _steady_part([*window, newest] if is_ahead else window, least)
         if steady and _goes_on(steady, windows) and _is_new(steady, windows):
             first, last, latest = steady[0], steady[-1], max(each[-1] for each in windows)
             total, on_device = last.used - first.used, isinstance(part, DeviceMemory)
@@ -87,7 +88,7 @@ def _growth(part: Memory | DeviceMemory, windows: Windows, limit: int) -> Growth
                 latest.used,
                 latest.children,
                 part.limit,
-                max(part.limit - part.peak, 0) if isinstance(part, DeviceMemory) else part.free,
+                free,
                 total,
                 last.time - first.time,
                 last.children - first.children > total / 2,

@@ -8,7 +8,14 @@ from rankscope._base.text import size
 from rankscope._diagnosis.growth import up_to_peak
 from rankscope._diagnosis.leaks import FIND_THE_LEAK, leak_of, shape_text
 from rankscope._model.evidence import Evidence, Rank
-from rankscope._model.parts.memory import DeviceMemory, Inputs, Memory, MemoryGrowth, OutOfMemory
+from rankscope._model.parts.memory import (
+    DeviceMemory,
+    Inputs,
+    Memory,
+    MemoryGrowth,
+    OutOfMemory,
+    Windows,
+)
 
 _PHASES = {
     "data": "while loading data",
@@ -18,7 +25,7 @@ _PHASES = {
 }
 # A batch, or what a rank holds between steps, stands out if it is this many times the usual.
 _LARGER = 1.25
-_ENOUGH_STEPS = 10
+_ENOUGH_STEPS, _SLIGHT = 10, 0.1
 
 
 class Circumstances(NamedTuple):
@@ -54,6 +61,11 @@ def _held(rank: Rank, on_device: bool) -> int:
     return memory.peak if (memory := rank.part(Memory)) else 0
 
 
+def _rise(windows: Windows) -> int:
+    """Without each window's last samples, which may be from the failing step or after it."""
+    return max((max(s.used for s in w[:-2] or w[:1]) - w[0].used for w in windows), default=0)
+
+
 def _batch(own: Inputs, peers: list[int], facts: OutOfMemory) -> tuple[str, bool]:
     """The words on its batch, and whether that was unusually large."""
     if not own.latest or own.phase == "data":  # The batch being loaded has not been seen.
@@ -65,9 +77,8 @@ def _batch(own: Inputs, peers: list[int], facts: OutOfMemory) -> tuple[str, bool
         return words, False
     if own.latest == usual:
         return f"{words}, as {'usual' if own.usual else 'on its peers'}", False
-    against = [f"its usual is {facts.usual_shape}"] * bool(own.usual)
-    if own.largest not in ([], own.usual):
-        against.append(f"its largest lately {shape_text(own.largest)}")
+    at_most = f" (lately up to {shape_text(own.largest)})" * (own.largest != own.usual)
+    against = [f"its usual is {facts.usual_shape}{at_most}"] * bool(own.usual)
     against += [f"its peers have {facts.peers_shape}"] * bool(peers)
     is_large = prod(own.latest) >= _LARGER * prod(usual) and prod(own.latest) > prod(own.largest)
     return f"{words}, where {' and '.join(against)}", is_large
@@ -78,6 +89,7 @@ def circumstances(evidence: Evidence, rank: Rank, on_device: bool, raised: bool)
     peers = [r for r in evidence.by_rank.values() if r is not rank and r.role == rank.role]
     own = (rank.part(Inputs) if raised else None) or Inputs()
     shapes = [part.latest for each in peers if (part := each.part(Inputs)) and part.latest]
+    shapes = [each for each in shapes if len(each) == len(own.latest)]  # Of the same model.
     facts = OutOfMemory(memory="device" if on_device else "host", phase=own.phase)
     batch, is_large = _batch(
         own, sorted(shapes, key=prod)[len(shapes) // 2] if shapes else [], facts
@@ -109,7 +121,7 @@ def circumstances(evidence: Evidence, rank: Rank, on_device: bool, raised: bool)
         return Circumstances(facts, leak[0], "; ".join(filter(None, said)), leak[1])
     if held and rank.steps >= _ENOUGH_STEPS:
         memory = rank.part(DeviceMemory) if on_device else rank.part(Memory)
-        if memory and not memory.windows:
+        if memory and _rise(memory.windows) < _SLIGHT * held:
             facts.growth_bytes_per_s = 0.0
             said.append("its memory had not been growing")
     return Circumstances(facts, "", "; ".join(filter(None, said)), advice)

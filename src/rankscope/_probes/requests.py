@@ -8,6 +8,7 @@ from rankscope._probes.memory.device import DeviceMemoryProbe
 from rankscope._probes.memory.edges import Edges
 from rankscope._probes.memory.inputs import InputsProbe
 from rankscope._probes.memory.probe import CensusProbe
+from rankscope._probes.memory.resident import ResidentProbe
 from rankscope._probes.probe import Probe
 from rankscope._probes.profiler import ProfilerProbe
 from rankscope._probes.timing.probe import PhaseProbe
@@ -20,10 +21,12 @@ class Requests:
         self._census = CensusProbe(edges) if is_enabled(CensusProbe.name) else None
         self._profiler = ProfilerProbe(steps, phases) if is_enabled(ProfilerProbe.name) else None
         self.probes: list[Probe] = [each for each in (self._census, self._profiler) if each]
+        if self._census:
+            self.probes.append(ResidentProbe(edges))
         if is_enabled(DeviceMemoryProbe.name):
             self.probes.append(DeviceMemoryProbe(edges))
         if is_enabled(InputsProbe.name):
-            self.probes.append(inputs := InputsProbe(steps))
+            self.probes.append(inputs := InputsProbe(steps, phases.iterations))
             errors.on_error = inputs.note_error
 
     def serve(self, request: CensusRequest | ProfileRequest) -> None:

@@ -13,6 +13,7 @@ from rankscope._model.codec import replace
 from rankscope._model.evidence import Rank
 from rankscope._model.finding import Details
 from rankscope._model.nodes import JobStatus, NodeStatus, Placement, T, from_post, to_post
+from rankscope._model.parts.memory import DeviceMemory, Resident
 from rankscope._model.verdict import Verdict
 from rankscope._supervisor.clock import Clock, RunningClock
 from rankscope._supervisor.gpus.monitor import GpuMonitor
@@ -141,13 +142,17 @@ class Supervisor:
     def _evidence(self, worker: WatchedWorker, now: float) -> Rank:
         rank = self._reporter.mask(self.gpus.complete(worker.evidence(now)))
         memory = worker.memory
-        memory.note_steps(rank.steps or rank.moves, now)
-        if growing := memory.growing(lambda: self._room(worker)):
-            rank = replace(rank, parts=rank.parts.updated(growing))
-        if worker.running and (request := memory.censuses.request(rank, now)):
+        memory.note(rank.steps or rank.moves, rank.part(Resident), now)
+        growing = memory.growing(lambda: self._room(worker))
+        whole = replace(rank, parts=rank.parts.updated(growing)) if growing else rank
+        if worker.running and (request := memory.censuses.request(whole, now)):
             worker.inbox.tell(request)
-        stand_in = memory.censuses.stand_in(rank, now)
-        return replace(rank, parts=rank.parts.updated(stand_in)) if stand_in else rank
+        if memory.censuses.has_begun:
+            return replace(whole, parts=whole.parts.updated(memory.censuses.stand_in(whole, now)))
+        # The leader has no use for the samples of a rank that has never grown steadily.
+        if (device := rank.part(DeviceMemory)) and device.windows:
+            return replace(rank, parts=rank.parts.updated(replace(device, windows=[])))
+        return rank
 
     def _room(self, worker: WatchedWorker) -> tuple[int, int, bool]:
         """The worker's nearest limit, how much of it is free, and whether others share it."""

@@ -155,7 +155,7 @@ def _with_circumstances(finding: Finding, evidence: Evidence, ended: Exit) -> Fi
         return finding
     found = circumstances(evidence, evidence.by_rank[ended.rank], on_device, bool(ended.error_type))
     summary = f"{found.leak} until it ran out, and " * bool(found.leak) + finding.summary
-    summary += f"; {found.words}" * bool(found.words)
+    summary = f"{summary.rstrip('.')}; {found.words}" if found.words else summary
     advice = found.advice if found.leak else f"{found.advice} {finding.advice}".lstrip()
     details = replace(found.facts, **msgspec.structs.asdict(failure))
     return replace(finding, summary=summary, advice=advice, details=details)

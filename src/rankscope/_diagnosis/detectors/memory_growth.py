@@ -41,6 +41,11 @@ class _Growing(NamedTuple):
         return filling_s < self.left_s
 
     @property
+    def has_run_out(self) -> bool:
+        """The verdict on its failure then tells of the growth."""
+        return self.rank.ending == "failed" and self.left_s < _CANNOT_WAIT_S
+
+    @property
     def is_due(self) -> bool:
         if self.leak and self.leak.kind == "graphs" and self.left_s < _NEAR_S:
             return True  # No cache holds those.
@@ -73,7 +78,7 @@ def detect(evidence: Evidence) -> list[Finding]:
         if before := known.get(each.key):
             is_better = each.leak and each.leak.kind != "native" and not before.certain
             found[each.key] = _finding(each, evidence, before.began_at) if is_better else before
-        elif evidence.final or each.is_due:
+        elif not each.has_run_out if evidence.final else each.is_due:
             found[each.key] = _finding(each, evidence)
     for key, finding in known.items():
         if key not in found and (evidence.final or _lasts(finding, evidence)):

@@ -72,6 +72,14 @@ class Memory(Part):
     """The time of the first sample after the rank's last step. Set only at its end."""
 
 
+class Resident(Part):
+    """The rank's own resident memory at the end of a recent step."""
+
+    name = "resident"
+
+    bytes: int
+
+
 class DeviceMemory(Part):
     """What torch's allocator held at the end of a recent step."""
 

@@ -12,10 +12,11 @@ from typing import Any
 from rankscope._model.parts.memory import Inputs
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import tracker
+from rankscope._probes.timing.iterations import IterationProbe
 from rankscope._probes.timing.steps import StepProbe
 from rankscope._telemetry.value_log import step_clock
 
-_SHAPES, _MAX_DEPTH = 64, 4
+_SHAPES, _MAX_MODELS, _MAX_DEPTH = 64, 32, 4
 _PHASE_FILES = {
     "/torch/autograd/graph.py": "backward",
     "/torch/utils/data/dataloader.py": "data",
@@ -39,38 +40,51 @@ def phase_of(error: BaseException) -> str:
 class InputsProbe(Probe):
     name = "input_shapes"
 
-    def __init__(self, steps: StepProbe) -> None:
-        self._steps = steps
-        self._shapes: deque[tuple[int, ...]] = deque(maxlen=_SHAPES)
-        self._has_gradients, self._phase = True, ""
+    def __init__(self, steps: StepProbe, iterations: IterationProbe) -> None:
+        self._steps, self._iterations = steps, iterations
+        self._by_model: dict[int, deque[tuple[int, ...]]] = {}
+        self._shapes: deque[tuple[int, ...]] = deque()
+        """Those of the model that was called last."""
+        self._has_gradients, self._count, self._phase = True, 0, ""
         tracker.current.before_forward.add(self._before_forward)
 
     def _before_forward(self, module: object, args: Any, kwargs: Any) -> None:
-        self._has_gradients = tracker.current.state == tracker.FORWARD
-        if self._has_gradients:  # A value that the job puts from here on belongs to this step.
-            step_clock.count = self._steps.count
+        current, count = tracker.current, self._steps.count
+        self._has_gradients = current.state == tracker.FORWARD
+        # A value that the job puts from here on belongs to this step.
+        if current.is_iterating:
+            step_clock.count = self._iterations.count
+        elif self._has_gradients:
+            step_clock.count = count
         value, tensor = args[0] if args else kwargs, sys.modules["torch"].Tensor
         if type(value) is not tensor:
             value = _first_tensor(value, tensor)
         # An input with a graph is another module's output, as when a loss module is called.
-        if value is not None and not (value.requires_grad or value.is_nested):
-            self._shapes.append(value.shape)
+        if value is None or value.requires_grad or value.is_nested:
+            return
+        if (shapes := self._by_model.get(id(module))) is None:
+            if len(self._by_model) >= _MAX_MODELS:
+                self._by_model.clear()
+            shapes = self._by_model[id(module)] = deque(maxlen=_SHAPES)
+        shapes.append(value.shape)
+        self._shapes, self._count = shapes, count
 
     def note_error(self, error: BaseException) -> None:
         self._phase = phase_of(error)
+        if self._count != self._steps.count:  # This step's batch has not been seen.
+            self._shapes = deque()
 
     def read(self, moment: Moment) -> Inputs | None:
-        if not self._shapes:
+        if not (alike := list(self._shapes)):
             return Inputs(phase=self._phase) if self._phase else None
-        *earlier, latest = list(self._shapes)
-        alike = [shape for shape in earlier if len(shape) == len(latest)]
-        if alike and alike.count(alike[0]) < len(alike):
-            alike.sort(key=prod)
+        latest = alike.pop()
+        if alike.count(latest) < len(alike):
+            alike = sorted((shape for shape in alike if len(shape) == len(latest)), key=prod)
         usual, largest = (alike[len(alike) // 2], alike[-1]) if alike else ((), ())
         return Inputs(list(latest), list(usual), list(largest), self._phase, self._has_gradients)
 
 
-def _first_tensor(value: Any, tensor: type) -> Any:
+def _first_tensor(value: Any, tensor: Any) -> Any:
     """Quicker than `batches.tensors`, as it follows only the first item of each container."""
     for _ in range(_MAX_DEPTH):
         if isinstance(value, UserDict):
@@ -81,4 +95,8 @@ def _first_tensor(value: Any, tensor: type) -> Any:
             value = value[0] if value else None
         else:
             break
-    return value if isinstance(value, tensor) else None
+    if type(value) is tensor:
+        return value
+    # A fake tensor's sizes may be symbols, and comparing those would guard the job's graph on them.
+    is_real = isinstance(value, tensor) and not getattr(value, "is_nested", False)
+    return value if is_real and all(type(size) is int for size in value.shape) else None

@@ -13,7 +13,7 @@ from rankscope._diagnosis.leaks import leak_of
 from rankscope._model.codec import replace
 from rankscope._model.evidence import Rank
 from rankscope._model.messages import CensusRequest
-from rankscope._model.parts.memory import Census, Memory, MemorySample, MemoryTrend
+from rankscope._model.parts.memory import Census, Memory, MemorySample, MemoryTrend, Resident
 
 _RECENT_SAMPLES = 12
 _FIRST_CENSUS_S, _LONGEST_CENSUS_S, _STEPS_IN_CENSUS = 1.0, 512.0, 6
@@ -83,6 +83,7 @@ class MemoryHistory:
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_SAMPLES)
         self._trend = MemoryTrend()
         self._latest = Memory()
+        self._resident: Resident | None = None
         self._steps: tuple[int, float] | None = None
         """The rank's steps, and when they last changed."""
         self.censuses = CensusSchedule()
@@ -91,9 +92,11 @@ class MemoryHistory:
         self.total, self.children = own + children, children
         self._recent.append((self.total, children))
         if is_training:
-            self._trend.add(MemorySample(round(now, 1), self.total, children))
+            between_steps = min(own, self._resident.bytes) if self._resident else own
+            self._trend.add(MemorySample(round(now, 1), between_steps + children, children))
 
-    def note_steps(self, steps: int, now: float) -> None:
+    def note(self, steps: int, resident: Resident | None, now: float) -> None:
+        self._resident = resident
         if steps and (not self._steps or steps != self._steps[0]):
             self._steps = steps, round(now, 1)
 
@@ -123,6 +126,10 @@ class CensusSchedule:
     def __init__(self) -> None:
         self._serial = self._tries = 0
         self._asked_at = self._grew_at = self._next_at = -math.inf
+
+    @property
+    def has_begun(self) -> bool:
+        return self._serial > 0
 
     def request(self, rank: Rank, now: float) -> CensusRequest | None:
         if not (found := growths(rank)):

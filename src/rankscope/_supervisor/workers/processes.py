@@ -16,7 +16,8 @@ from rankscope._model.messages import Status
 # How long a worker's thread may take to get the GIL and act on SIGTERM.
 _SIGTERM_PATIENCE_S = 1.5
 # Reading a fork's page tables may take this share of the time. Its `mmap` calls wait meanwhile.
-_PAGE_READING_SHARE = 0.005
+# The larger share holds while forks copy this much between two readings.
+_READING_SHARE, _CLOSE_READING_SHARE, _COPIED_BYTES = 0.005, 0.05, 32 * 2**20
 
 
 def _read(path: str) -> bytes:
@@ -121,7 +122,7 @@ class Processes:
         except OSError:
             return None
         added, inherited, parents = 0, {}, [(self.pid, resident - files)]
-        began, reading_s = time.monotonic(), 0.0
+        began, reading_s, copied = time.monotonic(), 0.0, 0
         while parents:
             parent, parents_own = parents.pop()
             with suppress(OSError):
@@ -132,13 +133,15 @@ class Processes:
                         # A fork copies the pages that it writes to, as Python does when it reads.
                         since = time.thread_time()
                         shared = max(total - files - private_bytes(pid), 0)
+                        copied += max(inherited[pid] - shared, 0)
                         inherited[pid] = min(inherited[pid], shared)
                         reading_s += time.thread_time() - since
                     added += max(total - files - inherited[pid], 0)
                     parents.append((pid, total - files))
         self._inherited = inherited
         if reading_s:
-            self._pages_due = began + reading_s / _PAGE_READING_SHARE
+            share = _CLOSE_READING_SHARE if copied >= _COPIED_BYTES else _READING_SHARE
+            self._pages_due = began + reading_s / share
         return resident, added
 
     def _shared_with(self, parent: int, pid: int, at_most: int) -> int:
