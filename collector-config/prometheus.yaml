@@ -10,6 +10,7 @@ otlp:
     - job.attempt
     - job.id
     - job.rank
+    - job.role
     - rankscope.process.kind
 
 storage:

@@ -16,6 +16,7 @@ from panels import (
     mean_by,
     mean_by_rank,
     of_job,
+    of_role,
     query,
     shown,
     spread,
@@ -29,8 +30,8 @@ _DATA, _NOT_INFO = f'{v.PHASE}="data"', f'{v.SEVERITY}!="info"'
 _JOB_LOGS = of_job("")
 
 
-def _last(name: str, *matchers: str) -> str:
-    return f"last_over_time({of_job(name, *matchers)}[$__range])"
+def _last(name: str, *matchers: str, of=of_job) -> str:
+    return f"last_over_time({of(name, *matchers)}[$__range])"
 
 
 def _status():
@@ -50,7 +51,7 @@ def _status():
 
 def _accused(title: str, gauge: str, colour: str):
     expression = (
-        f"topk({panels.WORST}, max by ({v.RANK}, {v.HOST}) ({v.fresh(of_job(gauge))} == 1))"
+        f"topk({panels.WORST}, max by ({v.RANK}, {v.HOST}) ({panels.fresh_in_role(gauge)} == 1))"
     )
     legend = f"rank {shown(v.RANK)} on {shown(v.HOST)}"
     return figure(title, expression, legend=legend, absent="none", colour=colour)
@@ -58,7 +59,7 @@ def _accused(title: str, gauge: str, colour: str):
 
 def _current(gauge: str, name: str) -> str:
     """A gauge keeps its last finite value, which must not be drawn once it has become NaN."""
-    key, marks = v.METRIC_NAME, f"{v.fresh(of_job(v.STALE))} == 1"
+    key, marks = v.METRIC_NAME, f"{v.fresh(of_role(v.STALE))} == 1"
     for _ in range(3):  # A mark has the name as it was given. Each round respells one separator.
         marks = f'label_replace({marks}, "{key}", "${{1}}_${{2}}", "{key}", "(.*)[./-](.*)")'
     own = f'{marks} and on ({key}) label_replace(vector(1), "{key}", "{name}", "", "")'
@@ -66,7 +67,7 @@ def _current(gauge: str, name: str) -> str:
 
 
 def _phases(title: str, phases: str, description: str):
-    by_phase = query(mean_by(v.PHASE, of_job(phases)), shown(v.PHASE))
+    by_phase = query(mean_by(v.PHASE, of_role(phases)), shown(v.PHASE))
     return panels.stack(title, [by_phase], "s", description)
 
 
@@ -81,11 +82,75 @@ def _trace_link():
     return dashboard.DashboardLink("Trace").type(model.DashboardLinkType.LINK).url(url)
 
 
+def _speed():
+    def whole_job(counter: str):
+        """Ranks that split one model between them all count the same batch."""
+        each = f"avg(sum by ({v.RANK}) (rate({of_role(counter)}[$__rate_interval])))"
+        return [query(f"{each} * max({v.fresh(of_role(v.DATA_PARALLEL_SIZE))})", "all ranks")]
+
+    by_rank = (
+        f"sum by ({v.RANK}, {v.CODE_FUNCTION}, {v.CODE_FILE}) ({v.fresh(of_role(v.HOTSPOT_SHARE))})"
+    )
+    hottest = f"topk(5, max by ({v.CODE_FUNCTION}, {v.CODE_FILE}) ({by_rank})) > 0"
+    compiling = f"max(sum by ({v.RANK}) ({v.fresh(of_role(v.COMPILE_TIME))}))"
+    recompilations = f"max({v.fresh(of_role(v.RECOMPILATIONS))})"
+    return {
+        29: dashboard.Row("Throughput"),
+        30: graph("Samples a second", whole_job(v.SAMPLES), width=6),
+        31: graph("Tokens a second", whole_job(v.TOKENS), width=6),
+        32: graph(
+            "Hot spots",
+            [query(hottest, shown(v.CODE_FUNCTION, v.CODE_FILE))],
+            "percentunit",
+            "Your functions' share of the step, on the rank where each is largest.",
+            width=6,
+        ),
+        33: graph(
+            "Compiling",
+            [query(compiling, "seconds so far"), query(recompilations, "recompilations")],
+            width=6,
+        ),
+    }
+
+
+def _device_memory():
+    def across(pick: str, name: str, legend: str):
+        return query(f"{pick}({v.fresh(of_role(name))})", legend)
+
+    return {
+        34: dashboard.Row("Device memory"),
+        35: graph(
+            "Allocated by torch",
+            gauge_by_rank(v.DEVICE_ALLOCATED),
+            "bytes",
+            "The highest ranks, and the median. A steady rise is a leak.",
+        ),
+        36: graph(
+            "Headroom",
+            [
+                across("max", v.DEVICE_PEAK, "peak"),
+                across("max", v.DEVICE_RESERVED, "reserved"),
+                across("min", v.DEVICE_LIMIT, "limit"),
+            ],
+            "bytes",
+            "On the fullest rank.",
+        ),
+        37: graph(
+            "Allocator trouble",
+            [
+                across("sum", v.DEVICE_RETRIES, "retries"),
+                across("sum", v.DEVICE_FAILURES, "out of memory"),
+            ],
+            description="A retry empties the cache, which stalls the step.",
+        ),
+    }
+
+
 def job():
     own = of_job(
         "", f'{v.GROUP}!=""', f'{v.KIND}!="agent"', '__name__!~"rankscope_.*|.*_distribution.*"'
     )
-    chosen = of_job("", '__name__="$metric"')
+    chosen = of_role("", '__name__="$metric"')
     first_node = f'{v.label(names.NODE_RANK)}="0"'
     failure = f'{v.EVENT}="{names.ATTEMPT_END}" and {first_node} and severity_text="ERROR"'
     alarms = f'{v.EVENT}=~"{names.FINDING}|{names.FINDING_END}"'
@@ -98,8 +163,8 @@ def job():
         + v.RANK
         + ' }}  {{ end }}{{ __line__ }}"'
     )
-    alive = f"sum({v.fresh(of_job(v.UP))})"
-    steps = of_job(v.STEP_DURATION)
+    alive = f"sum({panels.fresh_in_role(v.UP)})"
+    steps = of_role(v.STEP_DURATION)
     severities = "all : .*,warnings and errors : WARN|ERROR|FATAL,errors : ERROR|FATAL"
     board = (
         panels.board("Job", "rankscope-job")
@@ -115,6 +180,14 @@ def job():
         .link(_trace_link())
         .annotation(
             dashboard.AnnotationQuery()
+            .name("Findings")
+            .datasource(panels.LOKI)
+            .icon_color("red")
+            .expr(f'{_JOB_LOGS} | {v.EVENT}="{names.FINDING}"')
+            .placement(None)
+        )
+        .annotation(
+            dashboard.AnnotationQuery()
             .name("Restarts")
             .datasource(panels.LOKI)
             .icon_color("orange")
@@ -122,15 +195,18 @@ def job():
             .placement(None)
         )
     )
+    reached = v.fresh(of_role(v.STEP_CURRENT))
+    lasts = (f"max({_last(name, of=of_role)})" for name in (v.STEP_CURRENT, v.STEPS))
+    step = " or ".join((f"max({reached})", *lasts))
     standing = f"max by ({v.FINDING_KIND}, {v.SEVERITY}) ({v.fresh(of_job(v.FINDINGS))}) > 0"
     troubles = f"max by ({v.FINDING_KIND}) ({v.fresh(of_job(v.FINDINGS, _NOT_INFO))}) > 0"
     spent = _by_node(v.fresh(of_job(v.JOB_TIME)), v.CATEGORY)
     goodput = f"quantile(0.5, {v.fresh(of_job(v.GOODPUT))}) or quantile(0.5, {_last(v.GOODPUT)})"
-    nonfinite = f"sum by ({v.METRIC_NAME}) ({v.fresh(of_job(v.NONFINITE))})"
+    nonfinite = f"sum by ({v.METRIC_NAME}) ({v.fresh(of_role(v.NONFINITE))})"
     dropped = f"sum by ({names.SIGNAL}) ({v.fresh(of_job(v.DROPPED))})"
     waiting = (
-        f"({mean_by(v.RANK, of_job(v.WAITING_ON_DEVICE), window)}"
-        f" or {mean_by(v.RANK, of_job(v.WAITING), window)})"
+        f"({mean_by(v.RANK, of_role(v.WAITING_ON_DEVICE), window)}"
+        f" or {mean_by(v.RANK, of_role(v.WAITING), window)})"
         for window in (RECENT, WHOLE)
     )
     median = query(
@@ -145,7 +221,7 @@ def job():
             1: _status(),
             2: figure("Attempts", f"max({_last(v.JOB_ATTEMPT)}) + 1"),
             3: figure("Ranks alive", f"{alive} or vector(0)", f"Heard from in the last {v.FRESH}."),
-            4: figure("Steps", f"max({_last(v.STEPS)})", "The most that any one attempt has made."),
+            4: figure("Steps", step, "By the training's own count, which goes on after a resume."),
             5: figure("Goodput", goodput, "Training's share of the wall time.").unit("percentunit"),
             6: figure("Findings", troubles, "", shown(v.FINDING_KIND), "none", "red"),
             7: _accused("Hung", v.HUNG, "red"),
@@ -153,7 +229,7 @@ def job():
             9: panels.lines("What was found", f"{_JOB_LOGS} | ({failure}) or {alarms}", 6),
             10: graph(
                 "Loss",
-                spread(_current(of_job(v.LOSS), v.LOSS)),
+                spread(_current(of_role(v.LOSS), v.LOSS)),
                 description="What each rank calls `backward` on, while that is finite.",
             ),
             11: panels.stack(
@@ -168,7 +244,7 @@ def job():
                 "Phases", v.PHASE_DURATION, "On the host: the mean of a step over all ranks."
             ),
             16: _phases("Phases on the device", v.PHASE_DEVICE_DURATION, "From CUDA events."),
-            17: graph("Waiting for input", mean_by_rank(of_job(v.PHASE_DURATION, _DATA)), "s"),
+            17: graph("Waiting for input", mean_by_rank(of_role(v.PHASE_DURATION, _DATA)), "s"),
             18: graph(
                 "Waiting for peers",
                 panels.with_median(*waiting, "bottomk"),
@@ -181,12 +257,14 @@ def job():
                 "s",
                 "How long the others wait, each step.",
             ),
+            **_speed(),
+            **_device_memory(),
             20: dashboard.Row("Processes"),
             21: graph("Ranks alive over time", [query(f"{alive} or vector(0)", "alive")], width=6),
             22: graph("Memory", gauge_by_rank(v.MEMORY), "bytes", width=6),
             23: graph(
                 "CPU cores",
-                spread(f"sum by ({v.RANK}) (rate({of_job(v.CPU)}[$__rate_interval]))"),
+                spread(f"sum by ({v.RANK}) (rate({of_role(v.CPU)}[$__rate_interval]))"),
                 width=6,
             ),
             24: graph(
@@ -207,14 +285,17 @@ def job():
 
 def functions():
     chosen, failed = f'{v.FUNCTION}="$function"', f'{v.OUTCOME}="failure"'
-    calls, duration = of_job(v.CALLS, chosen), of_job(v.DURATION, chosen)
+    calls, duration = of_role(v.CALLS, chosen), of_role(v.DURATION, chosen)
 
     def totals(key: str, *matchers: str) -> dict[str, tuple[str, str]]:
-        merged = f"sum by ({key}) {v.histogram_growth(of_job(v.DURATION, *matchers), '$__range')}"
+        merged = f"sum by ({key}) {v.histogram_growth(of_role(v.DURATION, *matchers), '$__range')}"
         return {
             "time in range": (f"histogram_sum({merged})", "s"),
-            "calls": (f"sum by ({key}) ({_last(v.CALLS, *matchers)})", "short"),
-            "failures": (f"sum by ({key}) ({_last(v.CALLS, failed, *matchers)})", "short"),
+            "calls": (f"sum by ({key}) ({_last(v.CALLS, *matchers, of=of_role)})", "short"),
+            "failures": (
+                f"sum by ({key}) ({_last(v.CALLS, failed, *matchers, of=of_role)})",
+                "short",
+            ),
             "p50": (f"histogram_quantile(0.5, {merged})", "s"),
             "p99": (f"histogram_quantile(0.99, {merged})", "s"),
         }
@@ -227,7 +308,7 @@ def functions():
     slowest = {"p50": (f"topk(10, {median_by_rank})", "s")}
     rate = f"sum by ({v.OUTCOME}, {v.ERROR_TYPE}) ({panels.per_second(calls)})"
     board = panels.board("Functions", "rankscope-functions")
-    board.with_variable(panels.choice("function", of_job(v.CALLS), v.FUNCTION))
+    board.with_variable(panels.choice("function", of_role(v.CALLS), v.FUNCTION))
     return panels.arrange(
         board,
         {
@@ -241,7 +322,7 @@ def functions():
             ),
             4: graph(
                 "Device time of $function",
-                [quantile(of_job(v.DEVICE_DURATION, chosen), share) for share in (0.5, 0.99)],
+                [quantile(of_role(v.DEVICE_DURATION, chosen), share) for share in (0.5, 0.99)],
                 "s",
                 "With `@prof(device=True)`.",
             ),
@@ -254,8 +335,8 @@ def functions():
 def gpus():
     place = f"{v.RANK}, {v.HOST}, {v.GPU}"
     legend = f"rank {shown(v.RANK)} on {shown(v.HOST)}"
-    throttled = f"max by ({v.GPU}, {names.REASON}) ({v.fresh(of_job(v.GPU_THROTTLED))})"
-    errors = f"max by ({place}, {v.ERROR_TYPE}) ({v.fresh(of_job(v.GPU_ERRORS))}) > 0"
+    throttled = f"max by ({v.GPU}, {names.REASON}) ({panels.fresh_in_role(v.GPU_THROTTLED)})"
+    errors = f"max by ({place}, {v.ERROR_TYPE}) ({panels.fresh_in_role(v.GPU_ERRORS)}) > 0"
     reports = f'{_JOB_LOGS} | {v.EVENT}="{names.GPU_XID}"'
     lowest, highest = "The lowest ranks, and the median.", "The highest ranks, and the median."
     return panels.arrange(

@@ -13,7 +13,7 @@ from grafana_foundation_sdk.builders import (
 from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
-from vocabulary import JOB, LONGEST_INTERVAL_S, RANK, fresh, growth, steady_growth
+from vocabulary import CPU, JOB, LONGEST_INTERVAL_S, RANK, ROLE, fresh, growth, steady_growth
 
 PROMETHEUS = options.DataSourceRef(type_val="prometheus", uid="prometheus")
 LOKI = options.DataSourceRef(type_val="loki", uid="loki")
@@ -23,6 +23,20 @@ RECENT, WHOLE = ("$__rate_interval",), ("$__range", " @ end()")
 
 def of_job(name: str, *matchers: str) -> str:
     return name + "{" + ", ".join((f'{JOB}="$job"', *matchers)) + "}"
+
+
+def of_role(name: str, *matchers: str) -> str:
+    """For what is measured of each rank. A series that names no role is never hidden."""
+    return of_job(name, f'{ROLE}=~"$role|default|"', *matchers)
+
+
+def _other_roles() -> str:
+    return of_job(CPU, f'{ROLE}!~"$role|default|"')
+
+
+def fresh_in_role(name: str) -> str:
+    """A supervisor's gauges name no rank's role, so those ranks are hidden whose workers do."""
+    return f"({fresh(of_role(name))} unless on ({RANK}) last_over_time({_other_roles()}[5m]))"
 
 
 def query(expression: str, legend: str = "") -> prometheus.Dataquery:
@@ -64,10 +78,10 @@ def with_median(per_rank: str, ranking: str, pick: str = "topk") -> list[prometh
 
 
 def gauge_by_rank(name: str, pick: str = "topk") -> list[prometheus.Dataquery]:
-    now = f"max by ({RANK}) ({fresh(of_job(name))})"
-    return with_median(
-        now, f"max by ({RANK}) (avg_over_time({of_job(name)}[$__range] @ end()))", pick
-    )
+    now = f"max by ({RANK}) ({fresh_in_role(name)})"
+    others = f"last_over_time({_other_roles()}[$__range] @ end())"
+    whole = f"avg_over_time({of_role(name)}[$__range] @ end()) unless on ({RANK}) {others}"
+    return with_median(now, f"max by ({RANK}) ({whole})", pick)
 
 
 def mean_by_rank(histogram: str, gain=steady_growth) -> list[prometheus.Dataquery]:
@@ -148,6 +162,7 @@ def arrange(board, panels):
 def board(title, uid):
     # Job ids begin with their date, so the first is the newest.
     jobs = choice("job", "target_info", JOB).sort(model.VariableSort.ALPHABETICAL_DESC)
+    roles = choice("role", of_job("", f'{ROLE}!="default"', f'{ROLE}!=""'), ROLE)
     siblings = dashboard.DashboardLink("Dashboards").type(model.DashboardLinkType.DASHBOARDS)
     return (
         dashboard.Dashboard(title)
@@ -157,5 +172,6 @@ def board(title, uid):
         .time("now-30m", "now")
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
         .with_variable(jobs)
+        .with_variable(roles.include_all(True).all_value(".*"))
         .link(siblings.tags(["rankscope"]).include_vars(True).keep_time(True))
     )

@@ -13,6 +13,7 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "3":
 
     gpu = FakeCuda(devices=2, real_time=True).install()
     gpu.start(int(os.environ["RANK"]))
+    gpu.allocated = 2**30
     mean = torch.Tensor.mean
     torch.Tensor.mean = lambda tensor: gpu.tensor(mean(tensor))  # The job's loss.
     rankscope.prof(gpu.launch, name="once", device=True)(0.05)

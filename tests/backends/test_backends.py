@@ -108,7 +108,7 @@ def test_every_logql_query_parses():
     """
     queries = [*log_queries(), '{a="b"} | | c']
     command = [backend("node"), "--input-type=module", "-e", script, json.dumps(queries)]
-    assert json.loads(run(command, cwd=ROOT / ".backends").stdout) == [False] * 5 + [True]
+    assert json.loads(run(command, cwd=ROOT / ".backends").stdout) == [False] * 6 + [True]
 
 
 def test_logql_queries_use_only_labels_that_the_job_has(eventful):

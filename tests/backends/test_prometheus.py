@@ -6,6 +6,8 @@ for 20 s only every fourth export is kept.
 
 import re
 from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -85,6 +87,7 @@ def replay(request, eventful, tmp_path_factory):
 def test_the_dashboards_variables_offer_the_jobs_own_values(replay, eventful):
     assert replay.options() == {
         "job": [replay.job_id],
+        "role": [],
         "trace": [eventful.report["trace_id"]],
         "metric": ["latency_ms_milliseconds", "loss", "val_score"],
         "function": ["compute", "load", "once"],
@@ -96,7 +99,8 @@ def test_every_dashboard_query_returns_data(replay):
     empty = [
         (title, target["expr"])
         for title, target in targets("prometheus")
-        if not any(replay.draws(target, **each) for each in choices)
+        if title not in ("Tokens a second", "Compiling")  # Another job has those.
+        and not any(replay.draws(target, **each) for each in choices)
     ]
     assert not empty and len(targets("prometheus")) > 60
 
@@ -119,6 +123,33 @@ def test_the_job_panels_show_its_known_state_and_no_dead_rank_as_alive(replay, e
     assert value("Steps", dead) == max(p.value for p in eventful.telemetry.latest(names.STEPS))
     assert (value("Status", dead), value("Ranks alive", dead)) == (5, 0)
     assert replay.ask("Loss", dead) == replay.ask("Hung", dead) == []
+
+
+def test_roles_tokens_and_compiling_in_a_job_that_has_them(job, tmp_path):
+    script = Path(__file__).with_name("job_with_roles.py")
+    assert job.node(script, OTEL_METRIC_EXPORT_INTERVAL=500).wait() == 0
+    report, telemetry = job.report(), job.telemetry()
+    # The last moment at which both ranks still counted steps.
+    at = min(p.raw.time_unix_nano for p in telemetry.latest(names.STEPS)) / 1e9 - 1.5
+    seen = SimpleNamespace(report=report, telemetry=telemetry, lagging=at, hung=at)
+    with Prometheus(tmp_path) as server:
+        replay = Replay(server, seen, 10)
+        now = replay.lagging
+        assert replay.options()["role"] == ["actor", "critic"]
+        for title in ("Memory", "Waiting for peers"):
+            assert list(replay.by("job_rank", title, now, role="critic")) == ["1"], title
+        assert replay.value("Status", now, role="critic") == 1
+        assert replay.value("Ranks alive", now, role="critic") == 1
+        samples, tokens = (replay.value(f"{n} a second", now) for n in ("Samples", "Tokens"))
+        assert tokens == pytest.approx(8 * samples, rel=0.2)
+        assert replay.value("Compiling", now) > 0 and replay.value("Compiling", now, 1) == 2
+
+
+def test_throughput_is_the_batches_of_all_ranks_in_each_step(replay):
+    steps = "rate(rankscope_steps_total{job_attempt='3'}[80s])"
+    [(_, steps_a_second)] = replay.server.query(f"avg({steps})", replay.lagging)
+    samples = replay.value("Samples a second", replay.lagging)
+    assert samples == pytest.approx(2 * 32 * steps_a_second, rel=0.3)
 
 
 def test_phases_add_up_to_the_step_and_wall_time_gives_the_goodput(replay):

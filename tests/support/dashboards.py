@@ -29,7 +29,7 @@ def step_of(target):
 
 def substitute(expression, job="a-job", step=5, **variables):
     known = {"__rate_interval_ms": str(4000 * step), "__rate_interval": f"{4 * step}s"}
-    known |= {"job": job, "__range": "1h", "function": "load"}
+    known |= {"job": job, "__range": "1h", "function": "load", "role": ".*"}
     known |= {"rank": ".*", "severity": ".*", "{search:raw}": "", **variables}
     for name, value in known.items():
         expression = expression.replace(f"${name}", value)
