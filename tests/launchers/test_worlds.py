@@ -1,11 +1,13 @@
 """Trainers, rollout workers and servers that each form a world of their own are all watched."""
 
+import os
 import shlex
 import sys
+import tempfile
 
 import pytest
 
-from support import BIN, ROOT, cli, free_address
+from support import BIN, ROOT, cli, free_address, until
 
 JOB = ROOT / "tests/launchers/jobs/in_worlds.py"
 
@@ -64,3 +66,20 @@ def test_two_torchruns_with_one_job_id_are_one_job(job):
     report = job.report()
     assert (report["job_id"], report["role"]) == ("grpo-7", "trainer")
     assert sizes(report) == {"trainer": ("succeeded", [2]), "rollout": ("succeeded", [2])}
+
+
+@pytest.mark.launchers
+def test_ray_actors_are_one_job_whose_slow_rollout_worker_is_named(job, networks, tmp_path):
+    with tempfile.TemporaryDirectory() as short:  # For the paths of its sockets.
+        given = {"RAY_TMPDIR": short, "RAY_USAGE_STATS_ENABLED": 0, "HOME": tmp_path}
+        given["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
+        script = JOB.with_name("with_ray_actors.py")
+        agent = job.start([*networks.one(), sys.executable, script], **given)
+        assert agent.wait() == 0, agent.stderr
+        until(lambda: [each["status"] for each in job.report()["worlds"]] != ["running"])
+    report = job.report()
+    assert sizes(report) == {"learner": ("succeeded", [1]), "rollout": ("succeeded", [2])}
+    found = [(each["kind"], each["role"], each["ranks"]) for each in report["findings"]]
+    assert found == [("straggler", "rollout", [1])]
+    waited_for = {each["role"]: each["waited_for_s"] for each in report["roles"]}
+    assert waited_for["rollout"] > 0 == waited_for["learner"]

@@ -43,8 +43,8 @@ class Plan(NamedTuple):
     is_watch: bool = False
     is_one_rank: bool = False
     """The worker is one of `mp.spawn`'s processes, and each of those has its own supervisor."""
-    is_actor: bool = False
-    """The worker is Ray's, which ends an actor that is no longer needed with status 1."""
+    raylet: int = 0
+    """If the worker is a Ray actor with a role, the id of its parent."""
 
 
 class SupervisorArguments(NamedTuple):

@@ -72,8 +72,6 @@ class JobStatus(Struct):
     """What the leader posts."""
 
     serial: int = 0
-    usual_own_s: float | None = None
-    """How long a rank that is on time works on a step."""
     usual_by_group: dict[str, float] = {}
     """For each `Rank.peer_group`, how long a rank that is on time works on a step."""
     stragglers: list[int] = []

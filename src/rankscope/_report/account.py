@@ -64,6 +64,7 @@ def note_steps(attempt: AttemptSummary, training: Training) -> None:
         # A distributed checkpoint's first, empty step comes before the range that resumes.
         first = found[len(found) > 1 and found[0].length == 1].range
         attempt.first_step, attempt.last_step = first.first_step, found[-1].end - 1
+        attempt.trials = len({each.range.trial for each in found})
         attempt.steps_from = first.source or ("attempt" if attempt.attempt else "fresh")
 
 

@@ -64,6 +64,7 @@ class AttemptSummary:
     """The training's own numbers, of the first and the last step that it finished."""
     steps_from: str = ""
     """What told those numbers. `attempt` if nothing did, so that they count from this attempt."""
+    trials: int = 0
     checkpoints: int = 0
     gpus: int = 0
     is_from_logs: bool = False
@@ -73,6 +74,8 @@ class AttemptSummary:
     def steps_text(self) -> str:
         if self.first_step is None:
             return ""
+        if self.trials > 1:
+            return f"{self.trials:,} trials"
         known = " of this attempt" if self.steps_from == "attempt" else ""
         return f"{self.first_step:,}-{self.last_step:,}{known}"
 

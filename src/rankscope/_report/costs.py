@@ -38,19 +38,28 @@ def _cause_of(attempt: AttemptSummary) -> str:
     return {"succeeded": "relaunch", "running": "rollback"}.get(attempt.status, attempt.status)
 
 
+def _teardown_s(attempt: AttemptSummary) -> float:
+    """From a failure to the attempt's end. A stall's time is in `hung` already."""
+    cause = attempt.verdict.cause
+    if not (cause and attempt.ended_at) or cause.is_stall or attempt.status == "succeeded":
+        return 0.0
+    return max(attempt.ended_at - max(cause.began_at, attempt.started_at), 0.0)
+
+
 def _losses(
     attempts: Sequence[AttemptSummary],
     splits: Sequence[AttemptSplit],
     findings: Sequence[Finding],
 ) -> Iterator[tuple[str, int, float, AttemptSummary]]:
-    """An attempt's end costs the steps that it loses, its stall, and the start of the next."""
+    """An attempt's end costs the steps that it loses, its stall or teardown, and a new start."""
     for index, (attempt, spent) in enumerate(zip(attempts, splits, strict=True)):
         if index == 0:
             yield "startup", 1, spent["startup"], attempt
         else:
             yield _cause_of(attempts[index - 1]), 0, spent["restart"], attempt
         if index < len(attempts) - 1 or attempt.status not in ("succeeded", "running"):
-            yield _cause_of(attempt), 1, spent["repeated"] + spent["hung"], attempt
+            lost_s = spent["repeated"] + spent["hung"] + _teardown_s(attempt)
+            yield _cause_of(attempt), 1, lost_s, attempt
         else:
             yield "rollback", 1, spent["repeated"], attempt
             yield "long_pause", 1, spent["hung"], attempt

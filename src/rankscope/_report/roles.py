@@ -1,5 +1,6 @@
 """How busy each of a job's roles is, and how long the others wait for it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -37,6 +38,7 @@ def role_times(worlds: Sequence[Sequence[RankLoad]]) -> list[RoleTime]:
         busiest = max(loads, key=lambda each: each.timed_s - each.waiting_s)
         busy_s[name] = busiest.timed_s - busiest.waiting_s
         share = busy_s[name] / busiest.timed_s if busiest.timed_s else None
+        busy_s[name] = busy_s[name] if busiest.timed_s or len(groups) > 2 else math.inf
         found.append(
             RoleTime(name, sorted({each.rank for each in loads}), share, busiest.waiting_s)
         )

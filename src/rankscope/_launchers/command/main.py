@@ -21,6 +21,7 @@ from rankscope._base.system.threads import Deadline, start_thread
 from rankscope._launchers.command.controller import CommandController
 from rankscope._launchers.command.peers import Peers
 from rankscope._launchers.command.process_table import ProcessTable
+from rankscope._launchers.command.ranks import TrackedProcess
 from rankscope._model import codec, command_parent
 from rankscope._model.command import (
     AgentStarted,
@@ -36,6 +37,7 @@ from rankscope._model.command_parent import ParentEvent, Plan, SupervisorArgumen
 from rankscope._supervisor.job import Job
 from rankscope._supervisor.output.pipes import CONSOLES, Pipe
 from rankscope._supervisor.output.streams import Streams
+from rankscope._supervisor.workers.processes import Processes
 from rankscope._supervisor.workers.status_server import IncomingRequest, StatusServer, send_message
 from rankscope._telemetry import runtime
 
@@ -44,6 +46,7 @@ _PAUSE_S, _SHORT_PAUSE_S = 0.25, 0.02
 _JOB_ID_S = 30.0
 # If ranks outlive the command by this long, the parent may exit. We go on watching them.
 _ORPHANS_S = 3.0
+_RAY_STOPS_S = 3.0
 
 _Event = IncomingRequest | ParentEvent | None
 """None only wakes the main loop."""
@@ -110,8 +113,8 @@ class CommandSupervisor:
                 replies = self._handle_events(controller, pause)
                 now = time.monotonic()
                 expects_exit = table.find_exits(now)
-                if plan.is_actor and command.code == 1 and not table.has_raised(command):
-                    command.code = 0
+                if plan.raylet and command.has_failed and self._command_ended_at is None:
+                    command.code = 0 if self._was_ended_by_ray(table, command) else command.code
                 # No parent reports a watched worker's exit. It is also dropped if its attempt ends.
                 if plan.is_watch and (command.has_ended or plan.pid not in table.tracked):
                     self._note_command_exit(controller, 1 if command.code is None else command.code)
@@ -131,6 +134,13 @@ class CommandSupervisor:
             controller.finish(time.monotonic())
         Deadline(float("inf")).wait(shown)
         self._server.close()
+
+    def _was_ended_by_ray(self, table: ProcessTable, actor: TrackedProcess) -> bool:
+        """Ray ends an actor that it no longer needs with status 1, and kills all as it stops."""
+        if table.has_raised(actor) or (actor.code or 0) > 1:
+            return False
+        raylet = Processes(self._plan.raylet)
+        return actor.code == 1 or Deadline(_RAY_STOPS_S).wait(lambda: not raylet.is_running())
 
     def _tell_parent(self, message: bytes) -> None:
         with suppress(OSError):

@@ -109,7 +109,7 @@ class WorkerWatch(AbstractContextManager[None]):
         master = own_master or (f"{host}:{port}" if host else planned.master)
         planned = planned._replace(pid=os.getpid(), is_watch=True, master=master)
         planned = planned._replace(is_one_rank=launch.spawn_index() is not None)
-        planned = planned._replace(is_actor=bool(launch.role() and _ray_job()))
+        planned = planned._replace(raylet=os.getppid() if launch.role() and _ray_job() else 0)
         self._pid, self._ending = os.getpid(), threading.Lock()
         self._outermost = [*stacks.walk(sys._getframe())][-1]
         self._consoles: dict[int, tuple[int, Inode]] = {}

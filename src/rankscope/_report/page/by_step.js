@@ -9,7 +9,7 @@ function pointsByStep(line, rank) {
   const points = [];
   x.forEach((at, i) => {
     const isShown = at !== null && at >= since && at <= until;
-    const step = isShown ? (exact ? exact.steps[i] : stepAt(rank, at)) : null;
+    const step = isShown ? (exact ? exact.steps[i] : stepDuring(rank, at)) : null;
     const trial = step === null ? null : ((exact ? exact.trials[i] : trialAt(at)?.trial) ?? 0);
     const last = points.at(-1);
     // A line breaks at a gap, and wherever the job goes back to an earlier step.
@@ -37,6 +37,7 @@ function resumeShapes() {
     {
       ...upright,
       type: "line",
+      layer: "above",
       name: `attempt ${attempt}`,
       x0: step,
       x1: step,

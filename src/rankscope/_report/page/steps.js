@@ -20,6 +20,12 @@ function stepAt(rank, at) {
   return Math.round(from + (to - from) * Math.min((at - start) / (end - start), 1)) - 1;
 }
 
+// Like `stepAt`, but null while the rank takes no steps, as when it starts again.
+function stepDuring(rank, at) {
+  const isStepping = risesOf(rank).some(({ start, end }) => start <= at + 0.01 && at <= end + 0.01);
+  return isStepping ? stepAt(rank, at) : null;
+}
+
 function aboutStep(rank, at) {
   const step = stepAt(rank, at);
   return step === null ? "" : `about step ${counted(step)}`;

@@ -25,7 +25,7 @@ OUR_PREFIXES = (names.LIFECYCLE_PREFIX, "process.", "hw.")
 
 _NO_BUCKETS = Buckets(0, ())
 _NO_VALUES = Distribution(0, 0.0, 0.0, 0.0, _NO_BUCKETS)
-_SAYS_WHICH_RANK = (names.RANK, names.ROLE, names.HARDWARE_ID, names.HARDWARE_TYPE)
+_SAYS_WHICH_RANK = (names.RANK, names.HARDWARE_ID, names.HARDWARE_TYPE)
 
 
 class TimedValue(NamedTuple):

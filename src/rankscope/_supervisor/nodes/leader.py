@@ -91,7 +91,6 @@ class Leader:
         status = self._status(evidence, None)
         return replace(
             status,
-            usual_own_s=usual_own_s(evidence),
             usual_by_group=_usual_by_group(evidence),
             wants_dumps=self._dumps.is_due(evidence),
         )
