@@ -76,10 +76,9 @@ class LoadingProbe(Probe):
 
     def read(self, moment: Moment) -> Loading | None:
         tracker.current.on_batch.add(self._note_batch)
-        usual = Counter(dict(self._batches_by_workers)).most_common(1)
-        if not (usual or self._first):
+        if not ((seen := dict(self._batches_by_workers)) or self._first):
             return None
-        return Loading(usual[0][0] if usual else None, self._restarts())
+        return Loading(max(seen, key=seen.__getitem__, default=None), self._restarts())
 
     def _restarts(self) -> Restarts | None:
         self._workers.receive()

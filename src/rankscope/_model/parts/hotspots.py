@@ -40,6 +40,7 @@ class StackProfile(Struct):
     """All of a process's steps so far. It is recorded as an event."""
 
     samples: int
+    """Samples differ in weight. So many of equal weight would be as precise."""
     frames: list[CodeLine]
     stacks: list[StackTime]
 

@@ -12,7 +12,7 @@ from rankscope._base.system.descriptors import inode
 from rankscope._model import codec
 from rankscope._model.parts.hotspots import WorkerStart
 from rankscope._probes.hotspots import folding
-from rankscope._probes.hotspots.sampler import Sampler
+from rankscope._probes.hotspots.sampler import Sampler, Schedule
 
 START = b"start"
 """Begins the line of a `WorkerStart`. That of a sampled stack begins with its time and weight."""
@@ -24,8 +24,8 @@ class WorkerTask(NamedTuple):
     """When the rank began to start this loader's workers."""
     is_first: bool
     workers: int
-    samples_taken: float | None
-    """By the rank's sampler, whose rate the workers share. None if hot spots are turned off."""
+    schedule: tuple[float, float] | None
+    """That of the rank's sampler, whose rate the workers share. None if hot spots are off."""
 
 
 class LoaderWorker:
@@ -34,8 +34,8 @@ class LoaderWorker:
         self._thread = threading.get_ident()
         self._fetches: list[float] = []
         """When each of the first two fetches began and ended."""
-        if task.samples_taken is not None:
-            Sampler(self._sample, task.samples_taken, task.workers)
+        if task.schedule:
+            Sampler(self._sample, Schedule(*task.schedule), task.workers)
         if task.is_first and (module := sys.modules.get("torch.utils.data._utils.fetch")):
             patching.observe(module._MapDatasetFetcher, "fetch", self._note_fetch, self._note_fetch)
             patching.observe(module._BaseDatasetFetcher, "__init__", after=self._note_ready)
@@ -53,7 +53,9 @@ class LoaderWorker:
         depth = next((at for at, frame in enumerate(stack) if frame[1] == "_worker_loop"), 0)
         is_idle = depth and stack[depth - 1][0].endswith("multiprocessing/queues.py")
         if depth and not is_idle:
-            self._write(b"%.4f,%.4f" % (time.perf_counter(), seconds), folding.fold(stack[:depth], True))
+            self._write(
+                b"%.4f,%.4f" % (time.perf_counter(), seconds), folding.fold(stack[:depth], True)
+            )
 
     def _note_ready(self, *_: Any) -> None:
         if not self._fetches:

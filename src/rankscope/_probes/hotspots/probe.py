@@ -13,10 +13,17 @@ from typing import NamedTuple
 from rankscope._base import names
 from rankscope._base.interpreter import frames
 from rankscope._base.interpreter.frames import Place
-from rankscope._model.parts.hotspots import Activity, CodeLine, RecentHotspots, SampledStack
+from rankscope._model.parts.hotspots import (
+    Activity,
+    CodeLine,
+    Hotspots,
+    RecentHotspots,
+    SampledStack,
+)
+from rankscope._model.parts.timing import SlowerSteps
 from rankscope._probes.hotspots import folding
 from rankscope._probes.hotspots.export import HotspotExport
-from rankscope._probes.hotspots.sampler import Sampler
+from rankscope._probes.hotspots.sampler import Sampler, Schedule
 from rankscope._probes.hotspots.totals import RecentSamples, StackTotals
 from rankscope._probes.hotspots.workers import LoaderWorkers
 from rankscope._probes.probe import Moment, Probe
@@ -28,9 +35,12 @@ from rankscope._telemetry import runtime
 
 _MAX_PENDING = 4096
 # The recent hot spots are worked out again after this many samples.
-_REFRESH_SAMPLES = 16
+_REFRESH_SAMPLES = 12
+# Samples are taken to give the largest share this relative standard error, within these limits.
+_ERROR, _FEWEST_SAMPLES, _MOST_SAMPLES = 0.06, 64, 400
 _SECOND_LOOK_S = 0.0002
-_HURRY_EVERY_S = 600.0
+# When steps slow down, samples are taken quickly again, but not more often than this.
+_HURRY_EVERY_S = 300.0
 
 
 class _Sample(NamedTuple):
@@ -47,6 +57,15 @@ def _joined(waiting: Sequence[CodeLine], loading: Sequence[CodeLine]) -> tuple[C
     return (*(frame for frame in waiting if frame.line or not loading), *loading)
 
 
+def _at_first() -> Schedule:
+    return Schedule(time.monotonic(), _MOST_SAMPLES)
+
+
+def _samples_needed(recent: Hotspots) -> float:
+    share = recent.top[0].share if recent.top else _ERROR
+    return min(max((1 - share) / share / _ERROR**2, _FEWEST_SAMPLES), _MOST_SAMPLES)
+
+
 class HotspotProbe(Probe):
     name = "hotspots"
 
@@ -57,9 +76,9 @@ class HotspotProbe(Probe):
         """Samples of the step that is under way. Only those of finished steps count."""
         self._stepped: deque[tuple[_Sample, str]] = deque(maxlen=_MAX_PENDING)
         self._lock, self._random = threading.RLock(), random.Random()
-        self._hurried_at = -math.inf
+        self._may_hurry_at = 0.0
         self._forget()
-        workers.samples_taken = lambda: self._sampler.taken if self._sampler else 0
+        workers.schedule = self._schedule
         phases.on_steps.append(self._note_steps)
         phases.on_restart.append(self._forget)
 
@@ -68,8 +87,16 @@ class HotspotProbe(Probe):
         self._part: RecentHotspots | None = None
         if not is_trial:
             self._totals = StackTotals()
-            if self._sampler:
-                self._sampler.hurry()
+            self._hurry()
+
+    def _schedule(self) -> tuple[float, float]:
+        """As a plain tuple, which a spawned worker can unpickle before it has found rankscope."""
+        began_at, samples = self._sampler.schedule if self._sampler else _at_first()
+        return began_at, samples
+
+    def _hurry(self) -> None:
+        if self._sampler:
+            self._sampler.schedule = _at_first()
 
     def _take(self, seconds: float) -> None:
         if not (thread := tracker.current.thread):
@@ -118,13 +145,19 @@ class HotspotProbe(Probe):
 
     def read(self, moment: Moment) -> RecentHotspots | None:
         if not (self._sampler or moment.ending) and self._phases.steps_done():
-            self._sampler = Sampler(self._take)
+            self._sampler = Sampler(self._take, _at_first())
         with self._lock:  # The job's own thread reads too, as it ends.
             self._add_stepped()
+            if (slower := self._phases.slowdown()) and time.monotonic() >= self._may_hurry_at:
+                self._may_hurry_at = time.monotonic() + _HURRY_EVERY_S
+                self._hurry()
             pipeline = runtime.started() if self._totals.samples else None
             export = pipeline.attachment(HotspotExport) if pipeline else None
             if self._unseen >= _REFRESH_SAMPLES:
-                self._unseen, self._part = 0, self._summary()
+                self._unseen, self._part = 0, self._summary(slower)
+                if self._sampler:
+                    needed = _samples_needed(self._part.now)
+                    self._sampler.schedule = self._sampler.schedule._replace(samples=needed)
                 if export:
                     export.shares(self._part.now)
             if export:
@@ -142,12 +175,8 @@ class HotspotProbe(Probe):
             self._recent.add(sample.at, stack, sample.seconds)
             self._unseen += 1
 
-    def _summary(self) -> RecentHotspots:
-        if not (slower := self._phases.slowdown()):
+    def _summary(self, slower: SlowerSteps | None) -> RecentHotspots:
+        if not slower:
             return RecentHotspots(self._recent.hotspots(math.inf))
-        now = time.perf_counter()
-        if self._sampler and now - self._hurried_at >= _HURRY_EVERY_S:
-            self._hurried_at = now
-            self._sampler.hurry()
-        recent = self._recent.hotspots(slower.since - time.time() + now)
+        recent = self._recent.hotspots(slower.since - time.time() + time.perf_counter())
         return RecentHotspots(recent, self._recent.earlier.hotspots())

@@ -36,16 +36,23 @@ def _thinned(seconds: dict[SampledStack, float], most: int) -> dict[SampledStack
 class StackTotals:
     def __init__(self) -> None:
         self.samples = 0
+        self._squares = 0.0
         self.seconds: dict[SampledStack, float] = {}
 
     def add(self, stack: SampledStack, seconds: float) -> None:
         self.samples += 1
+        self._squares += seconds**2
         self.seconds[stack] = self.seconds.get(stack, 0.0) + seconds
         if len(self.seconds) > _MAX_STACKS:
             self.seconds = _thinned(self.seconds, _MAX_STACKS // 2)
 
+    @property
+    def effective_samples(self) -> int:
+        """How many samples of equal weight would be as precise."""
+        return round(sum(self.seconds.values()) ** 2 / self._squares) if self._squares else 0
+
     def hotspots(self) -> Hotspots:
-        return Hotspots(self.samples, ranked(self.seconds, _LEAST_SHARE)[:_MAX_LISTED])
+        return Hotspots(self.effective_samples, ranked(self.seconds, _LEAST_SHARE)[:_MAX_LISTED])
 
     def profile(self, clean: Callable[[CodeLine], CodeLine]) -> StackProfile:
         indexes: dict[CodeLine, int] = {}
@@ -57,7 +64,7 @@ class StackTotals:
             StackTime(list(map(index_of, frames)), phase, activity, round(spent, 3))
             for (frames, phase, activity), spent in _thinned(self.seconds, _MAX_EXPORTED).items()
         ]
-        return StackProfile(self.samples, list(map(clean, indexes)), stacks)
+        return StackProfile(self.effective_samples, list(map(clean, indexes)), stacks)
 
 
 class RecentSamples:

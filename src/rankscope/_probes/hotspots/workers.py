@@ -43,7 +43,7 @@ class _StartsOnUnpickling:
 
 class LoaderWorkers:
     def __init__(self) -> None:
-        self.samples_taken: Callable[[], float | None] = lambda: None
+        self.schedule: Callable[[], tuple[float, float] | None] = lambda: None
         self.starts: deque[WorkerStart] = deque(maxlen=64)
         self.began_at = 0.0
         """When the rank last began to start a loader's workers."""
@@ -75,7 +75,7 @@ class LoaderWorkers:
         is_expected = self._started < self._workers and tracker.current.thread
         if not (is_worker and is_expected and self._has_pipe()):
             return start(process)
-        task = WorkerTask(self.began_at, not self._started, self._workers, self.samples_taken())
+        task = WorkerTask(self.began_at, not self._started, self._workers, self.schedule())
         self._started += 1
         self._forking = threading.get_ident(), task
         process._rankscope = _StartsOnUnpickling(self._writer, task)
