@@ -43,9 +43,13 @@ def test_a_slow_line_is_in_every_view_and_at_the_collector(job):
     hot = {each.attributes[names.CODE_FUNCTION] for each in telemetry.latest(names.HOTSPOT_SHARE)}
     assert "count_words" in hot and telemetry.total(names.SAMPLES) == 2 * 4 * 99
 
+
+@slow
+def test_compare_names_the_line_that_grew(job):
+    finished(job, "every_rank", COUNT_S=0.06)
     with fresh_job() as before:
         finished(before, "every_rank", COUNT_S=0, STEPS=300)
-        compared = json.loads(cli("compare", *before.journals, journal, "--json").stdout)
+        compared = json.loads(cli("compare", *before.journals, *job.journals, "--json").stdout)
     [line] = (each for each in compared["changes"] if each["kind"] == "line")
     assert line["name"].endswith(" in count_words") and line["verdict"] == "worse"
 

@@ -104,7 +104,9 @@ class ModelFinder:
             return False
         for frame in reversed(callers):
             is_generate = frame.f_code.co_name == "generate" and "self" in frame.f_code.co_varnames
-            if is_generate and _time_generate(type(frame.f_locals.get("self"))):
+            owner = type(frame.f_locals.get("self")) if is_generate else None
+            # Ray calls an actor's method as it was when the actor was made.
+            if owner and not hasattr(owner, "__ray_terminate__") and _time_generate(owner):
                 return True
         if sum(frame.f_code.co_name == "_call_impl" for frame in callers) > 1:
             return False
