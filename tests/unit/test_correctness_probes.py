@@ -5,6 +5,7 @@ import random
 import shlex
 from collections import OrderedDict, UserDict, namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from rankscope._probes.correctness import checksums, replica_sets
 from rankscope._probes.correctness.data import hash_leaves
 from rankscope._probes.correctness.environment import options_in
 from rankscope._probes.correctness.gradients import GradientWatch
+from rankscope._probes.correctness.passes import Passes
 from rankscope._probes.correctness.replicas import next_check
 from rankscope._probes.correctness.spikes import SpikeProbe
 from rankscope._probes.correctness.trace_nan import NanTracer
@@ -141,8 +143,7 @@ def spikes_in(losses, trial_at=None):
     probe = SpikeProbe()
     if trial_at:
         probe.on_trial(trial_at)
-    for step, loss in enumerate(losses):
-        probe.on_loss(step, loss)
+    probe.on_losses(list(enumerate(losses)))
     return probe.read(Moment(0)).spikes
 
 
@@ -210,14 +211,17 @@ def network(*middle):
 
 
 def test_the_watched_gradient_is_the_earliest_and_a_new_model_gets_its_own():
-    seen = []
-    watch = GradientWatch(lambda step, value: seen.append((step, math.isfinite(value))))
-    models = [network(Root(), torch.nn.Linear(2, 1)) for _ in range(2)]
-    for step in range(12):
-        loss = models[step // 6](torch.tensor([1.0, float(step % 6 != 5)])).sum()
-        watch.on_backward([loss], step)
-        loss.backward()
-    assert [step for step, is_finite in seen if not is_finite] == [5, 11]
+    seen, passes = [], Passes()
+    steps = SimpleNamespace(count=0, progress=lambda: steps.count, call_at=lambda *_: None)
+    watch = GradientWatch(steps, passes, lambda step, value: seen.append((step, value < math.inf)))
+    for first_step in (0, 6):
+        model = network(Root(), torch.nn.Linear(2, 1))
+        watch.on_trial(first_step)
+        for steps.count in range(first_step, first_step + 6):
+            loss = model(torch.tensor([1.0, float(steps.count % 6 != 3)])).sum()
+            passes.before.tell([loss])
+            loss.backward()
+    assert seen == [(3, False), (4, True), (9, False), (10, True)]
 
 
 @pytest.fixture
@@ -229,8 +233,8 @@ def tracer(monkeypatch):
 
 def traced(tracer, model, inputs, reduce=torch.sum):
     loss = reduce(model(torch.tensor(inputs)))
-    tracer.on_loss(0, loss.item())
-    tracer.on_backward([loss], 0)
+    tracer.on_loss(loss.item())
+    tracer.on_backward([loss])
     loss.backward()
     source = tracer.forward or tracer.backward
     return source and (source.module, source.operation, source.input_was_bad)

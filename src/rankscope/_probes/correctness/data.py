@@ -16,6 +16,8 @@ from rankscope._model.parts.replicas import PeerGroup
 from rankscope._probes import batches
 from rankscope._probes.correctness import checksums, graph
 from rankscope._probes.correctness.layout import Layout, data_parallel_ranks, peer_group
+from rankscope._probes.correctness.loss import Losses
+from rankscope._probes.correctness.passes import Passes
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import tracker
 from rankscope._probes.timing.steps import StepProbe
@@ -87,10 +89,12 @@ class _Step:
 class DataProbe(Probe):
     name = "data"
 
-    def __init__(self, steps: StepProbe, layout: Layout) -> None:
-        self._steps, self._layout = steps, layout
+    def __init__(self, steps: StepProbe, layout: Layout, passes: Passes) -> None:
+        self._steps, self._layout, self._passes = steps, layout, passes
         self._first = 0
         self._sampled: dict[int, _Step] = {}
+        self._incomplete: deque[dict[int, _Step]] = deque(maxlen=4)
+        """The runs of steps whose hashes or losses have not all arrived."""
         self._samples: deque[DataSample] = deque(maxlen=2)
         self._group: PeerGroup | None = None
         self._model: Callable[[], Any] = lambda: None
@@ -100,8 +104,8 @@ class DataProbe(Probe):
         self._begin()
 
     def _begin(self) -> None:
-        self._add_sample()  # Steps may be quicker than the monitor's reads.
         self._sampled = {self._first + each: _Step() for each in range(STEPS_SAMPLED)}
+        self._incomplete.append(self._sampled)
         self._calls = 0
         tracker.current.on_batch.add(self._on_batch)
         for listeners in (tracker.current.before_forward, self._layout.before_forward):
@@ -146,27 +150,26 @@ class DataProbe(Probe):
         if self._model() is None:
             self._model, self._group = weakref.ref(model), peer_group(ranks)
             self._has_dropout, self._splits_work = _has_dropout(model), None
+            self._passes.before.add(self._on_backward)
         if self._group == peer_group(ranks):
             step.fed_at = time.time()
             step.is_batch_whole = bool(step.batch_shapes & _shapes((args, kwargs)))
             hash_leaves((args, kwargs), step.note_inputs)
 
-    def on_backward(self, roots: Sequence[Any], step: int) -> None:
-        if self._splits_work is None and self._group:
-            self._splits_work = not roots or graph.splits_work(roots)
+    def _on_backward(self, roots: Sequence[Any]) -> None:
+        self._passes.before.discard(self._on_backward)
+        self._splits_work = not roots or graph.splits_work(roots)
 
-    def on_loss(self, step: int, value: float) -> None:
-        if (sampled := self._sampled.get(step)) and sampled.loss is None:
-            sampled.loss = value
+    def on_losses(self, losses: Losses) -> None:
+        firsts = dict(reversed(losses))
+        for sampled in list(self._incomplete):
+            for count, step in sampled.items():
+                step.loss = firsts.get(count) if step.loss is None else step.loss
+            if all(step.inputs and step.loss is not None for step in sampled.values()):
+                self._incomplete.remove(sampled)
+                self._add_sample(min(sampled), list(sampled.values()))
 
-    def _add_sample(self) -> None:
-        sampled = self._sampled
-        steps = list(sampled.values())
-        first = next(iter(sampled), None)
-        if first is None or (self._samples and self._samples[-1].step == first):
-            return
-        if not all(step.inputs and step.loss is not None for step in steps):
-            return
+    def _add_sample(self, first: int, steps: list[_Step]) -> None:
         if len({step.inputs for step in steps}) >= _MIN_VARIED:  # Else it is synthetic data.
             is_varied = len({step.batch for step in steps}) >= _MIN_VARIED
             is_whole = is_varied and all(step.is_batch_whole for step in steps)
@@ -180,7 +183,6 @@ class DataProbe(Probe):
             self._samples.append(sample)
 
     def read(self, moment: Moment) -> DataSamples | None:
-        self._add_sample()
         if not (self._group and self._samples and self._splits_work is False):
             return None
         return DataSamples(self._group, list(self._samples), self._sampler, self._is_iterable)

@@ -66,7 +66,7 @@ class Episodes:
         return starts[max(bisect_right(starts, episode.step) - 1, 0)]
 
     def note_gradient(self, value: float, step: int, source: NanSource | None) -> None:
-        """Called for each gradient that is not finite, and for every one during an episode."""
+        """Called for each gradient that is not finite, and for those of the step after it."""
         episode = self.gradient
         if not math.isfinite(value):
             episode = self.gradient = episode or _Tracked(None, value, step, True, step)

@@ -5,16 +5,19 @@ One parameter near the model's input is watched, since a NaN in any later layer 
 
 import functools
 from collections.abc import Callable, Sequence
+from math import isfinite
 from typing import Any
 
 from rankscope._base.interpreter import dynamo
 from rankscope._instruments import accelerator, prof
 from rankscope._instruments.readback import local_value, readback
 from rankscope._probes.correctness import checksums, graph
+from rankscope._probes.correctness.passes import Passes
+from rankscope._probes.timing.steps import StepProbe
 
 _MAX_ELEMENTS = 4096
-# Another parameter is chosen after this many passes in which the watched one had no gradient.
-_FIRST_PATIENCE, _MAX_PATIENCE = 2, 4096
+# Whether the watched parameter still gets gradients is checked at intervals that grow to this.
+_MAX_STEPS_UNCHECKED = 1024
 
 
 def _is_watchable(parameter: Any) -> bool:
@@ -24,23 +27,27 @@ def _is_watchable(parameter: Any) -> bool:
 
 
 class GradientWatch:
-    def __init__(self, on_value: Callable[[int, float], None]) -> None:
+    def __init__(
+        self, steps: StepProbe, passes: Passes, on_value: Callable[[int, float], None]
+    ) -> None:
         """`on_value` gets the step, and a number that is finite only if the gradient is."""
-        self._on_value = on_value
+        self._steps, self._passes, self._on_value = steps, passes, on_value
         self._handle: Any = None
-        self._step = 0
-        self._missed, self._patience = _FIRST_PATIENCE, _FIRST_PATIENCE
-
-    def on_backward(self, roots: Sequence[Any], step: int) -> None:
-        self._step, self._missed = step, self._missed + 1
-        if self._missed > self._patience:
-            self._missed, self._patience = 0, min(2 * self._patience, _MAX_PATIENCE)
-            self._choose(roots)
+        self._is_heard = False
+        self._bad_at: int | None = None
+        self._check()
 
     def on_trial(self, first_step: int) -> None:
-        self._missed, self._patience = _FIRST_PATIENCE, _FIRST_PATIENCE
+        self._passes.before.add(self._choose)
+
+    def _check(self) -> None:
+        if not self._is_heard:
+            self._passes.before.add(self._choose)
+        self._is_heard, count = False, self._steps.count
+        self._steps.call_at(count + min(max(count, 2), _MAX_STEPS_UNCHECKED), self._check)
 
     def _choose(self, roots: Sequence[Any]) -> None:
+        self._passes.before.discard(self._choose)
         if self._handle:
             self._handle.remove()
         if checksums.is_traced() or dynamo.is_autograd_compiled():
@@ -55,10 +62,10 @@ class GradientWatch:
     @dynamo.never_compiled
     def _on_gradient(self, gradient: Any) -> None:
         if not prof.compiling():
-            self._missed = 0
-            dynamo.eagerly(self._read, local_value(gradient))
+            dynamo.eagerly(self._read, gradient)
 
     def _read(self, gradient: Any) -> None:
+        self._is_heard, gradient = True, local_value(gradient)
         if gradient is None or gradient.is_sparse or checksums.is_traced():
             return
         if not gradient.is_cpu and accelerator.is_capturing():
@@ -69,7 +76,14 @@ class GradientWatch:
             gradient = gradient[0] if gradient.ndim > 1 else gradient[:_MAX_ELEMENTS]
         # A sum of half-precision values could overflow by itself.
         total = gradient.sum() if gradient.element_size() > 2 else gradient.float().sum()
-        if total.is_cpu:
-            self._on_value(self._step, abs(total.item()))
-        else:
-            readback.read_later(total.abs(), functools.partial(self._on_value, self._step))
+        if not total.is_cpu:
+            readback.read_later(total, functools.partial(self._note, self._steps.progress()))
+        elif not isfinite(value := total.item()) or self._bad_at is not None:
+            self._note(self._steps.progress(), value)
+
+    def _note(self, step: int, value: float) -> None:
+        if not isfinite(value):
+            self._bad_at = step
+        if self._bad_at is not None:
+            self._on_value(step, abs(value))
+            self._bad_at = self._bad_at if step <= self._bad_at else None

@@ -11,6 +11,7 @@ from typing import Any
 
 from rankscope._base import names
 from rankscope._base.interpreter import dynamo, patching
+from rankscope._base.records import take
 from rankscope._base.system.threads import Deadline
 from rankscope._instruments import accelerator, meter, prof
 from rankscope._instruments.meter import Meter
@@ -30,6 +31,10 @@ _SCALERS = {
     "torch.distributed.fsdp.sharded_grad_scaler": "ShardedGradScaler",
 }
 _LAST_WAIT_S = 0.5
+_MAX_UNSHARED = 2**18
+
+Losses = list[tuple[int, float]]
+"""Each with its step."""
 
 
 def _feed(pipeline: Pipeline) -> Feed:
@@ -57,8 +62,10 @@ class LossProbe(Probe):
         """`on_device` is called with each loss that is not on the CPU."""
         self._steps_done, self._on_device = steps_done, on_device
         self._episodes = Episodes()
-        self.on_loss: list[Callable[[int, float], None]] = []
-        """Each is called with the step and the value of every loss, once it has been read."""
+        self.on_losses: list[Callable[[Losses], None]] = []
+        """On the monitor's thread, each is given the losses that have been read since last time."""
+        self._unshared: deque[float] = deque(maxlen=_MAX_UNSHARED)
+        """Step, loss, step, loss."""
         self.tracer: NanTracer | None = None
         self._step, self._passes, self._passes_before = -1, 0, 0
         self._step_read: int | None = None
@@ -110,7 +117,8 @@ class LossProbe(Probe):
                 self._episodes.uneven_steps.append(self._step)
             self._step, self._passes_before, self._passes = step, self._passes, 0
         self._passes += 1
-        readback.collect()
+        if readback.pending:
+            readback.collect()
         if len(tensors) != 1 or is_traced() or (root := _readable(tensors[0])) is None:
             return
         is_cpu = root.is_cpu
@@ -134,8 +142,9 @@ class LossProbe(Probe):
         is_finite, pipeline, stale_changed = isfinite(value), runtime.started(), False
         if pipeline:
             pipeline.attachment(_feed).log_value(value, ~step)
-        for tell in self.on_loss:
-            tell(step, value)
+        self._unshared.extend((step, value))
+        if self.tracer:
+            self.tracer.on_loss(value)
         if not is_finite or self._episodes.loss:
             self._episodes.note_loss(value, step, self.tracer.forward if self.tracer else None)
             if pipeline:
@@ -148,8 +157,7 @@ class LossProbe(Probe):
         self._step_read = step
 
     def on_gradient(self, step: int, value: float) -> None:
-        if not isfinite(value) or self._episodes.gradient:
-            self._episodes.note_gradient(value, step, self.tracer.backward if self.tracer else None)
+        self._episodes.note_gradient(value, step, self.tracer.backward if self.tracer else None)
 
     def on_trial(self, first_step: int) -> None:
         self._episodes.begin_trial(first_step)
@@ -167,6 +175,10 @@ class LossProbe(Probe):
     def read(self, moment: Moment) -> Loss | None:
         if moment.ending:  # The worker's last status is made on the job's own thread.
             Deadline(_LAST_WAIT_S).wait(readback.collect)
+        flat = take(self._unshared, len(self._unshared))
+        losses = list(zip(map(int, flat[::2]), flat[1::2], strict=False))
+        for tell in self.on_losses:
+            tell(losses)
         episodes, done = self._episodes, self._steps_done()
         if self._step_read is None and not episodes.metrics:
             return None

@@ -11,6 +11,7 @@ from rankscope._base.interpreter import dynamo, patching
 from rankscope._instruments import prof
 from rankscope._model.parts.data import EpochOrder
 from rankscope._probes.correctness.data import hash_leaves
+from rankscope._probes.correctness.passes import Passes
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import tracker
 from rankscope._probes.timing.steps import StepProbe
@@ -92,12 +93,11 @@ class _Loader:
 class OrderProbe(Probe):
     name = "order"
 
-    def __init__(self, steps: StepProbe) -> None:
-        self._steps = steps
+    def __init__(self, steps: StepProbe, passes: Passes) -> None:
+        self._steps, self._passes = steps, passes
         self._loaders: list[_Loader] = []
         self._latest: _Epoch | None = None
         """The epoch that the latest batch came from, until a backward pass follows."""
-        self._passes = 0
         self._repeat: EpochOrder | None = None
         patching.when_imported("torch.utils.data.dataloader", self._hook)
 
@@ -132,10 +132,10 @@ class OrderProbe(Probe):
             return
         if (last := known.epoch) and last.is_trained_on and not known.earlier:
             # A warm-up or a search for the learning rate begins an epoch, and does not finish it.
-            is_whole = last.length and self._passes - last.passes_before >= 0.9 * last.length
+            is_whole = last.length and self._passes.count - last.passes_before >= 0.9 * last.length
             known.earlier, known.repeats_needed = last, 1 if is_whole else 2
         length = None if loader._dataset_kind else _length(loader._index_sampler)
-        place = self._steps.progress(), self._passes, length, _own(shuffler, "epoch")
+        place = self._steps.progress(), self._passes.count, length, _own(shuffler, "epoch")
         known.epoch = _Epoch(weakref.ref(iterator), *place)
         tracker.current.on_batch.add(self._on_batch)
 
@@ -145,16 +145,21 @@ class OrderProbe(Probe):
         if (epoch := self._latest) and epoch.drawn < epoch.wanted:
             epoch.drawn += 1
             hash_leaves(batch, epoch.hashes.append)
+        if self._latest:
+            self._passes.before.add(self._on_backward)
         if not epochs:
             tracker.current.on_batch.discard(self._on_batch)
 
     def _is_open(self, epoch: _Epoch) -> bool:
-        if epoch.iterator() is None or self._passes - epoch.passes_before > _MAX_PASSES_WATCHED:
+        if (
+            epoch.iterator() is None
+            or self._passes.count - epoch.passes_before > _MAX_PASSES_WATCHED
+        ):
             return False
         return epoch.drawn < epoch.wanted or not epoch.is_trained_on
 
-    def on_backward(self, roots: Sequence[Any], step: int) -> None:
-        self._passes += 1
+    def _on_backward(self, roots: Sequence[Any]) -> None:
+        self._passes.before.discard(self._on_backward)
         if self._latest:
             self._latest.passes += 1
             self._latest = None

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rankscope._base.errors import contain
 from rankscope._base.settings import is_enabled, traces_nan
 from rankscope._probes.correctness.data import DataProbe
 from rankscope._probes.correctness.environment import EnvironmentProbe
@@ -11,6 +10,7 @@ from rankscope._probes.correctness.gradients import GradientWatch
 from rankscope._probes.correctness.layout import Layout
 from rankscope._probes.correctness.loss import LossProbe
 from rankscope._probes.correctness.order import OrderProbe
+from rankscope._probes.correctness.passes import Passes
 from rankscope._probes.correctness.replicas import ReplicaProbe
 from rankscope._probes.correctness.spikes import SpikeProbe
 from rankscope._probes.correctness.trace_nan import NanTracer
@@ -26,41 +26,39 @@ class Correctness:
         Without `loss`, only the settings are read.
         """
         self.probes: list[Probe] = []
-        self._listeners = [first]
-        layout = Layout()
+        self._first, self._passes = first, Passes()
+        self._replicas: ReplicaProbe | None = None
+        layout, passes = Layout(), self._passes
         if is_enabled(EnvironmentProbe.name):
-            self._add(EnvironmentProbe(steps, layout))
+            self.probes.append(EnvironmentProbe(steps, layout, passes))
         if loss is None:
             return
         steps.on_trial.append(loss.on_trial)
         if is_enabled(ReplicaProbe.name) or is_enabled(DataProbe.name):
             layout.follow_forward_passes()
         if is_enabled(ReplicaProbe.name):
-            self._add(ReplicaProbe(steps, layout))
+            self._replicas = ReplicaProbe(steps, layout)
+            self.probes.append(self._replicas)
         if is_enabled(DataProbe.name):
-            self._add(order := OrderProbe(steps))
-            self._add(data := DataProbe(steps, layout))
+            order, data = OrderProbe(steps, passes), DataProbe(steps, layout, passes)
+            self.probes += [order, data]
             steps.on_trial.append(order.on_trial)
-            loss.on_loss.append(data.on_loss)
+            loss.on_losses.append(data.on_losses)
         if is_enabled(SpikeProbe.name):
             self.probes.append(spikes := SpikeProbe())
-            loss.on_loss.append(spikes.on_loss)
+            loss.on_losses.append(spikes.on_losses)
             steps.on_trial.append(spikes.on_trial)
         if is_enabled("gradients"):
-            self._listeners.append((gradients := GradientWatch(loss.on_gradient)).on_backward)
-            steps.on_trial.append(gradients.on_trial)
+            steps.on_trial.append(GradientWatch(steps, passes, loss.on_gradient).on_trial)
         if traces_nan():
             loss.tracer = NanTracer()
-            loss.on_loss.append(loss.tracer.on_loss)
-            self._listeners.append(loss.tracer.on_backward)
-
-    def _add(self, probe: EnvironmentProbe | ReplicaProbe | OrderProbe | DataProbe) -> None:
-        self.probes.append(probe)
-        self._listeners.append(probe.on_backward)
+            passes.before.add(loss.tracer.on_backward)
 
     def on_backward(self, roots: Sequence[Any], step: int) -> None:
-        for tell in self._listeners:
-            try:
-                tell(roots, step)
-            except Exception as error:  # The others must still be told.
-                contain(tell.__qualname__, error)
+        passes = self._passes
+        passes.count += 1
+        self._first(roots, step)
+        if passes.before:
+            passes.before.tell(roots)
+        if self._replicas:
+            self._replicas.on_backward(roots, step)

@@ -7,9 +7,9 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from rankscope._base.records import take
 from rankscope._model.codec import replace
 from rankscope._model.parts.spikes import Spike, Spikes
+from rankscope._probes.correctness.loss import Losses
 from rankscope._probes.probe import Moment, Probe
 
 _BLOCK = 16
@@ -119,8 +119,6 @@ class SpikeProbe(Probe):
     name = "spikes"
 
     def __init__(self) -> None:
-        self._queue: deque[float] = deque(maxlen=2**18)
-        """Step, loss, step, loss."""
         self._course = Course()
         self._spikes: deque[Spike] = deque(maxlen=_MAX_KEPT)
         self._trial_starts: deque[int] = deque()
@@ -128,20 +126,19 @@ class SpikeProbe(Probe):
         self._judged: int | None = None
         self._read_at = time.time()
 
-    def on_loss(self, step: int, value: float) -> None:
-        self._queue.extend((step, value))
-
     def on_trial(self, first_step: int) -> None:
         self._trial_starts.append(first_step)
 
-    def read(self, moment: Moment) -> Spikes | None:
-        queued = take(self._queue, len(self._queue))
+    def on_losses(self, losses: Losses) -> None:
+        """Their times are spread evenly over the time since the last call."""
         since, self._read_at = self._read_at, time.time()
-        for index in range(0, len(queued), 2):
-            if (step := int(queued[index])) != self._step:
-                self._judge(since + (self._read_at - since) * index / len(queued))
+        for index, (step, loss) in enumerate(losses):
+            if step != self._step:
+                self._judge(since + (self._read_at - since) * index / len(losses))
                 self._step = step
-            self._losses.append(queued[index + 1])
+            self._losses.append(loss)
+
+    def read(self, moment: Moment) -> Spikes | None:
         if self._judged is None:
             return None
         return Spikes(self._judged, [replace(each) for each in self._spikes])

@@ -102,7 +102,7 @@ class NanTracer:
             was_given = not all(map(math.isfinite, values[1:]))
             self._suspects.append((call, math.isnan(values[0]), was_given))
 
-    def on_loss(self, step: int, value: float) -> None:
+    def on_loss(self, value: float) -> None:
         suspects, self._suspects = self._suspects, []
         if math.isfinite(value):  # Then an infinity was meant, as in an attention mask.
             self._routine |= {id(call.module()) for call, is_nan, _ in suspects if not is_nan}
@@ -113,7 +113,7 @@ class NanTracer:
         else:
             self.forward = NanSource("")
 
-    def on_backward(self, roots: Sequence[Any], step: int) -> None:
+    def on_backward(self, roots: Sequence[Any]) -> None:
         calls, self._calls, self._stack = self._calls, [], []
         if checksums.is_traced() or accelerator.is_capturing() or dynamo.is_autograd_compiled():
             return
