@@ -53,8 +53,8 @@ _CAUSES = {
     "unknown": (
         "",
         "Look for what some ranks do alone: skipping a step, loading or changing weights, or "
-        "changing gradients after they are reduced. A parameter that the forward pass leaves "
-        "unused also keeps DDP from reducing.",
+        "changing gradients after they are reduced. Unequal loss scales, and an optimizer "
+        "whose arithmetic is not deterministic, do it too.",
     ),
 }
 

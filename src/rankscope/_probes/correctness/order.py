@@ -19,23 +19,37 @@ from rankscope._probes.timing.steps import StepProbe
 _RANDOM_SAMPLERS = {"RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"}
 _BATCHES, _MIN_VARIED = 8, 4
 _MIN_SAMPLES = 32  # A smaller dataset may repeat its order by chance.
-_MAX_LOADERS, _MAX_PASSES_WATCHED = 8, 256
+_MAX_LOADERS, _MAX_SAMPLERS, _MAX_PASSES_WATCHED = 8, 4, 256
 
 
 def _shuffler(loader: Any) -> Any:
-    """The sampler or dataset that claims to shuffle, or None. Samplers may wrap one another."""
+    """The sampler or dataset that claims to shuffle, or None."""
     if loader._dataset_kind:
         return loader.dataset if _own(loader.dataset, "shuffle") is True else None
     if (size := _length(loader.dataset)) is None or size < _MIN_SAMPLES:
         return None
-    sampler = loader._index_sampler
-    for _ in range(4):
+    for sampler in _samplers(loader):
         kinds = {kind.__name__ for kind in type(sampler).__mro__}
         if kinds & _RANDOM_SAMPLERS or _own(sampler, "shuffle") is True:
             return sampler
+    return None
+
+
+def _samplers(loader: Any) -> list[Any]:
+    """They may wrap one another. The outermost comes first."""
+    found, sampler = [], loader._index_sampler
+    while sampler is not None and len(found) < _MAX_SAMPLERS:
+        found.append(sampler)
         inner = (_own(sampler, name) for name in ("batch_sampler", "sampler"))
         sampler = next((each for each in inner if each is not None), None)
-    return None
+    return found
+
+
+def _batches_in_epoch(loader: Any) -> int | None:
+    """A job's own sampler is not asked, as it may shuffle its data in order to count them."""
+    counters = (getattr(type(each), "__len__", None) for each in _samplers(loader))
+    packages = {getattr(each, "__module__", "").partition(".")[0] for each in counters}
+    return _length(loader._index_sampler) if packages <= {"torch", "accelerate"} else None
 
 
 def _own(owner: Any, name: str) -> Any:
@@ -134,7 +148,7 @@ class OrderProbe(Probe):
             # A warm-up or a search for the learning rate begins an epoch, and does not finish it.
             is_whole = last.length and self._passes.count - last.passes_before >= 0.9 * last.length
             known.earlier, known.repeats_needed = last, 1 if is_whole else 2
-        length = None if loader._dataset_kind else _length(loader._index_sampler)
+        length = _batches_in_epoch(loader)
         place = self._steps.progress(), self._passes.count, length, _own(shuffler, "epoch")
         known.epoch = _Epoch(weakref.ref(iterator), *place)
         tracker.current.on_batch.add(self._on_batch)

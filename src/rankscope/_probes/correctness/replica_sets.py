@@ -60,7 +60,7 @@ def of_dtensors(layout: Layout) -> list[Replicated]:
         for dim, placement in enumerate(placements):
             # Under tensor parallelism each rank computes a replicated gradient for itself, and a
             # GPU's kernels may round it differently. HSDP reduces it, across the first dimension.
-            is_exact = local_value(parameter).is_cpu or (dim == 0 and is_hybrid)
+            is_exact = mesh.device_type == "cpu" or (dim == 0 and is_hybrid)
             if placement.is_replicate() and is_exact and mesh.size(dim) > 1:
                 group = mesh.get_group(dim)
                 alike = found.setdefault(id(group), Replicated("dtensor", group, []))
