@@ -34,6 +34,8 @@ def _timed_call(cls: Any) -> Callable[..., Any]:
         if not prof.compiling():
             tracker.current.calls += 1
             outer = tracker.current.enter(FORWARD if is_grad_enabled() else NO_GRAD)
+            if outer is not None and (on_pass := tracker.current.on_pass):
+                on_pass(self, args, kwargs)
             if outer is not None and tracker.current.before_forward:
                 tracker.current.before_forward.tell(self, args, kwargs)
         try:

@@ -58,6 +58,8 @@ class PhaseTracker:
         """They get a loader's iterator, or a queue, and the batch that it has given."""
         self.before_forward, self.after_forward = Listeners(), Listeners()
         """They get the outermost module, and before the pass its `args` and `kwargs` too."""
+        self.on_pass: Callable[[Any, Any, Any], None] | None = None
+        """Like `before_forward`, for every pass. It is never compiled, and raises nothing."""
         self.on_generated = Listeners()
         """They get the model, the arguments of its `generate`, and what that has returned."""
         self.is_iterating = False
