@@ -299,10 +299,10 @@ def took_shortcut(group: Any, key: Any, value: Any, step: Any) -> bool:
     except (KeyError, TypeError):
         return False
     if step is None:
-        step = step_clock.current
+        step = NO_STEP if (count := step_clock.count) is None else ~count
     elif type(step) is not int or not 0 <= step < INT64:
         return False
-    elif step_clock.current != NO_STEP:
+    elif step_clock.count is not None:
         step_clock.stamp(step)
     if least <= value < LARGEST and len(pending) < FOLD_AT:
         pending.append(value)

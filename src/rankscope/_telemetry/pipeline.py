@@ -48,6 +48,7 @@ T = TypeVar("T")
 
 # The background thread wakes this often, so that the journal's metrics are under a second old.
 TICK_S = 0.8
+_TICKS_PER_VALUES = 2  # Writing single values at every tick would cost a short step too much.
 _LAST_COLLECTION_S = 0.1
 INVALID_VALUE = "invalid_value"
 _NOUNS = {"logs": "log record", "metrics": "metric point", "traces": "span"}
@@ -84,7 +85,7 @@ class Pipeline:
         self._last_request: Condition = lambda: True
         self._wakeup = Wakeup()
         self._pace = Pacer()
-        self._closed = False
+        self._closed, self._ticks = False, 0
         self._next_export = time.monotonic() + settings.export_interval
         start_thread("pipeline", self._run)
 
@@ -180,7 +181,10 @@ class Pipeline:
             with Guard("reading a metric"):
                 prepare(self._pace)
         self.registry.fold_all(self._pace)
-        for values in self.registry.values.snapshots() if self.registry.values else ():
+        self._ticks += 1
+        is_due = forced or self._ticks % _TICKS_PER_VALUES == 0
+        is_due |= bool(self.registry.values and self.registry.values.has_frame)
+        for values in self.registry.take_values(self._pace) if is_due else ():
             for target in self._router.defaults:
                 target.send_values(values)
             self._pace()

@@ -6,7 +6,7 @@ their series in bulk.
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rankscope._base import names
 from rankscope._base.histogram import DEFAULT_BOUNDS, SECONDS_BOUNDS, Histogram, add_up
@@ -175,6 +175,8 @@ class Registry:
             _folding.deferred = []
             with self._lock:
                 self._fold(feed)
+                if feed.log:
+                    feed.log.pack()
         finally:
             deferred, _folding.deferred = _folding.deferred, None
             for action in deferred or ():
@@ -182,7 +184,7 @@ class Registry:
 
     def fold_all(self, pace: Callable[[], None]) -> None:
         began_ns = time.time_ns()
-        feeds = [feed for feed in list(self._feeds) if feed.pending or (feed.log and feed.log.rows)]
+        feeds = [feed for feed in list(self._feeds) if feed.pending]
         busy = sum(len(f.pending) > 2 for f in feeds for series in f.series if series.extremes)
         self._shortest_period_ns = max(busy * 10**9 // _PERIODS_PER_S, _SHORTEST_PERIOD_NS)
         for feed in feeds:
@@ -190,6 +192,14 @@ class Registry:
                 self._fold(feed)
             pace()
         self._all_folded_ns = began_ns
+
+    def take_values(self, pace: Callable[[], None]) -> Iterator[Snapshot]:
+        """Yield the gauges' single values since the last call, for the journal."""
+        for log in (feed.log for feed in list(self._feeds) if feed.log and feed.log.rows):
+            with self._lock:
+                log.pack()
+            pace()
+        yield from self.values.snapshots() if self.values else ()
 
     def snapshot(self, pace: Callable[[], None], exporting: bool) -> Snapshot:
         """Read every series. With delta temporality, `exporting` also starts a new interval."""
@@ -235,8 +245,6 @@ class Registry:
         return self._stamp_ns
 
     def _fold(self, feed: Feed) -> None:
-        if feed.log:
-            feed.log.pack()
         values = feed.pending[:]
         if not values:
             return

@@ -12,7 +12,7 @@ from rankscope._model.values import COLUMNS, NO_STEP, Columns
 
 # A series may keep this many values for each step, and for each second, and can save up the rest.
 PER_STEP, PER_SECOND, MOST_SAVED = 64, 1_000, 100_000
-_MAX_QUEUED_BYTES = 64 * 2**20
+_MAX_QUEUED_BYTES = 128 * 2**20
 _FRAME_BYTES = 2**18
 
 
@@ -20,27 +20,19 @@ class StepClock:
     """Which step a value belongs to, if its caller does not say. The worker's probes move it."""
 
     def __init__(self) -> None:
-        self.current = NO_STEP
-        """In the form of `Columns.steps`."""
+        self.count: int | None = None
+        """Among this process's steps, from 0. Readers turn it into the training's own number."""
         self.on_given: Callable[[int], None] | None = None
         """Called with each step that the job gives to `put_metric`, once in each step."""
-        self._given = self._given_at = NO_STEP
-
-    @property
-    def count(self) -> int | None:
-        """Among this process's steps, from 0. Readers turn it into the training's own number."""
-        return None if self.current == NO_STEP else ~self.current
-
-    @count.setter
-    def count(self, count: int | None) -> None:
-        self.current = NO_STEP if count is None else ~count
+        self._given: int | None = None
+        self._given_at: int | None = None
 
     def stamp(self, given: int | None) -> int:
         """The step, in the form of `Columns.steps`."""
         if given is None:
-            return self.current
-        if (on_given := self.on_given) and (given != self._given or self.current != self._given_at):
-            self._given, self._given_at = given, self.current
+            return NO_STEP if (count := self.count) is None else ~count
+        if (on_given := self.on_given) and (given != self._given or self.count != self._given_at):
+            self._given, self._given_at = given, self.count
             on_given(given)
         return given
 
@@ -76,6 +68,10 @@ class ValueQueue:
         packed = columns.pack()
         self._points.append(Point(name, "gauge", "", attributes | {COLUMNS: packed}, 0, 0))
         self._bytes += len(packed)
+
+    @property
+    def has_frame(self) -> bool:
+        return self._bytes >= _FRAME_BYTES
 
     def snapshots(self) -> Iterator[Snapshot]:
         """Take what is queued, in pieces that a reader can hold in memory."""

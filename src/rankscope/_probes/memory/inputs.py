@@ -9,6 +9,7 @@ from collections import UserDict, deque
 from math import prod
 from typing import Any
 
+from rankscope._base.interpreter import dynamo
 from rankscope._model.parts.memory import Inputs
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import tracker
@@ -46,9 +47,12 @@ class InputsProbe(Probe):
         self._shapes: deque[tuple[int, ...]] = deque()
         """Those of the model that was called last."""
         self._has_gradients, self._count, self._phase = True, 0, ""
-        tracker.current.before_forward.add(self._before_forward)
+        self._tensor: Any = None
+        tracker.current.on_pass = self._on_pass
 
-    def _before_forward(self, module: object, args: Any, kwargs: Any) -> None:
+    @dynamo.never_compiled
+    def _on_pass(self, module: object, args: Any, kwargs: Any) -> None:
+        """It runs in every step, so the usual case calls no other function."""
         current, count = tracker.current, self._steps.count
         self._has_gradients = current.state == tracker.FORWARD
         # A value that the job puts from here on belongs to this step.
@@ -56,9 +60,10 @@ class InputsProbe(Probe):
             step_clock.count = self._iterations.count
         elif self._has_gradients:
             step_clock.count = count
-        value, tensor = args[0] if args else kwargs, sys.modules["torch"].Tensor
-        if type(value) is not tensor:
-            value = _first_tensor(value, tensor)
+        value = args[0] if args else kwargs.get("input_ids", kwargs)
+        if type(value) is not self._tensor:
+            self._tensor = sys.modules["torch"].Tensor
+            value = dynamo.eagerly(_first_tensor, value, self._tensor)
         # An input with a graph is another module's output, as when a loss module is called.
         if value is None or value.requires_grad or value.is_nested:
             return

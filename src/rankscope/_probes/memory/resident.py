@@ -7,7 +7,8 @@ from rankscope._model.parts.memory import Resident
 from rankscope._probes.memory.edges import Edges
 from rankscope._probes.probe import Moment, Probe
 
-_FRESH_S = 3.0
+# It is measured at every status while it moves by this much, and otherwise only every few seconds.
+_MOVING_BYTES, _STEADY_INTERVAL_S, _FRESH_S = 4 * 2**20, 2.0, 4.0
 
 
 class ResidentProbe(Probe):
@@ -16,12 +17,15 @@ class ResidentProbe(Probe):
     def __init__(self, edges: Edges) -> None:
         self._edges = edges
         self._bytes: int | None = None
-        self._measured_at = 0.0
+        self._measured_at = self._due = 0.0
 
     def _measure(self) -> None:
-        self._bytes, self._measured_at = resident_bytes(), time.monotonic()
+        before, self._bytes, self._measured_at = self._bytes, resident_bytes(), time.monotonic()
+        is_moving = abs((self._bytes or 0) - (before or 0)) >= _MOVING_BYTES
+        self._due = self._measured_at + _STEADY_INTERVAL_S * (not is_moving)
 
     def read(self, moment: Moment) -> Resident | None:
-        self._edges.call_at_next(self._measure)
-        is_fresh = time.monotonic() - self._measured_at < _FRESH_S
+        if (now := time.monotonic()) >= self._due:
+            self._edges.call_at_next(self._measure)
+        is_fresh = now - self._measured_at < _FRESH_S
         return Resident(self._bytes) if self._bytes and is_fresh else None
