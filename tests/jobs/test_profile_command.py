@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from rankscope._report.operators import summarize
 from support import BIN, ROOT, cli, environment, quick_among, until
 from support.jobs import RANKSCOPE_RUN, fresh_job
 
@@ -32,10 +33,12 @@ def test_ranks_are_profiled_side_by_side_and_their_weights_stay_the_same(job, la
     agent.wait_for("training", count=2, timeout=300)
     shown = profile(agent, "--steps", 4).stdout
     assert re.search(r"rank 0 +rank 1 +calls +shapes", shown) and "4 steps from step" in shown
-    assert re.search(r"aten::\w*mm .*\[128, ", shown), shown  # Only rank 1 has such a batch.
+    assert re.search(r"\w+:\w*:?\w+ .* \[\d+", shown), shown  # Which ones depends on the load.
     traces = sorted((agent.journal.parent / "traces").iterdir())
     assert [path.name[:5] for path in traces] == ["rank0", "rank1"]
-    for text in (path.read_text() for path in traces):
+    for rank, text in enumerate(path.read_text() for path in traces):
+        shapes = [each.shapes for each in summarize(json.loads(text)).host_s if "mm" in each.name]
+        assert any((64 * (1 + rank), 96) in each for each in shapes)
         ranges = [event["name"] for event in json.loads(text)["traceEvents"]]
         assert ranges.count("loss for ***") == 4 and TOKEN not in text
     assert "rank 0" not in profile(agent, "--rank", 1, "--steps", 1).stdout
