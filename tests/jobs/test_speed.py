@@ -131,6 +131,14 @@ def test_an_evaluation_has_an_iteration_for_each_batch(job):
     )
 
 
+@slow
+def test_the_stages_of_a_pipeline_do_not_count_its_batch_twice(job):
+    agent = job.node(SLOW.with_name("timed_job.py"), "--parallel=pipeline", "--steps=30")
+    assert agent.wait() == 0, agent.stderr
+    report = job.report()
+    assert list(report["throughput"]) == ["ranks"] and report["findings"] == []
+
+
 def test_iterations_before_training_are_start_up(job):
     report = finished(job, "features_first")
     [steps] = (each for each in report["functions"] if each["function"] == "(optimizer step)")

@@ -70,6 +70,21 @@ def test_a_function_is_one_hot_spot_and_waits_are_none():
     assert found == [("train.py:5 in tokenize", 0.4), ("train.py:30", 0.2), ("train.py:31", 0.05)]
 
 
+def test_a_helper_adds_up_over_phases_and_a_call_of_a_trainer_does_not():
+    library = (CodeLine("main", "train.py", 9), CodeLine("Trainer.train", "trainer.py", 0))
+    seconds = {
+        stack("helper", phase="data"): 2.5,
+        stack("helper", phase="other"): 1.5,
+        SampledStack(library, "forward", "work"): 2.5,
+        SampledStack(library, "backward", "work"): 3.5,
+    }
+    assert [(s.function, s.phase, s.share, s.calls) for s in hotspots.ranked(seconds, 0.01)] == [
+        ("helper", "data", 0.4, ""),
+        ("main", "backward", 0.35, "Trainer.train"),
+        ("main", "forward", 0.25, "Trainer.train"),
+    ]
+
+
 @settings(derandomize=True, max_examples=10, deadline=None)
 @given(st.integers(0, 99), st.integers(1, 3000))
 def test_totals_stay_bounded_and_keep_their_sum_and_a_function_with_countless_callers(seed, lines):

@@ -2,9 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 from statistics import median
 
+from rankscope._model.codec import replace
 from rankscope._model.parts.hotspots import CodeLine, Hotspot, Hotspots, SampledStack
 
 # A difference between two sampled shares must be this many standard errors.
@@ -22,10 +24,13 @@ def _costliest(seconds: Mapping[SampledStack, float], total_s: float) -> Hotspot
     for stack, spent in seconds.items():
         if own := own_line(stack):
             lines[own] += spent
-            called = stack.frames[-1]
-            callees["" if called.line else called.function] += spent
+            called = takewhile(lambda frame: not frame.line, reversed(stack.frames))
+            for function in dict.fromkeys(frame.function for frame in called):
+                callees[function] += spent
     (name, file, line), spent = max(lines, key=lines.__getitem__), sum(lines.values())
-    callee, function = max(callees, key=callees.__getitem__), name.rpartition(".")[2]
+    # Of two that each take most of the time, the inner one has less of it, and says more.
+    leading = (callee for callee in callees if callees[callee] > spent / 2)
+    function = name.rpartition(".")[2]
     return Hotspot(
         function,
         file,
@@ -33,7 +38,7 @@ def _costliest(seconds: Mapping[SampledStack, float], total_s: float) -> Hotspot
         round(spent / total_s, 4),
         next(iter(seconds)).phase,
         name if name != function else "",
-        callee if callees[callee] > spent / 2 else "",
+        min(leading, key=callees.__getitem__, default=""),
     )
 
 
@@ -45,7 +50,17 @@ def ranked(seconds: Mapping[SampledStack, float], least_share: float) -> list[Ho
             groups[own if own.function == "<module>" else own[:2], stack.phase][stack] = spent
     total_s = sum(seconds.values())
     large = (each for each in groups.values() if sum(each.values()) >= least_share * total_s)
-    return sorted((_costliest(each, total_s) for each in large), key=lambda spot: -spot.share)
+    found: dict[object, Hotspot] = {}
+    for spot in _largest_first(_costliest(each, total_s) for each in large):
+        # A line that hands over to a library, like `trainer.train()`, stays apart by phase.
+        key = spot.place, spot.phase if spot.calls else ""
+        known = found.get(key)
+        found[key] = replace(known, share=round(known.share + spot.share, 4)) if known else spot
+    return _largest_first(found.values())
+
+
+def _largest_first(spots: Iterable[Hotspot]) -> list[Hotspot]:
+    return sorted(spots, key=lambda spot: -spot.share)
 
 
 def share_of(spot: Hotspot, others: Hotspots) -> float:

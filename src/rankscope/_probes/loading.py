@@ -72,7 +72,7 @@ class LoadingProbe(Probe):
     def _note_batch(self, iterator: Any, batch: Any) -> None:
         tracker.current.on_batch.discard(self._note_batch)
         if (workers := getattr(iterator, "_num_workers", None)) is not None:
-            self._batches_by_workers[workers] += 1
+            self._batches_by_workers[int(workers)] += 1
 
     def read(self, moment: Moment) -> Loading | None:
         tracker.current.on_batch.add(self._note_batch)

@@ -62,7 +62,8 @@ class LoaderWorkers:
         patching.wrap_method(BaseProcess, "start", self._start)
 
     def _note_loader(self, iterator: Any, loader: Any) -> None:
-        self.began_at, self._workers, self._started = time.perf_counter(), loader.num_workers, 0
+        self.began_at, self._started = time.perf_counter(), 0
+        self._workers = int(loader.num_workers)
         if not self._has_pipe():
             self._reader, self._writer = map(move_aside, os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC))
             self._inode = inode(self._reader)

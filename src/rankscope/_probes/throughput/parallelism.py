@@ -5,7 +5,6 @@ from typing import Any
 
 from rankscope._base.job import launch
 from rankscope._probes.correctness.layout import data_parallel_ranks
-from rankscope._probes.timing.backward import world_size
 
 _SPLITTERS = ("megatron", "vllm", "sglang", "fairscale", "torch.distributed.pipelining")
 
@@ -33,8 +32,8 @@ def may_be_split(model: Any) -> bool:
     return is_sharded or is_compiled or any(name in sys.modules for name in _SPLITTERS)
 
 
-def of_world(runs_whole_model: bool) -> int | None:
-    """Ranks that each run the whole model do so on batches of their own."""
-    if not (size := world_size()):
+def of_world(size: int, runs_whole_model: bool) -> int | None:
+    """Ranks that each run the whole model do so on batches of their own. No group has size 0."""
+    if not size:
         return launch.number("WORLD_SIZE") or 1
     return size if runs_whole_model or size == 1 else None

@@ -3,7 +3,7 @@
 import sys
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
@@ -14,6 +14,7 @@ from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.throughput import parallelism, sizes
 from rankscope._probes.throughput.sizes import Size
 from rankscope._probes.timing import tracker
+from rankscope._probes.timing.backward import world_size
 from rankscope._probes.timing.export import StepExport
 from rankscope._probes.timing.probe import PhaseProbe
 from rankscope._probes.timing.split import StepGroup
@@ -24,7 +25,7 @@ _REMEMBERED = 16
 _WAITS_IN_MODEL = (FORWARD | WAITING, NO_GRAD | WAITING)
 # The first steps are all looked at. While batches keep one size, ever fewer are.
 _FIRST_STEPS, _STEADY_GAP_S = 8, 4.0
-# A step with so many more batches than the last one holds an evaluation.
+# Looking stops in a step with so many more batches than the last, as it is probably evaluating.
 _EVALUATION_FACTOR, _MAX_BATCHES = 4, 1024
 
 
@@ -50,6 +51,8 @@ class _StepBatches:
         self.is_too_long = False
         self._most, self._is_training = most, is_training
         self._passes: int | None = None
+        self._passes_before = tracker.current.backward_passes
+        self._by_iterator: Counter[int] = Counter()
         self._is_evaluated: bool | None = None
         """Whether the latest batch has gone only through passes without gradients, if any."""
         self._has_several_models = False
@@ -71,6 +74,7 @@ class _StepBatches:
             self.is_too_long = True
             self.listen(False)
         elif hasattr(iterator, "_index_sampler"):  # What a queue gives need not be a batch.
+            self._by_iterator[id(iterator)] += 1
             declared = getattr(iterator._index_sampler, "batch_size", None)
             self.drawn.append(sizes.of_batch(batch, declared if type(declared) is int else None))
             self.parts = self.parts or parallelism.of_loader(iterator)
@@ -93,6 +97,12 @@ class _StepBatches:
             self.model = weakref.ref(model)
         self.generated.append(sizes.of_generated(model, arguments, output))
 
+    @property
+    def holds_evaluation(self) -> bool:
+        """Training draws a batch for each backward pass, and perhaps one ahead."""
+        passes = max(tracker.current.backward_passes - self._passes_before, 1)
+        return self._is_training and max(self._by_iterator.values(), default=0) > passes + 1
+
     def size(self, has_loader: bool) -> Size:
         if self.generated:
             return _sum(self.generated)
@@ -107,7 +117,7 @@ class ThroughputProbe(Probe):
     def __init__(self, phases: PhaseProbe) -> None:
         self._phases, self._iterations = phases, phases.iterations
         self._step: _StepBatches | None = None
-        self._is_asked = False
+        self._is_asked, self._world_size = False, 0
         self._forget()
         phases.on_restart.append(self._forget)
         phases.on_steps.append(self._note_steps)
@@ -133,6 +143,8 @@ class ThroughputProbe(Probe):
         if step.is_too_long:
             self._most_batches = min(2 * self._most_batches, _MAX_BATCHES)
             return
+        if step.holds_evaluation:
+            return
         if step.drawn:
             self._most_batches = min(_EVALUATION_FACTOR * len(step.drawn), _MAX_BATCHES)
         self._steps_without_batch = 0 if step.drawn else self._steps_without_batch + 1
@@ -155,6 +167,7 @@ class ThroughputProbe(Probe):
             self._is_batch_first = not any(each is False for each in layouts)
             self._may_be_split = parallelism.may_be_split(model)
         self._parts = step.parts or self._parts
+        self._world_size = world_size()  # The group may be gone by the time of the last export.
 
     def _note_steps(self, group: StepGroup) -> None:
         """The ranks of a split model wait for each other inside its forward pass."""
@@ -162,7 +175,7 @@ class ThroughputProbe(Probe):
 
     def _data_parallel_size(self) -> int | None:
         is_split = self._may_be_split or self._waits_in_model or self._phases.has_transfers()
-        return self._parts or parallelism.of_world(runs_whole_model=not is_split)
+        return self._parts or parallelism.of_world(self._world_size, runs_whole_model=not is_split)
 
     def read(self, moment: Moment) -> BatchSize | None:
         if not self._is_asked and time.monotonic() >= self._due:
