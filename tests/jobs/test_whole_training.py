@@ -35,6 +35,8 @@ def test_a_restart_goes_on_from_the_step_of_its_checkpoint(job):
     assert 0 < spent["repeated"] < spent["training"]
     top = cli("top", agent.journal).stdout
     assert "step 90" in top
+    compared = json.loads(cli("compare", agent.journal, agent.journal, "--json").stdout)
+    assert "loss at steps 80-89" in [each["name"] for each in compared["changes"]]
     lines, marks, text = by_step(job)
     assert [x for x in lines["rank 1"]["x"] if x is not None] == [*range(70), *range(40, 90)]
     assert marks == [[40, 70], [40, 40]]

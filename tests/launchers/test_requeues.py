@@ -81,6 +81,7 @@ def test_three_requeues_make_one_account(networks, tmp_path, launcher):
         (each["attempt"], each["first_step"], each["last_step"]) for each in report["attempts"]
     ]
     assert steps == [(0, 0, 109), (1, 80, 189), (2, 160, 269), (3, 240, 299)]
+    assert [(each["kind"], each["ranks"]) for each in report["findings"]] == [("stopped", [])] * 3
     assert all(a["ended_at"] < b["started_at"] for a, b in pairwise(report["launches"]))
     assert {name: spent[name] for name in own} == pytest.approx(own, abs=0.05 * wall_s)
     assert sum(spent.values()) == pytest.approx(report["time"]["wall_s"])

@@ -1,6 +1,5 @@
 """Trainers, rollout workers and servers that each form a world of their own are all watched."""
 
-import os
 import shlex
 import sys
 import tempfile
@@ -72,7 +71,6 @@ def test_two_torchruns_with_one_job_id_are_one_job(job):
 def test_ray_actors_are_one_job_whose_slow_rollout_worker_is_named(job, networks, tmp_path):
     with tempfile.TemporaryDirectory() as short:  # For the paths of its sockets.
         given = {"RAY_TMPDIR": short, "RAY_USAGE_STATS_ENABLED": 0, "HOME": tmp_path}
-        given["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
         script = JOB.with_name("with_ray_actors.py")
         agent = job.start([*networks.one(), sys.executable, script], **given)
         assert agent.wait() == 0, agent.stderr

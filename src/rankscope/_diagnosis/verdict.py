@@ -60,7 +60,7 @@ def _placed(finding: Finding, evidence: Evidence) -> Finding:
     is_unknown = not (trial or any(each.source for each in rank.numbering.ranges))
     if evidence.is_restart and is_unknown and finding.step is not None and not is_cause(finding):
         notes.append("steps count from this attempt")
-    summary = finding.summary.removesuffix(finding.note)
+    summary = finding.summary.replace(finding.note, "", 1)
     note = f" ({'; '.join(notes)})" if notes else ""
     trial = trial if rank.trial else None
     return replace(finding, summary=summary + note, note=note, trial=trial, role=role)

@@ -61,7 +61,7 @@ def advice(report: Report) -> list[str]:
         return []
     return [
         f"Save a checkpoint about every {seconds(found.best_every_s)} of training "
-        f"({plural(found.best_every_steps, 'step')}); the job saves every "
+        f"({plural(found.best_every_steps, 'step')}); the job has averaged "
         f"{seconds(found.saves_every_s)}. A save takes {seconds(found.save_s)}, and it was "
         f"interrupted every {seconds(found.between_interruptions_s)}"
         f" ({plural(found.interruptions, 'time')} so far)."

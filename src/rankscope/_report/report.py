@@ -191,7 +191,7 @@ def _headlines(report: Report, nodes: Sequence[NodeRecords]) -> list[Headline]:
     verdicts = {attempt.attempt: attempt.verdict for attempt in report.attempts}
     # If many attempts had the same finding, the last one's is enough.
     others = {
-        (each.kind, *each.ranks): each
+        (each.kind, each.trial or 0, *each.ranks): each
         for each in report.findings
         if each.severity != "info"
         and not (each.attempt in verdicts and verdicts[each.attempt].tells_of(each))

@@ -21,6 +21,7 @@ _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _STOP_REQUESTS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _SUSPENDING = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 # A scheduler that signals every process of a task reaches them all within this time.
+_LATE_S = 0.25
 _BROADCAST_S = 0.05
 _LAST_WAIT_S = 60.0
 
@@ -106,13 +107,18 @@ class Command:
         self._delivered: set[int] = set()
 
     def wait(self, link: socket.socket | None) -> int:
+        was_told = False
         while (code := self._collect()) is None:
             found = signal.sigwaitinfo(_SIGNALS)
             if found.si_signo == signal.SIGCHLD or found.si_pid == os.getpid():
                 continue
             if found.si_signo in _stop_requests():
+                was_told = True
                 _tell(link, ParentEvent("signal", found.si_signo))
             self._pass_on(found.si_signo)
+        # Slurm signals a task's processes one by one, so the command may die before we hear of it.
+        if -code in _stop_requests() and not was_told and signal.sigtimedwait({-code}, _LATE_S):
+            _tell(link, ParentEvent("signal", -code))
         self._broadcasts.stop()
         _tell(link, ParentEvent("exit", code))
         return code
