@@ -37,7 +37,8 @@ def _shuffler(loader: Any) -> Any:
 
 def _samplers(loader: Any) -> list[Any]:
     """They may wrap one another. The outermost comes first."""
-    found, sampler = [], loader._index_sampler
+    found: list[Any] = []
+    sampler = loader._index_sampler
     while sampler is not None and len(found) < _MAX_SAMPLERS:
         found.append(sampler)
         inner = (_own(sampler, name) for name in ("batch_sampler", "sampler"))
