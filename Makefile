@@ -71,6 +71,7 @@ bench: $(VENV)/.with-dev .venv-logfire .venv-traceml
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/stock.py
+	$(BIN)/python benchmarks/rows.py
 
 faults: $(VENV)/.with-dev
 	$(BIN)/python benchmarks/faults.py
