@@ -139,6 +139,11 @@ def test_the_stages_of_a_pipeline_do_not_count_its_batch_twice(job):
     assert list(report["throughput"]) == ["ranks"] and report["findings"] == []
 
 
+@slow
+def test_tracing_a_model_that_is_timed_records_nothing_of_ours(job):
+    assert finished(job, "traced")["findings"] == []
+
+
 def test_iterations_before_training_are_start_up(job):
     report = finished(job, "features_first")
     [steps] = (each for each in report["functions"] if each["function"] == "(optimizer step)")

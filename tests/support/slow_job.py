@@ -227,6 +227,15 @@ def features_first():
         step(batch(64))
 
 
+def traced():
+    model = nn.Sequential(nn.Linear(4, 4))
+    for _ in range(3):
+        graph = torch.jit.trace(model, torch.ones(2, 4)).graph
+        assert "aten::size" not in str(graph), graph
+        for _ in range(10):
+            model(torch.ones(2, 4))
+
+
 def stuck_generation():
     model = Language()
     for count in range(100):

@@ -61,6 +61,18 @@ def test_ranks_that_share_a_model_count_once():
     assert {each.samples_per_s for each in found.ranks} == {80}
 
 
+@pytest.mark.parametrize(("stepped_s", "rates"), [(12.0, [80, 80]), (10.0, [80, 66.667])])
+def test_waiting_for_a_peers_evaluation_does_not_lower_a_ranks_rate(stepped_s, rates):
+    totals = ThroughputTotals()
+    for rank, (training_s, all_s) in enumerate([(10.0, stepped_s), (12.0, 12.0)]):
+        steps = Reading(names.STEP_DURATION, "histogram", "s", {}, 0, False)
+        steps.histogram = steps.histogram._replace(sum=all_s)
+        values = {names.SAMPLES: 800, names.TRAINING_TIME: training_s}
+        readings = [Reading(name, "counter", "", {}, 0, False, v) for name, v in values.items()]
+        totals.add(0, rank, None, [steps, *readings])
+    assert [each.samples_per_s for each in totals.result().ranks] == rates
+
+
 def test_with_an_unknown_layout_the_job_has_the_trainers_figure_or_none():
     assert job_of(8).samples_per_s is None
     assert job_of(8, **{"trainer.train_samples_per_second": 300}).samples_per_s == 300

@@ -24,14 +24,14 @@ _MAX_CLASSES = 64
 
 
 def _timed_call(cls: Any) -> Callable[..., Any]:
-    from torch import is_grad_enabled
+    from torch import _C, is_grad_enabled
 
     own = vars(cls).get("__call__")
 
     # cloudpickle may copy this along with the class, so it refers to our state only by module.
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer = None
-        if not prof.compiling():
+        if not (prof.compiling() or _C._is_tracing()):  # Under `jit.trace`, shapes are tensors.
             tracker.current.calls += 1
             outer = tracker.current.enter(FORWARD if is_grad_enabled() else NO_GRAD)
             if outer is not None and (on_pass := tracker.current.on_pass):

@@ -20,6 +20,7 @@ from rankscope._probes.timing.forward import ForwardHooks
 from rankscope._probes.timing.tracker import NO_GRAD, OTHER
 
 _MAX_LOOKS = 5000
+_TRACERS = ("/torch/fx/", "/torch/jit/", "/torch/export/")
 
 
 def _timed_generate(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,7 +101,7 @@ class ModelFinder:
         if tracker.current.state != OTHER:  # The call is inside one that is timed already.
             return tracker.current.state != tracker.DATA
         callers = list(stacks.walk(sys._getframe()))
-        if any("/torch/fx/" in f.f_code.co_filename for f in callers):
+        if any(tracer in f.f_code.co_filename for f in callers for tracer in _TRACERS):
             return False
         for frame in reversed(callers):
             is_generate = frame.f_code.co_name == "generate" and "self" in frame.f_code.co_varnames

@@ -1,5 +1,6 @@
 """Samples and tokens a second, for each rank and for the job."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
@@ -11,6 +12,7 @@ from rankscope._model.codec import Struct
 from rankscope._report.reading.series import Reading
 
 METRICS = frozenset((names.SAMPLES, names.TOKENS, names.DATA_PARALLEL_SIZE))
+_IN_STEP = 0.02
 _TRAINERS_OWN = {
     f"{names.TRAINER_PREFIX}train_samples_per_second": names.SAMPLES,
     f"{names.TRAINER_PREFIX}train_tokens_per_second": names.TOKENS,
@@ -47,15 +49,25 @@ class ThroughputTotals:
         for reading in readings:
             if reading.name in METRICS or reading.name == names.TRAINING_TIME:
                 totals[reading.name] = reading.value
+            elif reading.name == names.STEP_DURATION:
+                totals[reading.name] = reading.histogram.sum
             elif reading.name in _TRAINERS_OWN and reading.kind == "gauge":
                 self._trainers_own[_TRAINERS_OWN[reading.name]] = reading.value
 
     def _rates(self, name: str) -> dict[int, float]:
         amounts, times = Counter[int](), Counter[int]()
-        for (_, rank), totals in self._totals.items():
-            if totals.get(name) and totals.get(names.TRAINING_TIME):
-                amounts.update({rank: totals[name]})
-                times.update({rank: totals[names.TRAINING_TIME]})
+        known = {
+            k: t for k, t in self._totals.items() if t.get(name) and t.get(names.TRAINING_TIME)
+        }
+        least: dict[int, dict[str, float]] = {}
+        for (attempt, _), totals in sorted(known.items(), key=lambda e: e[1][names.TRAINING_TIME]):
+            least.setdefault(attempt, totals)
+        for (attempt, rank), totals in known.items():
+            # While one rank evaluates or saves, those in step with it count their wait as training.
+            own_s, others_s = (t.get(names.STEP_DURATION, 0.0) for t in (totals, least[attempt]))
+            timed = least[attempt] if math.isclose(own_s, others_s, rel_tol=_IN_STEP) else totals
+            amounts.update({rank: totals[name]})
+            times.update({rank: timed[names.TRAINING_TIME]})
         return {rank: amounts[rank] / times[rank] for rank in amounts}
 
     def _of_job(self, name: str, rates: dict[int, float]) -> float | None:
