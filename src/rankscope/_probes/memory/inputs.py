@@ -65,13 +65,17 @@ class InputsProbe(Probe):
             self._tensor = sys.modules["torch"].Tensor
             value = dynamo.eagerly(_first_tensor, value, self._tensor)
         # An input with a graph is another module's output, as when a loss module is called.
-        if value is None or value.requires_grad or value.is_nested:
+        if value is None or value.requires_grad:
+            return
+        try:
+            shape = value.shape
+        except RuntimeError:  # A nested tensor has none.
             return
         if (shapes := self._by_model.get(id(module))) is None:
             if len(self._by_model) >= _MAX_MODELS:
                 self._by_model.clear()
             shapes = self._by_model[id(module)] = deque(maxlen=_SHAPES)
-        shapes.append(value.shape)
+        shapes.append(shape)
         self._shapes, self._count = shapes, count
 
     def note_error(self, error: BaseException) -> None:
