@@ -18,11 +18,11 @@ from rankscope._probes.correctness import checksums, replica_sets
 from rankscope._probes.correctness.data import hash_leaves
 from rankscope._probes.correctness.environment import options_in
 from rankscope._probes.correctness.gradients import GradientWatch
-from rankscope._probes.correctness.passes import Passes
 from rankscope._probes.correctness.replicas import next_check
 from rankscope._probes.correctness.spikes import SpikeProbe
 from rankscope._probes.correctness.trace_nan import NanTracer
 from rankscope._probes.probe import Moment
+from rankscope._probes.timing import tracker
 from support.fake_cuda import FakeCuda
 
 
@@ -211,15 +211,15 @@ def network(*middle):
 
 
 def test_the_watched_gradient_is_the_earliest_and_a_new_model_gets_its_own():
-    seen, passes = [], Passes()
+    seen = []
     steps = SimpleNamespace(count=0, progress=lambda: steps.count, call_at=lambda *_: None)
-    watch = GradientWatch(steps, passes, lambda step, value: seen.append((step, value < math.inf)))
+    watch = GradientWatch(steps, lambda step, value: seen.append((step, value < math.inf)))
     for first_step in (0, 6):
         model = network(Root(), torch.nn.Linear(2, 1))
         watch.on_trial(first_step)
         for steps.count in range(first_step, first_step + 6):
             loss = model(torch.tensor([1.0, float(steps.count % 6 != 3)])).sum()
-            passes.before.tell([loss])
+            tracker.current.before_backward.tell([loss])
             loss.backward()
     assert seen == [(3, False), (4, True), (9, False), (10, True)]
 

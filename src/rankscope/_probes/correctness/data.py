@@ -17,7 +17,6 @@ from rankscope._probes import batches
 from rankscope._probes.correctness import checksums, graph
 from rankscope._probes.correctness.layout import Layout, data_parallel_ranks, peer_group
 from rankscope._probes.correctness.loss import Losses
-from rankscope._probes.correctness.passes import Passes
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import tracker
 from rankscope._probes.timing.steps import StepProbe
@@ -89,8 +88,8 @@ class _Step:
 class DataProbe(Probe):
     name = "data"
 
-    def __init__(self, steps: StepProbe, layout: Layout, passes: Passes) -> None:
-        self._steps, self._layout, self._passes = steps, layout, passes
+    def __init__(self, steps: StepProbe, layout: Layout) -> None:
+        self._steps, self._layout = steps, layout
         self._first = 0
         self._sampled: dict[int, _Step] = {}
         self._incomplete: deque[dict[int, _Step]] = deque(maxlen=4)
@@ -150,14 +149,14 @@ class DataProbe(Probe):
         if self._model() is None:
             self._model, self._group = weakref.ref(model), peer_group(ranks)
             self._has_dropout, self._splits_work = _has_dropout(model), None
-            self._passes.before.add(self._on_backward)
+            tracker.current.before_backward.add(self._on_backward)
         if self._group == peer_group(ranks):
             step.fed_at = time.time()
             step.is_batch_whole = bool(step.batch_shapes & _shapes((args, kwargs)))
             hash_leaves((args, kwargs), step.note_inputs)
 
     def _on_backward(self, roots: Sequence[Any]) -> None:
-        self._passes.before.discard(self._on_backward)
+        tracker.current.before_backward.discard(self._on_backward)
         self._splits_work = not roots or graph.splits_work(roots)
 
     def on_losses(self, losses: Losses) -> None:

@@ -20,8 +20,8 @@ from rankscope._instruments import accelerator
 from rankscope._model.codec import replace
 from rankscope._model.parts.environment import Environment
 from rankscope._probes.correctness.layout import Layout, data_parallel_ranks, peer_group
-from rankscope._probes.correctness.passes import Passes
 from rankscope._probes.probe import Moment, Probe
+from rankscope._probes.timing import tracker
 from rankscope._probes.timing.steps import StepProbe
 from rankscope._telemetry import runtime
 from rankscope._telemetry.pipeline import Pipeline
@@ -89,7 +89,7 @@ class EnvironmentProbe(Probe):
 
     name = "settings"
 
-    def __init__(self, steps: StepProbe, layout: Layout, passes: Passes) -> None:
+    def __init__(self, steps: StepProbe, layout: Layout) -> None:
         self._layout, self._started_at = layout, time.time()
         self._arguments = sys.argv[1:]
         self._taken: Environment | None = None
@@ -97,8 +97,7 @@ class EnvironmentProbe(Probe):
         self._ready_at = 0.0
         self._is_training = False
         patching.when_imported("torch.distributed.distributed_c10d", self._hook)
-        self._passes = passes
-        passes.before.add(self._on_training)
+        tracker.current.before_backward.add(self._on_training)
         steps.call_at(1, self._on_training)  # If backward passes are not watched.
 
     def _hook(self, c10d: ModuleType) -> None:
@@ -109,7 +108,7 @@ class EnvironmentProbe(Probe):
             self._taken = self._take()
 
     def _on_training(self, *_: Any) -> None:
-        self._passes.before.discard(self._on_training)
+        tracker.current.before_backward.discard(self._on_training)
         if not self._is_training:
             self._is_training = True
             self._taken = self._take()

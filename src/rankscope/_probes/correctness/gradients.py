@@ -12,7 +12,7 @@ from rankscope._base.interpreter import dynamo
 from rankscope._instruments import accelerator, prof
 from rankscope._instruments.readback import local_value, readback
 from rankscope._probes.correctness import checksums, graph
-from rankscope._probes.correctness.passes import Passes
+from rankscope._probes.timing import tracker
 from rankscope._probes.timing.steps import StepProbe
 
 _MAX_ELEMENTS = 4096
@@ -27,27 +27,25 @@ def _is_watchable(parameter: Any) -> bool:
 
 
 class GradientWatch:
-    def __init__(
-        self, steps: StepProbe, passes: Passes, on_value: Callable[[int, float], None]
-    ) -> None:
+    def __init__(self, steps: StepProbe, on_value: Callable[[int, float], None]) -> None:
         """`on_value` gets the step, and a number that is finite only if the gradient is."""
-        self._steps, self._passes, self._on_value = steps, passes, on_value
+        self._steps, self._on_value = steps, on_value
         self._handle: Any = None
         self._is_heard = False
         self._bad_at: int | None = None
         self._check()
 
     def on_trial(self, first_step: int) -> None:
-        self._passes.before.add(self._choose)
+        tracker.current.before_backward.add(self._choose)
 
     def _check(self) -> None:
         if not self._is_heard:
-            self._passes.before.add(self._choose)
+            tracker.current.before_backward.add(self._choose)
         self._is_heard, count = False, self._steps.count
         self._steps.call_at(count + min(max(count, 2), _MAX_STEPS_UNCHECKED), self._check)
 
     def _choose(self, roots: Sequence[Any]) -> None:
-        self._passes.before.discard(self._choose)
+        tracker.current.before_backward.discard(self._choose)
         if self._handle:
             self._handle.remove()
         if checksums.is_traced() or dynamo.is_autograd_compiled():

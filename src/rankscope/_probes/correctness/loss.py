@@ -140,8 +140,8 @@ class LossProbe(Probe):
         if type(value) is not float:
             return
         is_finite, pipeline, stale_changed = isfinite(value), runtime.started(), False
-        if pipeline:
-            pipeline.attachment(_feed).log_value(value, ~step)
+        if feed := pipeline and pipeline.attachment(_feed):
+            feed.log_value(value, ~step)
         self._unshared.extend((step, value))
         if self.tracer:
             self.tracer.on_loss(value)
@@ -150,8 +150,8 @@ class LossProbe(Probe):
             if pipeline:
                 nonfinite = pipeline.attachment(Meter.of).nonfinite
                 stale_changed = nonfinite.note(names.LOSS, names.LOSS, value, {}, True, step)
-        if is_finite and pipeline:
-            pipeline.attachment(_feed).pending.append(value)
+        if is_finite and feed:
+            feed.pending.append(value)
         if stale_changed and pipeline:  # No finite value's time may lie in a run of NaNs.
             pipeline.registry.fold(pipeline.attachment(_feed))
         self._step_read = step

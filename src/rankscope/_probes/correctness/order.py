@@ -11,7 +11,6 @@ from rankscope._base.interpreter import dynamo, patching
 from rankscope._instruments import prof
 from rankscope._model.parts.data import EpochOrder
 from rankscope._probes.correctness.data import hash_leaves
-from rankscope._probes.correctness.passes import Passes
 from rankscope._probes.probe import Moment, Probe
 from rankscope._probes.timing import tracker
 from rankscope._probes.timing.steps import StepProbe
@@ -108,8 +107,8 @@ class _Loader:
 class OrderProbe(Probe):
     name = "order"
 
-    def __init__(self, steps: StepProbe, passes: Passes) -> None:
-        self._steps, self._passes = steps, passes
+    def __init__(self, steps: StepProbe) -> None:
+        self._steps = steps
         self._loaders: list[_Loader] = []
         self._latest: _Epoch | None = None
         """The epoch that the latest batch came from, until a backward pass follows."""
@@ -147,10 +146,18 @@ class OrderProbe(Probe):
             return
         if (last := known.epoch) and last.is_trained_on and not known.earlier:
             # A warm-up or a search for the learning rate begins an epoch, and does not finish it.
-            is_whole = last.length and self._passes.count - last.passes_before >= 0.9 * last.length
+            is_whole = (
+                last.length
+                and tracker.current.backward_passes - last.passes_before >= 0.9 * last.length
+            )
             known.earlier, known.repeats_needed = last, 1 if is_whole else 2
         length = _batches_in_epoch(loader)
-        place = self._steps.progress(), self._passes.count, length, _own(shuffler, "epoch")
+        place = (
+            self._steps.progress(),
+            tracker.current.backward_passes,
+            length,
+            _own(shuffler, "epoch"),
+        )
         known.epoch = _Epoch(weakref.ref(iterator), *place)
         tracker.current.on_batch.add(self._on_batch)
 
@@ -161,20 +168,20 @@ class OrderProbe(Probe):
             epoch.drawn += 1
             hash_leaves(batch, epoch.hashes.append)
         if self._latest:
-            self._passes.before.add(self._on_backward)
+            tracker.current.before_backward.add(self._on_backward)
         if not epochs:
             tracker.current.on_batch.discard(self._on_batch)
 
     def _is_open(self, epoch: _Epoch) -> bool:
         if (
             epoch.iterator() is None
-            or self._passes.count - epoch.passes_before > _MAX_PASSES_WATCHED
+            or tracker.current.backward_passes - epoch.passes_before > _MAX_PASSES_WATCHED
         ):
             return False
         return epoch.drawn < epoch.wanted or not epoch.is_trained_on
 
     def _on_backward(self, roots: Sequence[Any]) -> None:
-        self._passes.before.discard(self._on_backward)
+        tracker.current.before_backward.discard(self._on_backward)
         if self._latest:
             self._latest.passes += 1
             self._latest = None

@@ -10,11 +10,11 @@ from rankscope._probes.correctness.gradients import GradientWatch
 from rankscope._probes.correctness.layout import Layout
 from rankscope._probes.correctness.loss import LossProbe
 from rankscope._probes.correctness.order import OrderProbe
-from rankscope._probes.correctness.passes import Passes
 from rankscope._probes.correctness.replicas import ReplicaProbe
 from rankscope._probes.correctness.spikes import SpikeProbe
 from rankscope._probes.correctness.trace_nan import NanTracer
 from rankscope._probes.probe import Probe
+from rankscope._probes.timing import tracker
 from rankscope._probes.timing.backward import OnBackward
 from rankscope._probes.timing.steps import StepProbe
 
@@ -26,11 +26,11 @@ class Correctness:
         Without `loss`, only the settings are read.
         """
         self.probes: list[Probe] = []
-        self._first, self._passes = first, Passes()
+        self._first = first
         self._replicas: ReplicaProbe | None = None
-        layout, passes = Layout(), self._passes
+        layout = Layout()
         if is_enabled(EnvironmentProbe.name):
-            self.probes.append(EnvironmentProbe(steps, layout, passes))
+            self.probes.append(EnvironmentProbe(steps, layout))
         if loss is None:
             return
         steps.on_trial.append(loss.on_trial)
@@ -40,7 +40,7 @@ class Correctness:
             self._replicas = ReplicaProbe(steps, layout)
             self.probes.append(self._replicas)
         if is_enabled(DataProbe.name):
-            order, data = OrderProbe(steps, passes), DataProbe(steps, layout, passes)
+            order, data = OrderProbe(steps), DataProbe(steps, layout)
             self.probes += [order, data]
             steps.on_trial.append(order.on_trial)
             loss.on_losses.append(data.on_losses)
@@ -49,16 +49,14 @@ class Correctness:
             loss.on_losses.append(spikes.on_losses)
             steps.on_trial.append(spikes.on_trial)
         if is_enabled("gradients"):
-            steps.on_trial.append(GradientWatch(steps, passes, loss.on_gradient).on_trial)
+            steps.on_trial.append(GradientWatch(steps, loss.on_gradient).on_trial)
         if traces_nan():
             loss.tracer = NanTracer()
-            passes.before.add(loss.tracer.on_backward)
+            tracker.current.before_backward.add(loss.tracer.on_backward)
 
     def on_backward(self, roots: Sequence[Any], step: int) -> None:
-        passes = self._passes
-        passes.count += 1
         self._first(roots, step)
-        if passes.before:
-            passes.before.tell(roots)
+        if tracker.current.before_backward:
+            tracker.current.before_backward.tell(roots)
         if self._replicas:
             self._replicas.on_backward(roots, step)

@@ -60,6 +60,8 @@ class PhaseTracker:
         """They get the outermost module, and before the pass its `args` and `kwargs` too."""
         self.on_pass: Callable[[Any, Any, Any], None] | None = None
         """Like `before_forward`, for every pass. It is never compiled, and raises nothing."""
+        self.before_backward = Listeners()
+        """They get the roots of an outermost pass that accumulates gradients."""
         self.on_generated = Listeners()
         """They get the model, the arguments of its `generate`, and what that has returned."""
         self.is_iterating = False
