@@ -175,6 +175,14 @@ def test_a_journal_of_an_earlier_release_opens_whole_without_torch_or_pandas(nam
     assert sum(row["text"].count("\n") + 1 for row in logs) == cli("logs", path).stdout.count("\n")
 
 
+def test_the_stored_sample_of_values_opens_whole():
+    run = rankscope.read_run(ROOT / "tests/journals/format-1-values")
+    losses = [(row["step"], str(row["value"])) for row in run.metrics("loss")]
+    assert losses == [(step, "nan" if step == 7 else str(1 / (step + 1))) for step in range(50)]
+    accuracies = [(row["split"], row["value"]) for row in run.metrics("accuracy")]
+    assert accuracies == [("val", step / 50) for step in range(50)]
+
+
 @given(
     st.lists(st.tuples(st.floats(), st.floats(), st.integers(-(2**63), 2**63 - 1))),
     st.integers(1, 40),
