@@ -118,8 +118,9 @@ def networks():
 
 
 @pytest.fixture
-def job(tmp_path):
-    job = Job(tmp_path)
+def job(tmp_path_factory):
+    # Its name is short, since a loader's workers make sockets there, whose paths are limited.
+    job = Job(tmp_path_factory.mktemp("job"))
     yield job
     job.close()
     for agent in job.agents:

@@ -102,7 +102,7 @@ def test_a_batch_of_any_usual_structure_has_a_hash_that_depends_on_its_order(pac
 def test_hashing_draws_no_random_number_and_skips_what_it_cannot_read():
     state = torch.get_rng_state()
     odd = [torch.eye(3).to_sparse(), torch.empty(0), torch.empty(2, device="meta"), np.zeros(0)]
-    assert len(hashes([*odd, torch.tensor(1.0), torch.ones(10**6)])) == 3
+    assert len(hashes([*odd, 7, torch.tensor(1.0), torch.ones(10**6)])) == 2
     assert torch.equal(state, torch.get_rng_state())
 
 

@@ -34,17 +34,19 @@ def digest(values: object) -> int:
 
 
 def hash_leaves(batch: Any, deliver: Callable[[list[int]], None]) -> None:
-    """Deliver one hash for each leaf of a batch, which for a device's tensors happens later."""
+    """Deliver one hash for each leaf of a batch, which for a device's tensors happens later.
+
+    Single numbers are left out. A batch's index would make constant data look varied.
+    """
     if checksums.is_traced() or accelerator.is_capturing():
         return
     scalars, plain = [], []
-    for _, leaf in islice(batches.leaves(batch), _MAX_LEAVES):
+    leaves = (leaf for _, leaf in batches.leaves(batch) if not isinstance(leaf, int | float))
+    for leaf in islice((each for each in leaves if getattr(each, "ndim", 1)), _MAX_LEAVES):
         if (tensor := checksums.readable(leaf)) is not None:
             scalars.append(checksums.fingerprint(tensor))
         elif isinstance(leaf, str | bytes):
             plain.append(digest(leaf[:_MAX_TEXT]))
-        elif isinstance(leaf, int | float):
-            plain.append(digest(leaf))
         elif not isinstance(leaf, sys.modules["torch"].Tensor):  # It is a NumPy array.
             plain.append(zlib.crc32(leaf.flat[:: leaf.size // _MAX_TEXT | 1].tobytes()))
     if scalars:

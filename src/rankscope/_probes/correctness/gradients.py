@@ -26,12 +26,19 @@ def _is_watchable(parameter: Any) -> bool:
     return checksums.is_plain(local_value(parameter)) and not (is_fused or parameter.is_complex())
 
 
+def _sum_of_first(gradient: Any) -> Any:
+    gradient = gradient._values() if gradient.is_sparse else gradient.detach()
+    while gradient.numel() > _MAX_ELEMENTS:
+        gradient = gradient[0] if gradient.ndim > 1 else gradient[:_MAX_ELEMENTS]
+    return gradient.float().sum()  # A sum in half precision could overflow by itself.
+
+
 class GradientWatch:
     def __init__(self, steps: StepProbe, on_value: Callable[[int, float], None]) -> None:
         """`on_value` gets the step, and a number that is finite only if the gradient is."""
         self._steps, self._on_value = steps, on_value
         self._handle: Any = None
-        self._is_heard = False
+        self._is_heard = self._is_summed_whole = False
         self._bad_at: int | None = None
         self._check()
 
@@ -55,7 +62,10 @@ class GradientWatch:
         early = used[: len(used) // 2 + 1]
         small = (each for each in early if local_value(each).numel() <= _MAX_ELEMENTS)
         if used:
-            self._handle = next(small, used[min(1, len(used) - 1)]).register_hook(self._on_gradient)
+            watched = next(small, used[min(1, len(used) - 1)])
+            is_small = watched.numel() <= _MAX_ELEMENTS and local_value(watched) is watched
+            self._is_summed_whole = is_small and watched.element_size() > 2
+            self._handle = watched.register_hook(self._on_gradient)
 
     @dynamo.never_compiled
     def _on_gradient(self, gradient: Any) -> None:
@@ -63,18 +73,13 @@ class GradientWatch:
             dynamo.eagerly(self._read, gradient)
 
     def _read(self, gradient: Any) -> None:
-        self._is_heard, gradient = True, local_value(gradient)
-        if gradient is None or gradient.is_sparse or checksums.is_traced():
+        self._is_heard = True
+        if gradient is None or checksums.is_traced():
             return
-        if not gradient.is_cpu and accelerator.is_capturing():
+        if not (is_cpu := gradient.is_cpu) and accelerator.is_capturing():
             return
-        if gradient.requires_grad:
-            gradient = gradient.detach()
-        while gradient.numel() > _MAX_ELEMENTS:
-            gradient = gradient[0] if gradient.ndim > 1 else gradient[:_MAX_ELEMENTS]
-        # A sum of half-precision values could overflow by itself.
-        total = gradient.sum() if gradient.element_size() > 2 else gradient.float().sum()
-        if not total.is_cpu:
+        total = gradient.sum() if self._is_summed_whole else _sum_of_first(local_value(gradient))
+        if not is_cpu:
             readback.read_later(total, functools.partial(self._note, self._steps.progress()))
         elif not isfinite(value := total.item()) or self._bad_at is not None:
             self._note(self._steps.progress(), value)

@@ -180,7 +180,10 @@ def line_that_fills(name: Name) -> str:
     pattern = re.compile(rf"^[^#]*{adds}")
     # A library's variable shares its name with the user's only by chance.
     is_users = hooks or stacks.is_users(name.file)
-    for files in ([name.file], _users_files() if is_users else [])[bool(hooks) :]:
+    imported = _users_files() if is_users else []
+    running = {frame.f_code.co_filename for frame in stacks.walk(sys._getframe())}
+    likeliest_first = [name.file], [file for file in imported if file in running], imported
+    for files in likeliest_first[bool(hooks) :]:
         found = [
             f"{file.rpartition('/')[2]}:{number}"
             for file in files
