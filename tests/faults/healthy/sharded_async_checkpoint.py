@@ -19,6 +19,7 @@ directory = job.shared_directory()
 torch.manual_seed(0)  # FSDP2 does not broadcast the first weights.
 model = fully_shard(job.network(), mesh=mesh)
 optimizer = job.sgd(model)
+torch.manual_seed(RANK)
 for epoch in range(3):
     path = directory / f"epoch-{epoch}"
     saving = dcp.async_save(model.state_dict(), checkpoint_id=path, process_group=savers)

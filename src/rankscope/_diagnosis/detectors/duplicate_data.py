@@ -21,7 +21,7 @@ def detect(evidence: Evidence) -> list[Finding]:
             continue
         sampled = ((rank, sample) for rank, each in members for sample in each.samples)
         steps = split_by(sampled, lambda each: each[1].step)
-        for samples in sorted(steps, key=lambda samples: samples[0][1].step):
+        for samples in sorted(steps, key=lambda samples: (-len(samples), samples[0][1].step)):
             is_complete = len(samples) == part.group.size
             if (is_complete or evidence.final) and (finding := _finding(samples, part)):
                 known[role] = finding
@@ -44,7 +44,8 @@ def _finding(samples: Sequence[Sampled], part: DataSamples) -> Finding | None:
     if len(alike) > 1:
         others = rank_list(ranks_of(alike[1])) if len(alike) == 2 else f"{len(alike) - 1} more sets"
         summary += f", and so do {others}"
-    summary += f", so {wasted} of {plural(len(samples), 'rank')} "
+    at_least = "at least " * (len(samples) < part.group.size)
+    summary += f", so {at_least}{wasted} of {plural(part.group.size, 'rank')} "
     summary += "adds no data" if wasted == 1 else "add no data"
     rows = [RankRow(*row_of(camp)) for camp in alike[:_MAX_ROWS]]
     return Finding(
@@ -54,7 +55,7 @@ def _finding(samples: Sequence[Sampled], part: DataSamples) -> Finding | None:
         _advice(part, is_partial=len(camps) > 1),
         "code",
         certain=is_same_input and bool(sample.losses),
-        details=DuplicateData(wasted / len(samples), rows),
+        details=DuplicateData(wasted / part.group.size, rows),
         key=rank.role,
         began_at=sample.began_at,
         step=rank.step_number(sample.step),
