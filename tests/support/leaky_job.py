@@ -142,6 +142,7 @@ class Texts(Dataset):
 @kind
 def copied_on_read(trainer):
     """github.com/pytorch/pytorch/issues/20433: workers copy a list of strings as they read it."""
+    trainer.pause_s *= 3  # The first readings of a fork's pages may be ten seconds apart.
     trainer.fit(Texts(trainer.steps), workers=1)
 
 
