@@ -221,18 +221,8 @@ OWN_FIELDS = frozenset(
     [
         *("kind", "severity", "category", "cause", "host", "hosts", "condition", "ending"),
         *("how", "type", "error_type", "waits_in", "weight", "throttled", "task"),
-        *(
-            "op",
-            "backend",
-            "dtypes",
-            "oldest",
-            "last",
-            "counts",
-            "source",
-            "phase",
-            "state",
-            "activity",
-        ),
+        *("op", "backend", "dtypes", "oldest", "last", "counts"),
+        *("source", "phase", "state", "activity"),
         *("sums", "coverage", "unsynced_by", "sampler"),
     ]
 )

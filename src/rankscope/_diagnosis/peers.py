@@ -18,10 +18,10 @@ def split_by(members: Iterable[Member], value: Callable[[Member], Hashable]) -> 
     return sorted(found.values(), key=len, reverse=True)
 
 
-def odd_ones(camps: Sequence[list[Member]]) -> list[Member]:
+def odd_ones(subsets: Sequence[list[Member]]) -> list[Member]:
     """Those outside the majority. Without a majority, none is odd."""
-    rest = [each for camp in camps[1:] for each in camp]
-    return rest if len(camps[0]) > len(rest) else []
+    rest = [each for subset in subsets[1:] for each in subset]
+    return rest if len(subsets[0]) > len(rest) else []
 
 
 def ranks_of(members: Iterable[Member]) -> list[int]:

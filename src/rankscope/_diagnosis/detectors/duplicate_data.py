@@ -31,15 +31,15 @@ def detect(evidence: Evidence) -> list[Finding]:
 
 def _finding(samples: Sequence[Sampled], part: DataSamples) -> Finding | None:
     """Equal inputs with unequal losses are no fault: each rank has used a part of them."""
-    camps = split_by(samples, lambda each: (each[1].inputs, each[1].losses))
-    is_same_input = len(camps[0]) > 1
+    subsets = split_by(samples, lambda each: (each[1].inputs, each[1].losses))
+    is_same_input = len(subsets[0]) > 1
     if len({sample.inputs for _, sample in samples}) == len(samples):
         # Each rank may have added noise of its own to the same batch.
-        camps = split_by(samples, lambda each: each[1].batches or each[0].rank)
-    if not (alike := [camp for camp in camps if len(camp) > 1]):
+        subsets = split_by(samples, lambda each: each[1].batches or each[0].rank)
+    if not (alike := [subset for subset in subsets if len(subset) > 1]):
         return None
     rank, sample = alike[0][0]
-    wasted = len(samples) - len(camps)
+    wasted = len(samples) - len(subsets)
     summary = f"{rank_list(ranks_of(alike[0]))} train on the same batches"
     if len(alike) > 1:
         others = rank_list(ranks_of(alike[1])) if len(alike) == 2 else f"{len(alike) - 1} more sets"
@@ -47,12 +47,12 @@ def _finding(samples: Sequence[Sampled], part: DataSamples) -> Finding | None:
     at_least = "at least " * (len(samples) < part.group.size)
     summary += f", so {at_least}{wasted} of {plural(part.group.size, 'rank')} "
     summary += "adds no data" if wasted == 1 else "add no data"
-    rows = [RankRow(*row_of(camp)) for camp in alike[:_MAX_ROWS]]
+    rows = [RankRow(*row_of(subset)) for subset in alike[:_MAX_ROWS]]
     return Finding(
         "duplicate_data",
         "warning",
         summary,
-        _advice(part, is_partial=len(camps) > 1),
+        _advice(part, is_partial=len(subsets) > 1),
         "code",
         certain=is_same_input and bool(sample.losses),
         details=DuplicateData(wasted / part.group.size, rows),

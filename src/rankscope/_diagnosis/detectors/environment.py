@@ -38,7 +38,7 @@ _ADVICE = {
 class Difference(NamedTuple):
     kind: str
     setting: str
-    camps: list[list[Member]]
+    subsets: list[list[Member]]
     values: list[str]
 
 
@@ -87,13 +87,13 @@ def _compare(
     if len(variants) < 2:
         return
     for name in dict.fromkeys(name for each in variants for name in settings(each[0][1])):
-        camps: dict[str, list[Member]] = {}
+        subsets: dict[str, list[Member]] = {}
         for variant in variants:
             if (value := settings(variant[0][1]).get(name, if_missing)) is not None:
-                camps.setdefault(value, []).extend(variant)
-        if len(camps) > 1:
-            values = sorted(camps, key=lambda value: -len(camps[value]))
-            yield Difference(kind, name, [camps[value] for value in values], values)
+                subsets.setdefault(value, []).extend(variant)
+        if len(subsets) > 1:
+            values = sorted(subsets, key=lambda value: -len(subsets[value]))
+            yield Difference(kind, name, [subsets[value] for value in values], values)
 
 
 def _is_by_design(argument: Difference) -> bool:
@@ -102,14 +102,16 @@ def _is_by_design(argument: Difference) -> bool:
         return True
     if len({value.rstrip("/").rpartition("/")[2] for value in argument.values}) == 1:
         return True
-    hosts = {rank.host for camp in argument.camps for rank, _ in camp}
+    hosts = {rank.host for subset in argument.subsets for rank, _ in subset}
     if len(argument.values) >= max(len(hosts), 3):
         return True
     numbers = [
         {int(n) for n in re.findall(r"(?<![\d.])\d{1,9}(?!\d|\.\d)", v)} for v in argument.values
     ]
     pairs = [
-        (part.places, own) for c, own in zip(argument.camps, numbers, strict=True) for _, part in c
+        (part.places, own)
+        for c, own in zip(argument.subsets, numbers, strict=True)
+        for _, part in c
     ]
     kinds = range(min(len(places) for places, _ in pairs))
     return any(all(places[kind] in own for places, own in pairs) for kind in kinds)
@@ -121,11 +123,11 @@ def _hosts(members: Sequence[Member]) -> str:
 
 
 def _told(difference: Difference) -> str:
-    (usual, odd), setting = difference.camps[:2], difference.setting
+    (usual, odd), setting = difference.subsets[:2], difference.setting
     who = f"{rank_list(ranks_of(odd))} on host {_hosts(odd)}"
     others = (
         "the others"
-        if len(difference.camps) == 2 and len(usual) > 1
+        if len(difference.subsets) == 2 and len(usual) > 1
         else rank_list(ranks_of(usual))
     )
     if difference.kind == "code" and setting != "the script":
@@ -137,11 +139,11 @@ def _finding(differences: Sequence[Difference], role: str) -> Finding:
     told = list({each.setting: each for each in reversed(differences)}.values())[::-1]
     summary = "the ranks are not set up alike: " + "; ".join(map(_told, told[:_MAX_TOLD]))
     summary += f"; and {len(told) - _MAX_TOLD} more" if len(told) > _MAX_TOLD else ""
-    odd = sorted({rank for each in differences for rank in ranks_of(odd_ones(each.camps))})
+    odd = sorted({rank for each in differences for rank in ranks_of(odd_ones(each.subsets))})
     rows = [
-        SettingRow(*row_of(camp), each.setting, value, _hosts(camp))
+        SettingRow(*row_of(subset), each.setting, value, _hosts(subset))
         for each in told
-        for camp, value in list(zip(each.camps, each.values, strict=True))[:4]
+        for subset, value in list(zip(each.subsets, each.values, strict=True))[:4]
     ]
     return Finding(
         "environment_mismatch",

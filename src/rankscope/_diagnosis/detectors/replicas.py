@@ -153,8 +153,8 @@ def _finding(evidence: Evidence, replicas: Sequence[Replica], key: str) -> Findi
         is_young = unsynced[0].unsynced_s < _UNSYNCED_S or rank.steps < since + _UNSYNCED_STEPS
         if is_young and not evidence.final:
             return None
-    camps = split_by(replicas, lambda each: each.check.sums)
-    odd = ranks_of(odd_ones(camps)) if len(replicas) == found.group.size else []
+    subsets = split_by(replicas, lambda each: each.check.sums)
+    odd = ranks_of(odd_ones(subsets)) if len(replicas) == found.group.size else []
     subject = named[0] if named else "a parameter"
     subject += f" and {len(named) - 1} more of those checked" if len(named) > 1 else ""
     step, last = rank.step_number(since or 0), rank.step_number(check.steps)
@@ -169,14 +169,16 @@ def _finding(evidence: Evidence, replicas: Sequence[Replica], key: str) -> Findi
         summary = f"the replicas on {rank_list(ranks_of(replicas))} differ"
     reason, advice = _CAUSES[cause]
     if cause == "learning_rate":
-        reason += f" ({' and '.join(dict.fromkeys(_rate(each[0]) for each in camps[:2]))})"
+        reason += f" ({' and '.join(dict.fromkeys(_rate(each[0]) for each in subsets[:2]))})"
     if cause in ("bypass", "no_sync"):
         advice += " If you average the weights yourself, as in local SGD, ignore this."
     elif cause in ("one", "unknown") and since:
         advice += f" {resuming.advice(evidence, rank, since + 1)}"
     rows = [
-        ReplicaRow(*row_of(camp), camp[0].check.sums[places[0] * DIGITS :][:DIGITS], _rate(camp[0]))
-        for camp in camps[:_MAX_ROWS]
+        ReplicaRow(
+            *row_of(subset), subset[0].check.sums[places[0] * DIGITS :][:DIGITS], _rate(subset[0])
+        )
+        for subset in subsets[:_MAX_ROWS]
     ]
     is_corruption = cause == "one" and len(odd) == 1
     return Finding(

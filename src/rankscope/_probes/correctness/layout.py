@@ -46,7 +46,9 @@ class Wrapper:
         self.has_run = False
         self.names = {id(each): name for name, each in ddp.module.named_parameters()}
         self.covered = {id(each) for each in ddp._module_parameters}
+        """The parameters that DDP was not told to ignore."""
         self.reduced = {id(each) for each in ddp._module_parameters if each.requires_grad}
+        """Those of them that were not frozen. DDP reduces only their gradients."""
         self.forward: Unsynced | None = "bypass"
         """Why the coming backward pass will not reduce its gradients, or None if it will."""
 
